@@ -1,0 +1,39 @@
+"""PyTorch experiments that resume exactly, reproduce on demand and report error bars."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from expcore.errors import Stopped, UserError
+
+if TYPE_CHECKING:
+    from expcore.config.targets import build
+    from expcore.data import Data
+    from expcore.legacy.warm_start import warm_start
+    from expcore.runs.images import save_images
+    from expcore.runs.run import Run
+    from expcore.task import Task
+    from expcore.training.trained import load
+
+__version__ = "0.1.0"
+__all__ = ["Data", "Run", "Stopped", "Task", "UserError", "build", "load", "save_images", "warm_start"]
+
+# Imported on first use: torch takes seconds, and most commands do without it.
+_HOMES = {
+    "Data": "data",
+    "Run": "runs.run",
+    "Task": "task",
+    "build": "config.targets",
+    "load": "training.trained",
+    "save_images": "runs.images",
+    "warm_start": "legacy.warm_start",
+}
+_MODULES = ("data", "diagnostics", "models", "schedules", "tasks")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _HOMES:
+            return getattr(import_module(f"expcore.{_HOMES[name]}"), name)
+        if name in _MODULES:
+            return import_module(f"expcore.{name}")
+        raise AttributeError(f"module 'expcore' has no attribute {name!r}")

@@ -1,0 +1,36 @@
+"""The two ways that expcore ends a command on purpose."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+EXIT_MISTAKE = 2
+EXIT_STOPPED = 75  # EX_TEMPFAIL: run the command again
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. Commands print the message alone, and exit with 2."""
+
+
+class Stopped(SystemExit):
+    """A run saved its state and stopped early. Uncaught, it ends the process with 75."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(EXIT_STOPPED)
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def suggestion(name: object, known: Iterable[object]) -> str:
+    """A sentence, with a space before it, that offers the nearest known name or else lists them."""
+    names = [str(each) for each in known]
+    if close := get_close_matches(str(name), names, n=1):
+        return f" Did you mean {close[0]!r}?"
+    return f" Choose from: {listing(names, 20)}." if names else ""
+
+
+def listing(names: Iterable[object], most: int = 5) -> str:
+    shown = [str(name) for name in names]
+    more = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + more

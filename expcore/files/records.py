@@ -1,0 +1,75 @@
+"""Strict JSON, and the versioned records that are stored in it."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from enum import Enum
+from pathlib import Path, PurePath
+from typing import Any
+
+from expcore.errors import UserError
+from expcore.files.atomic import write_text
+
+
+def plain(value: Any, *, strict: bool = True) -> Any:
+    """`value` in JSON's types. Tensors and arrays become lists; if `strict`, NaN and infinity become None."""
+    if isinstance(value, Enum):
+        return plain(value.value, strict=strict)
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, int):
+        return int(value)
+    if isinstance(value, float):
+        return None if strict and not math.isfinite(value) else float(value)
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item, strict=strict) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [plain(item, strict=strict) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted((plain(item, strict=strict) for item in value), key=repr)
+    if isinstance(value, PurePath):
+        return value.as_posix()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return plain(dataclasses.asdict(value), strict=strict)
+    if hasattr(value, "tolist"):
+        return plain(value.tolist(), strict=strict)
+    if type(value).__module__ == "torch" and type(value).__name__ in ("device", "dtype"):
+        return str(value)
+    raise UserError(
+        f"Cannot save a {type(value).__name__} as JSON or YAML. Use numbers, text, lists, dicts or tensors."
+    )
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(plain(value), indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def write_json(path: Path, value: Any, *, sync: bool = True) -> None:
+    write_text(path, to_json(value), sync=sync)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise UserError(f"{path} is damaged: {error}.") from error
+
+
+def check_format(record: Any, newest: int, name: object) -> dict[str, Any]:
+    """`record`, if its `format` is one that this release reads."""
+    if not isinstance(record, dict) or not isinstance(record.get("format"), int):
+        raise UserError(f"{name} is damaged or was not written by expcore: it has no format version.")
+    if record["format"] > newest:
+        raise UserError(
+            f"{name} has format {record['format']}, and this expcore reads up to {newest}. Upgrade expcore."
+        )
+    return record
+
+
+def read_record(path: Path, newest: int) -> dict[str, Any]:
+    return check_format(read_json(path), newest, path)

@@ -1,0 +1,56 @@
+"""Keeps passwords and tokens out of what expcore writes."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+HIDDEN = "***"
+_SHORTEST = 8  # a shorter value, such as "true", would hide ordinary words
+_VARIABLE = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|API_?KEY|ACCESS_KEY)(_|$)|_(KEY|PAT)$", re.I)
+# A tokenizer's `pad_token` is no secret, so only some kinds of token count.
+_SETTING = re.compile(
+    r"(^|[-_.])(password|passwd|secret|(api|access|secret)[-_]?key|(access|api|auth|hf|hub|github)[-_]token)$"
+    r"|(^-*|\.)token$",
+    re.I,
+)
+_URL_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
+_URL_QUERY = re.compile(r"([?&][\w-]*(?:token|key|secret|password|sig|signature)=)[^&\s'\"]+", re.I)
+
+
+def environment_secrets() -> list[str]:
+    values = (value for name, value in os.environ.items() if _VARIABLE.search(name))
+    return sorted((value for value in values if len(value) >= _SHORTEST), key=len, reverse=True)
+
+
+def redact(text: str) -> str:
+    """`text` without the environment's secrets, and without logins and tokens in URLs."""
+    for secret in environment_secrets():
+        text = text.replace(secret, HIDDEN)
+    return _URL_QUERY.sub(rf"\1{HIDDEN}", _URL_LOGIN.sub(f"{HIDDEN}@", text))
+
+
+def redact_settings(value: Any, name: str = "") -> Any:
+    """Nested settings, with text under a name such as `api_key` hidden too."""
+    if isinstance(value, Mapping):
+        return {key: redact_settings(item, str(key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [redact_settings(item, name) for item in value]
+    if isinstance(value, str):
+        return HIDDEN if _SETTING.search(name) else redact(value)
+    return value
+
+
+def redact_command(words: Sequence[str]) -> str:
+    """A command line, quoted for a shell, with the values of options such as `--token` hidden."""
+    shown = []
+    for before, word in zip(["", *words], words, strict=False):
+        name, equals, _ = word.partition("=")
+        if equals and _SETTING.search(name):
+            shown.append(f"{name}={HIDDEN}")
+        elif before.startswith("-") and _SETTING.search(before):
+            shown.append(HIDDEN)
+        else:
+            shown.append(redact(word))
+    return shlex.join(shown)

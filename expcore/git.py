@@ -1,0 +1,26 @@
+"""Runs the git program."""
+
+import os
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+
+def git_bytes(
+    *args: str, cwd: Path, stdin: bytes = b"", env: Mapping[str, str] | None = None
+) -> bytes | None:
+    """What git prints, or None if it fails or is not installed."""
+    # Without optional locks, asking for the status never collides with the user's own git commands.
+    environment = {**os.environ, "GIT_OPTIONAL_LOCKS": "0", **(env or {})}
+    try:
+        done = subprocess.run(
+            ["git", *args], cwd=cwd, input=stdin, capture_output=True, env=environment, check=False
+        )
+    except OSError:
+        return None
+    return done.stdout if done.returncode == 0 else None
+
+
+def git(*args: str, cwd: Path) -> str | None:
+    output = git_bytes(*args, cwd=cwd)
+    return None if output is None else os.fsdecode(output).rstrip("\n")

@@ -1,0 +1,95 @@
+"""What a researcher writes: a module that knows its loss."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from expcore.errors import UserError
+
+if TYPE_CHECKING:
+    from expcore.data import Data
+    from expcore.runs.run import Run
+
+Loss = Tensor | Mapping[str, Any]
+Objective = tuple[Iterable[Any], Callable[[Any], Loss]]
+
+_METHODS = ("loss", "evaluate", "metrics", "objectives", "artifacts")
+_SET_BY_LOOP = ("step", "split", "run", "data")
+
+
+class Task(nn.Module):
+    """Subclass this and write `loss`. The other methods have defaults."""
+
+    goals: Mapping[str, str] = {"loss": "min"}
+    """Which way each metric is good: "min" or "max"."""
+    step: int = 0
+    """Optimizer steps finished so far."""
+    split: str = "train"
+    run: Run
+    data: Data
+
+    def __init__(self, model: nn.Module | None = None) -> None:
+        super().__init__()
+        if model is not None:
+            self.model = model
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _METHODS:
+            raise UserError(
+                f"{type(self).__name__} assigns self.{name}, which would hide the method Task.{name}. "
+                f"Use another name, such as self.{'criterion' if name == 'loss' else 'my_' + name}."
+            )
+        if name in _SET_BY_LOOP and isinstance(value, nn.Module | Tensor):
+            raise UserError(
+                f"{type(self).__name__} assigns self.{name}, which the loop sets. Use another name."
+            )
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy of a task, such as a teacher network, must not copy the open run or the datasets.
+        return {key: value for key, value in super().__getstate__().items() if key not in ("run", "data")}
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model(*args, **kwargs)
+
+    def loss(self, batch: Any) -> Loss:
+        """The batch's mean loss, or a dict whose "loss" is minimised and whose other values are logged.
+
+        The dict's "weight", such as a token count, weighs micro-batches, ranks and evaluation batches.
+        """
+        raise UserError(f"{type(self).__name__} has no loss. Add a method `def loss(self, batch)`.")
+
+    def evaluate(self, batch: Any) -> Mapping[str, Any]:
+        """Tensors by name, with one row per example. A single number stands for the batch's mean."""
+        if type(self).loss is not Task.loss or type(self).objectives is Task.objectives:
+            result = self.loss(batch)
+            return result if isinstance(result, Mapping) else {"loss": result}
+        results = {name: loss(batch) for name, (_, loss) in self.objectives().items()}
+        losses = {name: each["loss"] if isinstance(each, Mapping) else each for name, each in results.items()}
+        return {"loss": sum(losses.values()), **{f"{name}/loss": loss for name, loss in losses.items()}}
+
+    def metrics(self, outputs: Mapping[str, Tensor]) -> Mapping[str, Any]:
+        """Figures for a whole split, from the joined outputs of `evaluate`. The default takes means."""
+        weight = outputs.get("weight")
+        return {name: _mean(values, weight) for name, values in outputs.items() if name != "weight"}
+
+    def objectives(self) -> Mapping[str, Objective]:
+        """Name -> (parameters or groups, loss function). Each gets an optimizer; they step in order."""
+        return {"loss": (self.parameters(), self.loss)}
+
+    def artifacts(self, directory: Path) -> None:
+        """Write samples, renders or any other files. The evaluate stage calls this once."""
+
+
+def _mean(values: Tensor, weight: Tensor | None) -> float:
+    values = values.double()
+    if weight is None or len(weight) != len(values):
+        return values.mean().item()
+    # A batch without weight has no mean, so its NaN must not count.
+    rows = torch.where(weight > 0, values.reshape(len(values), -1).mean(1), 0.0)
+    return ((rows * weight).sum() / weight.double().sum()).item()
