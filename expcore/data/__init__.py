@@ -1,5 +1,6 @@
 """Datasets: what a data function returns, the built-in table reader, and batching."""
 
 from expcore.data.splits import Data
+from expcore.data.tables.api import table
 
-__all__ = ["Data"]
+__all__ = ["Data", "table"]

@@ -1,0 +1,44 @@
+"""A network for trying a table with no code."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from expcore.errors import UserError
+
+__all__ = ["MLP"]
+
+
+class MLP(nn.Sequential):
+    """Linear layers with ReLU between them, from `info["features"]` inputs to `info["outputs"]` outputs.
+
+    `hidden` lists the widths, and an empty list gives a linear model. A single output has shape [n],
+    like its targets, so that no loss broadcasts one against the other.
+    """
+
+    def __init__(
+        self, info: Mapping[str, Any], hidden: int | Sequence[int] = (128, 128), dropout: float = 0.0
+    ) -> None:
+        width, outputs = info.get("features"), info.get("outputs")
+        if not isinstance(width, int) or not isinstance(outputs, int):
+            raise UserError(
+                "MLP takes its sizes from the data. Have the data function return "
+                'Data(..., info={"features": <number of inputs>, "outputs": <number of classes or values>}).'
+            )
+        widths = hidden if isinstance(hidden, list | tuple) else [hidden]
+        if not all(type(each) is int and each > 0 for each in widths):
+            raise UserError(f"model.params.hidden is {hidden!r}. Give a list of widths, such as [128, 128].")
+        if type(dropout) not in (int, float) or not 0 <= dropout < 1:
+            raise UserError(f"model.params.dropout is {dropout!r}. Give a number from 0 to below 1.")
+
+        layers: list[nn.Module] = []
+        for each in widths:
+            # One slot for both, so that the weights' names do not depend on `dropout`.
+            activation = nn.Sequential(nn.ReLU(), nn.Dropout(dropout)) if dropout else nn.ReLU()
+            layers += [nn.Linear(width, each), activation]
+            width = each
+        layers.append(nn.Linear(width, outputs))
+        if outputs == 1:
+            layers.append(nn.Flatten(-2))
+        super().__init__(*layers)

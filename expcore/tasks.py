@@ -1,0 +1,195 @@
+"""Ready-made tasks over `(inputs, targets)` batches."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from expcore.errors import UserError
+from expcore.task import Loss, Task
+
+__all__ = ["Classification", "Regression"]
+
+_MOST_IN_CONFUSION = 1000  # the matrix grows with the square of the number of classes
+_PREDICTION_BATCH = 1024
+
+
+class _Supervised(Task):
+    _kind: str
+
+    def __init__(self, model: nn.Module, info: Mapping[str, Any] | None = None) -> None:
+        super().__init__(model)
+        self._given_info = info or {}
+        self._info()
+
+    def _info(self) -> Mapping[str, Any]:
+        # A subclass with its own __init__ need not pass `info` on.
+        info = self._given_info or (self.data.info if hasattr(self, "data") else {})
+        kind = info.get("kind")
+        if "label" in info and kind in ("classes", "numbers") and kind != self._kind:
+            other = "Classification" if kind == "classes" else "Regression"
+            raise UserError(
+                f"{type(self).__name__} predicts {self._kind}, but the label {info['label']!r} was read as "
+                f"{kind}. Set data.params.kind: {self._kind}, or task.target: expcore.tasks.{other}."
+            )
+        return info
+
+    def _outputs(self, inputs: Tensor) -> Tensor:
+        """The model's outputs on the CPU, in eval mode and a batch at a time."""
+        device = next((each.device for each in self.parameters()), inputs.device)
+        modes = [(module, module.training) for module in self.modules()]
+        self.eval()
+        try:
+            with torch.no_grad():
+                parts = inputs.split(_PREDICTION_BATCH)
+                return torch.cat([torch.atleast_1d(self.forward(part.to(device))).cpu() for part in parts])
+        finally:
+            for module, training in modes:
+                module.training = training
+
+
+class Classification(_Supervised):
+    """Cross-entropy. The model gives a logit for each class, or a single logit for two classes."""
+
+    goals = {"loss": "min", "accuracy": "max", "f1": "max"}
+    _kind = "classes"
+
+    def loss(self, batch: Any) -> Loss:
+        return functional.cross_entropy(*self._logits_and_targets(batch))
+
+    def evaluate(self, batch: Any) -> Mapping[str, Any]:
+        self._info()
+        logits, targets = self._logits_and_targets(batch)
+        if type(self).loss is Classification.loss:
+            losses: Mapping[str, Any] = {"loss": functional.cross_entropy(logits, targets, reduction="none")}
+        else:
+            losses = super().evaluate(batch)
+        return {
+            **losses,
+            "predicted": logits.argmax(1),
+            "actual": targets.argmax(1) if targets.is_floating_point() else targets,
+            "classes": torch.full((len(logits),), logits.shape[1]),
+        }
+
+    def metrics(self, outputs: Mapping[str, Tensor]) -> Mapping[str, Any]:
+        rest = dict(outputs)
+        predicted, actual = rest.pop("predicted").flatten(), rest.pop("actual").flatten()
+        size = max(int(rest.pop("classes").max()), int(actual.max()) + 1)
+        hits = actual[predicted == actual].bincount(minlength=size).double()
+        mentions = actual.bincount(minlength=size) + predicted.bincount(minlength=size)
+        figures = {
+            **super().metrics(rest),
+            "accuracy": hits.sum().item() / len(actual),
+            # A class that is neither present nor predicted has no F1, and scikit-learn leaves it out too.
+            "f1": (2 * hits / mentions)[mentions > 0].mean().item(),
+        }
+        if size <= _MOST_IN_CONFUSION:
+            figures["confusion"] = (actual * size + predicted).bincount(minlength=size**2).view(size, size)
+        return figures
+
+    def predict(self, inputs: Tensor) -> list[Any]:
+        """Each example's likeliest class: its name in `info["classes"]`, or else its number."""
+        numbers = _as_logits(self._outputs(inputs)).argmax(1).tolist()
+        names = self._info().get("classes")
+        return [names[number] for number in numbers] if names else numbers
+
+    def _logits_and_targets(self, batch: Any) -> tuple[Tensor, Tensor]:
+        inputs, targets = _pair(batch)
+        logits = _as_logits(self.forward(inputs))
+        if targets.dtype == torch.int64 and targets.ndim < logits.ndim:
+            return logits, targets
+        if targets.is_floating_point() and targets.shape == logits.shape:
+            return logits, targets  # probabilities, as from mixup
+        if targets.is_floating_point() and (targets != targets.round()).any():
+            self._info()
+            raise UserError(
+                f"{type(self).__name__} got targets with fractions. Give class numbers from 0, "
+                "or set task.target: expcore.tasks.Regression."
+            )
+        return logits, (targets.squeeze(1) if targets.ndim == logits.ndim else targets).long()
+
+
+class Regression(_Supervised):
+    """Mean squared error.
+
+    Where the data's targets are `(value - info["target_mean"]) / info["target_scale"]`, the loss stays in
+    those units, and the other metrics and `predict` are in the value's own.
+    """
+
+    goals = {"loss": "min", "rmse": "min", "mae": "min", "r2": "max"}
+    _kind = "numbers"
+
+    def loss(self, batch: Any) -> Loss:
+        return functional.mse_loss(*self._predictions_and_targets(batch))
+
+    def evaluate(self, batch: Any) -> Mapping[str, Any]:
+        self._info()
+        predicted, actual = self._predictions_and_targets(batch)
+        if type(self).loss is Regression.loss:
+            losses: Mapping[str, Any] = {
+                "loss": (predicted - actual).square().reshape(len(actual), -1).mean(1)
+            }
+        else:
+            losses = super().evaluate(batch)
+        return {**losses, "predicted": predicted, "actual": actual}
+
+    def metrics(self, outputs: Mapping[str, Tensor]) -> Mapping[str, Any]:
+        rest = dict(outputs)
+        predicted, actual = (self._unscaled(rest.pop(name)) for name in ("predicted", "actual"))
+        errors = (predicted - actual).reshape(len(actual), -1)
+        squared = errors.square().mean(0)
+        variance = actual.reshape(len(actual), -1).var(0, correction=0)
+        # As in scikit-learn: several targets are averaged, and a constant one scores 1 if met, else 0.
+        r2 = torch.where(variance > 0, 1 - squared / variance, (squared == 0).double())
+        return {
+            **super().metrics(rest),
+            "rmse": squared.sqrt().mean().item(),
+            "mae": errors.abs().mean().item(),
+            "r2": r2.mean().item(),
+        }
+
+    def predict(self, inputs: Tensor) -> list[Any]:
+        """Each example's value, in the target's own units."""
+        values = self._unscaled(self._outputs(inputs))
+        return (values.squeeze(1) if values.ndim == 2 else values).tolist()
+
+    def _unscaled(self, values: Tensor) -> Tensor:
+        info = self._info()
+        scale = torch.tensor(info.get("target_scale", 1.0), dtype=torch.float64)
+        return values.double() * scale + torch.tensor(info.get("target_mean", 0.0), dtype=torch.float64)
+
+    def _predictions_and_targets(self, batch: Any) -> tuple[Tensor, Tensor]:
+        inputs, targets = _pair(batch)
+        predicted = _widened(self.forward(inputs))
+        if predicted.shape != targets.shape:
+            if predicted.squeeze().shape != targets.squeeze().shape:
+                self._info()
+                raise UserError(
+                    f"The model's output has shape {list(predicted.shape)}, and the targets have "
+                    f"{list(targets.shape)}. {type(self).__name__} needs one output for each target."
+                )
+            predicted = predicted.reshape(targets.shape)
+        return predicted, targets.to(predicted.dtype)
+
+
+def _pair(batch: Any) -> tuple[Any, Tensor]:
+    if isinstance(batch, list | tuple) and len(batch) == 2 and isinstance(batch[1], Tensor):
+        return batch[0], batch[1]
+    raise UserError(
+        "Classification and Regression need examples that are (inputs, target) pairs, with numbers as "
+        "targets. Return such pairs from the dataset, or subclass expcore.Task and write your own loss."
+    )
+
+
+def _widened(outputs: Tensor) -> Tensor:
+    # bf16 keeps three digits, too few for a loss or for the targets that are compared with it.
+    return outputs.float() if outputs.dtype.itemsize < 4 else outputs
+
+
+def _as_logits(outputs: Tensor) -> Tensor:
+    logits = _widened(outputs)
+    if logits.ndim < 2:
+        logits = logits.reshape(-1, 1)
+    return torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
