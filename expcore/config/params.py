@@ -1,0 +1,107 @@
+"""Loads params.yaml, and says in the user's words what is wrong with it."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from pydantic import ValidationError
+
+from expcore.config.schema import Params, Section, Target
+from expcore.config.values import leaves
+from expcore.config.yaml12 import Date, read_yaml
+from expcore.errors import UserError, suggestion
+
+S = TypeVar("S", bound=Section)
+
+_EXPECTED = {
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "bool_type": "true or false",
+    "string_type": "text",
+    "model_type": "a mapping of keys to values",
+}
+
+
+def load_params(path: Path) -> Params:
+    if not path.exists():
+        raise UserError(f"There is no {path.name} here. Go to the project's folder, or run `expcore init`.")
+    values = read_yaml(path)
+    if not isinstance(values, dict):
+        raise UserError(f"{path.name} must be a mapping with the keys seeds, data, model, train and so on.")
+    for key, value in leaves(values):
+        if isinstance(value, Date):
+            raise UserError(f'{path.name}: {key} is a date, which DVC cannot record. Quote it: "{value}".')
+        if isinstance(value, bytes | set):
+            raise UserError(f"{path.name}: {key} has a YAML tag that DVC cannot record. Use a plain value.")
+    # Top-level keys that start with x- hold anchors.
+    values = {key: value for key, value in values.items() if not str(key).startswith("x-")}
+    for optional in ("evaluate", "runtime", "verify"):
+        if values.get(optional) is None:
+            values[optional] = {}
+    return validate(Params, values, path.name)
+
+
+def validate(section: type[S], values: Mapping[str, Any], name: str) -> S:
+    try:
+        return section.model_validate(values)
+    except ValidationError as error:
+        # A misspelt key also shows as a missing one, and is the better thing to say.
+        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        raise UserError(f"{name}: {_explain(section, first)}") from None
+
+
+def override_traps(path: Path) -> list[str]:
+    """What in the file would make `dvc exp run -S` fail or do nothing."""
+    traps = [
+        f"{path.name}: {key} holds {found[0]!r}, which makes every `dvc exp run -S` fail, and which nothing "
+        "fills in. Write the value out."
+        for key, value in leaves(read_yaml(path))
+        if isinstance(value, str) and (found := re.search(r"\$\{[^}]*\}?|^\?\?\?$", value))
+    ]
+    events = yaml.parse(path.read_bytes(), yaml.SafeLoader)
+    if alias := next((event for event in events if isinstance(event, yaml.AliasEvent)), None):
+        traps.append(
+            f"{path.name} uses the alias *{alias.anchor}. `dvc exp run -S` on a value that has an alias can "
+            "silently do nothing: check with `dvc params diff`, or write the value out."
+        )
+    return traps
+
+
+def _explain(root: type[Section], error: Mapping[str, Any]) -> str:
+    where = error["loc"]
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in where).lstrip(".")
+    kind = error["type"]
+    if kind in ("extra_forbidden", "invalid_key"):
+        return f"unknown key {key}.{_mend_unknown(root, where)}"
+    if kind == "missing":
+        return f"{key} is missing. Add it."
+    if kind == "value_error":
+        return f"{key} {error['ctx']['error']}."
+    given = "null" if error["input"] is None else repr(error["input"])[:80]
+    if kind in _EXPECTED:
+        return f"{key} must be {_EXPECTED[kind]}, not {given}."
+    return f"{key} {re.sub(r'^(Input|Value|Tuple) should', 'must', error['msg'])}, not {given}."
+
+
+def _mend_unknown(root: type[Section], where: tuple[Any, ...]) -> str:
+    section: type[Section] | None = root
+    for part in where[:-1]:
+        section = _subsection(section, part) if section else None
+    if section is None:
+        return ""
+    for name in root.model_fields:
+        home = _subsection(root, name)
+        if home and where[-1] in home.model_fields and not issubclass(home, Target):
+            return f" Did you mean {name}.{where[-1]}?"
+    nearest = suggestion(where[-1], section.model_fields)
+    if issubclass(section, Target) and "Did you" not in nearest:
+        return f" The target's arguments go under {'.'.join(where[:-1])}.params."
+    return nearest
+
+
+def _subsection(section: type[Section], name: str) -> type[Section] | None:
+    annotation = section.model_fields[name].annotation
+    kinds = (annotation, *get_args(annotation))
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)

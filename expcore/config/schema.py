@@ -1,0 +1,223 @@
+"""Every key of params.yaml, with its type and default."""
+
+import re
+from collections.abc import Mapping
+from pathlib import PurePosixPath, PureWindowsPath
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    model_validator,
+)
+
+from expcore.config.values import Config, thaw
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value  # steps: 1e5
+
+
+def _tuple(value: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        raise ValueError(f"must be a list, such as [{value if value is not None else 0}]")
+    return tuple(value)
+
+
+def _arguments(value: Any) -> Config:
+    if value is not None and not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
+        raise ValueError(f"must be a mapping of names to values, not {value!r}")
+    return Config(value)
+
+
+def _location(text: str) -> str:
+    if PurePosixPath(text).as_posix() == ".":
+        raise ValueError("must name a file or folder: DVC cannot depend on the whole project")
+    return PureWindowsPath(text).as_posix()
+
+
+def _seeds(seeds: tuple[int, ...]) -> tuple[int, ...]:
+    if not seeds:
+        raise ValueError("is empty. List at least one seed, such as [0]")
+    for seed in seeds:
+        if seeds.count(seed) > 1:
+            raise ValueError(f"has {seed} repeated. List each seed once")
+    return seeds
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?) *([smhd])", value):
+        return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+    if match := re.fullmatch(r"(\d+):(\d\d):(\d\d)", value):
+        return int(match[1]) * 3600 + int(match[2]) * 60 + int(match[3])
+    raise ValueError(f"must be seconds, or a time such as 90m, 12h or 1:30:00, not {value!r}")
+
+
+def _threads(value: Any) -> int | str:
+    if value != "auto" and (type(value) is not int or value < 1):
+        raise ValueError(f"must be auto or a whole number from 1 up, not {value!r}")
+    return value  # type: ignore[no-any-return]
+
+
+def _deterministic(value: Any) -> bool | str:
+    if value != "strict" and not isinstance(value, bool):
+        raise ValueError(f"must be true, false or strict, not {value!r}")
+    return value  # type: ignore[no-any-return]
+
+
+def _monitor(name: str) -> str:
+    if not name.startswith("val/"):
+        raise ValueError(
+            f"must name a validation metric, such as val/{name.rpartition('/')[2]}, not {name!r}: "
+            "only the validation split may choose. Or set it to null"
+        )
+    return name
+
+
+def _target(name: str) -> str:
+    if "." not in name or not all(part.isidentifier() for part in name.split(".")):
+        raise ValueError(f"must be a dotted import path, such as project.models.ConvNet, not {name!r}")
+    return name
+
+
+Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
+Index = Annotated[int, Field(ge=0, lt=2**63)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Arguments = Annotated[Config, PlainValidator(_arguments), PlainSerializer(thaw)]
+Location = Annotated[str, AfterValidator(_location)]
+Monitor = Annotated[str, AfterValidator(_monitor)]
+Name = Annotated[str, AfterValidator(_target)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", defer_build=True)
+
+
+class Target(Section):
+    target: Name
+    params: Arguments = Field(default_factory=Config)
+
+
+class DataParams(Target):
+    path: Location
+    target: Name = "expcore.data.table"
+
+
+class SchedulerParams(Target):
+    interval: Literal["step", "epoch", "eval"] | None = None
+    monitor: Monitor | None = None
+
+
+class EmaParams(Section):
+    decay: Annotated[float, Field(ge=0, lt=1)] = 0.999
+    every: Count = 1
+
+
+class InitParams(Section):
+    path: Location
+    part: str | None = None
+    exclude: Annotated[tuple[str, ...], BeforeValidator(_tuple)] = ()
+    partial: bool = False
+    ema: bool = False
+    trust: bool = False
+
+    def path_for(self, seed: int) -> str:
+        return self.path.replace("{seed}", str(seed))
+
+
+class TrainParams(Section):
+    epochs: Count | None = None
+    steps: Count | None = None
+    batch_size: Count = 64
+    micro_batches: Count = 1
+    drop_last: bool = False
+    clip_norm: Positive | None = None
+    ema: EmaParams | None = None
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    threads: Annotated[Any, PlainValidator(_threads)] = 1
+    processes: Count = 1
+    sync_batchnorm: bool = False
+    deterministic: Annotated[Any, PlainValidator(_deterministic)] = True
+    compile: bool = False
+    memory_format: Literal["contiguous", "channels_last"] = "contiguous"
+    log_every: Count = 1
+    eval_every: Count | None = None
+    monitor: Monitor | None = "val/loss"
+    patience: Count | None = None
+    keep_every: Count | None = None
+    init: InitParams | None = None
+    loop: Target | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.epochs is None) == (self.steps is None):
+            raise ValueError("needs exactly one of train.epochs and train.steps. Set the other to null")
+        if self.patience is not None and self.monitor is None:
+            raise ValueError("has a patience but no monitor. Set train.monitor, or train.patience to null")
+        if self.micro_batches * self.processes > self.batch_size:
+            raise ValueError(
+                f"cannot split a batch_size of {self.batch_size} over {self.processes} processes and "
+                f"{self.micro_batches} micro_batches. train.batch_size counts the examples of all of them"
+            )
+        return self
+
+
+class EvaluateParams(Section):
+    batch_size: Count = 256
+    path: Location = "project/evaluation.py"
+    target: Name | None = None
+    params: Arguments = Field(default_factory=Config)
+
+
+class RuntimeParams(Section):
+    workers: Index = 0
+    gpus: Annotated[tuple[Index, ...], BeforeValidator(_tuple), Field(min_length=1)] | None = None
+    nodes: Count = 1
+    checkpoint_seconds: Annotated[float, BeforeValidator(_seconds), Field(ge=0)] | None = 60
+    checkpoint_steps: Count | None = None
+    time_limit: Annotated[Positive, BeforeValidator(_seconds)] | None = None
+    slice_tensors: bool = True
+    tensorboard: bool = False
+    verbosity: Literal["debug", "info", "warning"] = "info"
+
+
+class VerifyParams(Section):
+    tolerances: Arguments = Field(default_factory=Config)
+
+    @model_validator(mode="after")
+    def _numbers(self) -> Self:
+        for name, value in self.tolerances.items():
+            if type(value) not in (int, float) or not value >= 0:
+                raise ValueError(f"gives {name} the tolerance {value!r}. Use a number from 0 up")
+        return self
+
+
+class TrainingParams(Section):
+    """The sections that can change the trained weights."""
+
+    code: Location = "project"
+    data: DataParams
+    model: Target | None = None
+    task: Target = Field(default_factory=lambda: Target(target="expcore.tasks.Classification"))
+    optimizer: Target = Field(default_factory=lambda: Target(target="torch.optim.AdamW"))
+    scheduler: SchedulerParams | None = None
+    train: TrainParams
+
+    def training(self) -> dict[str, Any]:
+        """Those sections as plain values, with defaults filled in."""
+        return dict(thaw(self.model_dump(include=set(TrainingParams.model_fields))))
+
+
+class Params(TrainingParams):
+    seeds: Annotated[tuple[Index, ...], BeforeValidator(_tuple), AfterValidator(_seeds)]
+    evaluate: EvaluateParams = Field(default_factory=EvaluateParams)
+    runtime: RuntimeParams = Field(default_factory=RuntimeParams)
+    verify: VerifyParams = Field(default_factory=VerifyParams)
