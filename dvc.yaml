@@ -41,7 +41,7 @@ stages:
       - runs/train
       - runs/eval
       - stages/summarize.py
-    params: [seeds]
+    params: [seeds, evaluate]
     metrics:
       - results/metrics.json:
           cache: false
@@ -50,3 +50,23 @@ stages:
           cache: false
       - results/report.md:
           cache: false
+      - results/curves.svg:
+          cache: false
+      - results/record.json:
+          cache: false
+      - results/trace.csv:
+          cache: false
+      - results/plots:
+          cache: false
+
+plots:
+  - results/plots/curves.csv:
+      template: stages/plots/curves.json
+      title: Learning curves (mean and range over seeds)
+      x: step
+      y: mean
+  - results/plots/confusion.csv:
+      template: stages/plots/confusion.json
+      title: Confusion matrix (summed over seeds)
+      x: predicted
+      y: actual

@@ -1,0 +1,74 @@
+"""Builds the summary from each seed's folders under runs/."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from expcore.config.values import flatten
+from expcore.errors import UserError
+from expcore.files.records import read_json, read_record
+from expcore.files.secrets import redact_settings
+from expcore.results.summary import Record, SeedRecord, Summary, in_order
+
+_RUN_FORMAT = 1
+
+
+def train_folder(seed: int) -> str:
+    return f"runs/train/{seed}"
+
+
+def eval_folder(seed: int) -> str:
+    return f"runs/eval/{seed}"
+
+
+def collect(root: Path, seeds: Sequence[int], evaluate: Mapping[str, Any] | None = None) -> Summary:
+    figures = {seed: _figures(root / eval_folder(seed) / "metrics.json") for seed in seeds}
+    metrics = in_order(metric for each in figures.values() for metric in each)
+    scores = {metric: {seed: figures[seed].get(metric) for seed in seeds} for metric in metrics}
+    return Summary(tuple(seeds), scores, _record(root, seeds, evaluate))
+
+
+def _figures(path: Path) -> dict[str, float | None]:
+    return {
+        f"{split}/{name}": None if value is None else float(value)
+        for split, metrics in read_json(path).items()
+        for name, value in metrics.items()
+    }
+
+
+def _record(root: Path, seeds: Sequence[int], evaluate: Mapping[str, Any] | None) -> Record:
+    folders = {seed: root / train_folder(seed) for seed in seeds}
+    provenances = {seed: read_record(folders[seed] / "provenance.json", _RUN_FORMAT) for seed in seeds}
+    task = read_record(folders[seeds[0]] / "task.json", _RUN_FORMAT)
+    first = provenances[seeds[0]]
+    params = {**first["plan"]["config"], **({} if evaluate is None else {"evaluate": evaluate})}
+    return Record(
+        goals=task["goals"],
+        params=flatten(redact_settings(params)),
+        inputs=first["plan"]["inputs"],
+        data=first["plan"]["data"],
+        sizes=task["sizes"],
+        parameters=first["parameters"],
+        runs=tuple(_seed_record(seed, folders[seed], provenances[seed]) for seed in seeds),
+    )
+
+
+def _seed_record(seed: int, folder: Path, provenance: Mapping[str, Any]) -> SeedRecord:
+    return SeedRecord(
+        seed=seed,
+        weights=_digest(folder / "model.safetensors"),
+        steps=provenance["steps"],
+        best_step=(provenance["best"] or {}).get("step"),
+        environment=provenance["environment"],
+        nondeterministic=sorted(provenance["nondeterministic"]),
+        adopted=redact_settings(provenance["adopted"]),
+    )
+
+
+def _digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. `dvc checkout` restores it.") from error

@@ -1,0 +1,114 @@
+"""Student-t intervals and tests for a handful of seeds."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+# scipy.stats wraps these two, and takes several times as long to import.
+from scipy.special import stdtr, stdtrit
+
+ALPHA = 0.05
+POWER = 0.8
+MOST_SEEDS = 1000
+_ROUNDING = 1e-12  # a spread this small, beside the values, is rounding and not seed noise
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float | None = None
+    std: float | None = None
+    ci95: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Other minus base. Without a spread to test against, it has no interval or p-value."""
+
+    value: float
+    paired: bool
+    seeds: int
+    """On the side that has fewer."""
+    spread: float = 0.0
+    """The standard error, were there one seed on each side."""
+    ci95: tuple[float, float] | None = None
+    p: float | None = None
+
+
+def estimate(values: Iterable[float | None]) -> Estimate:
+    """Empty if any seed failed, since the mean of the survivors would flatter the result."""
+    given = list(values)
+    finite = [value for value in given if value is not None]
+    if not finite or len(finite) < len(given):
+        return Estimate()
+    if len(finite) == 1:
+        return Estimate(finite[0])
+    mean, std = _mean(finite), _std(finite)
+    return Estimate(mean, std, _interval(mean, std / math.sqrt(len(finite)), len(finite) - 1))
+
+
+def paired(base: Sequence[float], other: Sequence[float]) -> Difference:
+    gaps = [after - before for before, after in zip(base, other, strict=True)]
+    count, value, spread = len(gaps), _mean(gaps), _std(gaps)
+    if _is_rounding(spread, [*base, *other]):
+        return Difference(value, True, count)
+    error = spread / math.sqrt(count)
+    return Difference(value, True, count, spread, *_test(value, error, count - 1))
+
+
+def welch(base: Sequence[float], other: Sequence[float]) -> Difference:
+    count, value = min(len(base), len(other)), _mean(other) - _mean(base)
+    spread = math.hypot(_std(base), _std(other))
+    if count < 2 or _is_rounding(spread, [*base, *other]):
+        return Difference(value, False, count)
+    errors = [(_std(side) / math.sqrt(len(side)), len(side)) for side in (base, other)]
+    error = math.hypot(*(each for each, _ in errors))
+    freedom = 1 / sum((each / error) ** 4 / (size - 1) for each, size in errors)
+    return Difference(value, False, count, spread, *_test(value, error, freedom))
+
+
+def holm(p_values: Sequence[float | None]) -> list[float | None]:
+    """Each p-value, adjusted for the number of tests. None is not a test."""
+    tests = sorted((p, index) for index, p in enumerate(p_values) if p is not None)
+    adjusted: list[float | None] = [None] * len(p_values)
+    highest = 0.0
+    for rank, (p, index) in enumerate(tests):
+        highest = max(highest, min(1.0, p * (len(tests) - rank)))
+        adjusted[index] = highest
+    return adjusted
+
+
+def seeds_needed(difference: Difference, tests: int) -> int | None:
+    """Seeds on each side that would show a true difference of this size. None is over MOST_SEEDS."""
+
+    def enough(count: int) -> bool:
+        freedom = (count - 1) * (1 if difference.paired else 2)
+        margin = stdtrit(freedom, 1 - ALPHA / tests / 2) + stdtrit(freedom, POWER)
+        return bool(margin * difference.spread / math.sqrt(count) <= abs(difference.value))
+
+    counts = range(difference.seeds + 1, MOST_SEEDS + 1)
+    index = bisect_left(counts, True, key=enough)
+    return counts[index] if index < len(counts) else None
+
+
+def _mean(values: Sequence[float]) -> float:
+    # Measured from the first, equal values have exactly that mean and no spread.
+    return values[0] + math.fsum(value / len(values) - values[0] / len(values) for value in values)
+
+
+def _std(values: Sequence[float]) -> float:
+    mean = _mean(values)
+    return math.hypot(*(value - mean for value in values)) / math.sqrt(max(len(values) - 1, 1))
+
+
+def _is_rounding(spread: float, values: Sequence[float]) -> bool:
+    return spread <= _ROUNDING * max(map(abs, values))
+
+
+def _interval(centre: float, error: float, freedom: float) -> tuple[float, float]:
+    half = float(stdtrit(freedom, 1 - ALPHA / 2)) * error
+    return centre - half, centre + half
+
+
+def _test(value: float, error: float, freedom: float) -> tuple[tuple[float, float], float]:
+    return _interval(value, error, freedom), 2 * float(stdtr(freedom, -abs(value) / error))

@@ -1,0 +1,85 @@
+"""Numbers, tables and users' text, as a terminal or Markdown shows them."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+ABSENT = "n/a"
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
+# An underscore inside a word is no emphasis, and escaping it would make the source hard to read.
+_MARKUP = re.compile(r"[\\`*|~$@#]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[:]|:(?=//)|(?<=www)\.")
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+Block = Heading | Table | str
+"""A part of a document. A string is a paragraph."""
+
+
+def number(value: float | None, sign: str = "") -> str:
+    if value is None:
+        return ABSENT
+    if 1e3 <= abs(value) < 1e9:
+        return f"{value:{sign}.1f}"
+    return f"{value:{sign}#.4g}" if value else "0"
+
+
+def interval(bounds: tuple[float, float] | None, sign: str = "") -> str:
+    return ABSENT if bounds is None else f"[{number(bounds[0], sign)}, {number(bounds[1], sign)}]"
+
+
+def setting(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def seed_list(seeds: Iterable[int]) -> str:
+    shown = [str(seed) for seed in seeds]
+    return f"seed{'' if len(shown) == 1 else 's'} {', '.join(shown)}"
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with nothing that a terminal would obey or XML would refuse."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def escape_markdown(text: str) -> str:
+    escaped = _MARKUP.sub(lambda match: "\\" + match[0], printable(text))
+    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def as_text(blocks: Iterable[Block]) -> str:
+    return "\n\n".join(_text(block) for block in blocks)
+
+
+def as_markdown(blocks: Iterable[Block]) -> str:
+    return "\n\n".join(_markdown(block) for block in blocks)
+
+
+def _text(block: Block) -> str:
+    if isinstance(block, Table):
+        rows = [[printable(cell) for cell in row] for row in (block.header, *block.rows)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return printable(block.text if isinstance(block, Heading) else block)
+
+
+def _markdown(block: Block) -> str:
+    if isinstance(block, Table):
+        rows = (block.header, ["---"] * len(block.header), *block.rows)
+        return "\n".join(f"| {' | '.join(map(escape_markdown, row))} |" for row in rows)
+    return f"## {escape_markdown(block.text)}" if isinstance(block, Heading) else escape_markdown(block)

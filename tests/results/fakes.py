@@ -1,0 +1,93 @@
+"""Writes the files that the training and evaluation stages would, and commits them."""
+
+import json
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from expcore.results.summarize import summarize
+
+ENVIRONMENT = {
+    "python": "3.11.7",
+    "system": "Linux x86_64",
+    "cpu": "Some CPU",
+    "cpu_capability": "AVX2",
+    "threads": 1,
+    "processes": 1,
+    "device": "cpu",
+    "gpu": None,
+    "packages": {"torch": "2.13.0"},
+}
+PARAMETERS = [{"name": "total", "trainable": 1200, "frozen": 0, "total": 1200, "buffers": 8}]
+CONFIG = {"data": {"path": "data.csv", "params": {"val": 0.1}}, "optimizer": {"params": {"lr": 0.01}}}
+
+
+def history_of(losses: Sequence[float]) -> str:
+    return "step,train/loss\n" + "".join(f"{step},{loss}\n" for step, loss in enumerate(losses, 1))
+
+
+def write_seed(
+    root: Path,
+    seed: int,
+    metrics: Mapping,
+    *,
+    history: str = "step,epoch,train/loss,val/loss\n1,0,2.0,\n2,0,1.0,1.5\n",
+    confusion: Mapping | None = None,
+    config: Mapping = CONFIG,
+    data: str = "d1",
+    goals: Mapping | None = None,
+    weights: bytes = b"weights",
+    **provenance,
+) -> None:
+    train, evaluation = root / f"runs/train/{seed}", root / f"runs/eval/{seed}"
+    train.mkdir(parents=True, exist_ok=True)
+    evaluation.mkdir(parents=True, exist_ok=True)
+    (train / "model.safetensors").write_bytes(weights)
+    (train / "history.csv").write_text(history, encoding="utf-8")
+    goals = {"loss": "min", "accuracy": "max"} if goals is None else goals
+    task = {"format": 1, "goals": goals, "info": {}, "sizes": {"train": 800, "val": 100, "test": 100}}
+    (train / "task.json").write_text(json.dumps(task))
+    stable = {
+        "format": 1,
+        "seed": seed,
+        "plan": {"format": 1, "fingerprint": "f", "config": config, "inputs": {"data": data}, "data": data},
+        "environment": ENVIRONMENT,
+        "parameters": PARAMETERS,
+        "nondeterministic": [],
+        "adopted": [],
+        "steps": 2,
+        "best": {"step": 2, "value": 1.5},
+    }
+    (train / "provenance.json").write_text(json.dumps(stable | provenance))
+    (evaluation / "metrics.json").write_text(json.dumps(metrics))
+    if confusion is not None:
+        (evaluation / "confusion.json").write_text(json.dumps(confusion))
+
+
+def write_results(root: Path, accuracies: Sequence[float | None], first_seed: int = 0, **options) -> str:
+    """A seed for each validation accuracy. The test accuracy ranks the other way round."""
+    seeds = range(first_seed, first_seed + len(accuracies))
+    for seed, value in zip(seeds, accuracies, strict=True):
+        opposite = None if value is None else 1 - value
+        metrics = {"val": {"loss": opposite, "accuracy": value}, "test": {"accuracy": opposite}}
+        write_seed(root, seed, metrics, **options)
+    return summarize(root, list(seeds))
+
+
+def git(root: Path, *args: str) -> str:
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    done = subprocess.run(["git", *identity, *args], cwd=root, check=True, capture_output=True, text=True)
+    return done.stdout.strip()
+
+
+def commit(root: Path) -> str:
+    git(root, "add", "-A")
+    git(root, "commit", "-q", "--allow-empty", "-m", "Results")
+    return git(root, "rev-parse", "HEAD")
+
+
+def save_experiment(root: Path, name: str) -> None:
+    """Keep the workspace under the ref that DVC gives an experiment, and go back to HEAD."""
+    baseline = git(root, "rev-parse", "HEAD")
+    git(root, "update-ref", f"refs/exps/{baseline[:2]}/{baseline[2:]}/{name}", commit(root))
+    git(root, "reset", "-q", "--hard", baseline)
