@@ -1,0 +1,89 @@
+"""How many parameters a model has, and where."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from expcore.errors import listing
+
+_PROFILER = ("total_ops", "total_params")
+
+
+@dataclass(frozen=True)
+class ParameterRow:
+    """Numbers of elements. `total` is trainable plus frozen, without the buffers."""
+
+    name: str
+    trainable: int
+    frozen: int
+    total: int
+    buffers: int
+
+
+@dataclass(frozen=True)
+class ParameterTable:
+    """Print it, or read `rows`, whose last is the total. `unshaped` names what could not be counted."""
+
+    rows: tuple[ParameterRow, ...]
+    unshaped: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        cells = [["", "trainable", "frozen", "total", "buffers"]]
+        cells += [[row.name, *(f"{count:,}" for count in astuple(row)[1:])] for row in self.rows]
+        first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+        lines = ["  ".join([name.ljust(first), *map(str.rjust, counts, widths)]) for name, *counts in cells]
+        if self.unshaped:
+            lines.append(f"Not counted until a first batch gives them a shape: {listing(self.unshaped)}.")
+        return "\n".join(lines)
+
+
+def parameter_table(module: nn.Module) -> ParameterTable:
+    """Counts for each child, for what the module holds itself ("(root)"), and in total.
+
+    A lone child, such as a task's `model` or what a wrapper holds, gives way to its own children.
+    A shared tensor counts once, in the first row that holds it, so the rows add up to the total.
+    """
+    path, children = "", _children(module)
+    while len(children) == 1 and _children(children[0][1]):
+        path, children = f"{path}{children[0][0]}.", _children(children[0][1])
+    row_names = {name for name, _ in children}
+    parameters = dict(module.named_parameters())
+    buffers = {key: each for key, each in module.named_buffers() if key.rpartition(".")[2] not in _PROFILER}
+
+    def by_row(tensors: dict[str, Tensor]) -> dict[str, list[Tensor]]:
+        rows = defaultdict(list)
+        for key, tensor in tensors.items():
+            child = key.removeprefix(path).partition(".")[0]
+            rows[child if key.startswith(path) and child in row_names else "(root)"].append(tensor)
+        return rows
+
+    own_parameters, own_buffers = by_row({**parameters}), by_row(buffers)
+    names = [name for name, _ in children]
+    if "(root)" in own_parameters or "(root)" in own_buffers:
+        names.append("(root)")
+    rows = [_row(name, own_parameters[name], own_buffers[name]) for name in names]
+    return ParameterTable(
+        rows=(*rows, _row("total", parameters.values(), buffers.values())),
+        unshaped=tuple(key for key, tensor in {**parameters, **buffers}.items() if is_lazy(tensor)),
+    )
+
+
+def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    children = list(module.named_children())
+    # A loss or a metric without state, kept beside the model, must not hide the model's parts.
+    holders = [(name, child) for name, child in children if [*child.parameters(), *child.buffers()]]
+    return holders if len(holders) == 1 and any(holders[0][1].children()) else children
+
+
+def _row(name: str, parameters: Iterable[Tensor], buffers: Iterable[Tensor]) -> ParameterRow:
+    parameters = list(parameters)
+    total = _count(parameters)
+    trainable = _count(each for each in parameters if each.requires_grad)
+    return ParameterRow(name, trainable, total - trainable, total, _count(buffers))
+
+
+def _count(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors if not is_lazy(tensor))

@@ -1,0 +1,1 @@
+"""Starting from weights that earlier work left behind."""

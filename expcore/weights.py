@@ -1,0 +1,260 @@
+"""A module's weights under names that no wrapper changes, in memory and in safetensors files."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+
+from expcore.errors import UserError, listing
+from expcore.files.atomic import replacing
+
+_COMPILED = "_orig_mod"
+_WRAPPERS = ("module", _COMPILED)
+_PROFILER = ("total_ops", "total_params")
+_EXTRA_STATE = "expcore.extra_state"
+_DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
+    torch.bool: "BOOL",
+    **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{getattr(torch, f"uint{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How weights match a module. `unexpected` holds the weights' keys; the rest are plain names."""
+
+    loaded: tuple[str, ...]
+    missing: tuple[str, ...]
+    unexpected: tuple[str, ...]
+    mismatched: tuple[str, ...]
+
+    def faults(self, most: int = 5) -> str:
+        """A sentence for each kind of misfit, with up to `most` names. Empty if all fits."""
+        kinds = {"Missing": self.missing, "Left over": self.unexpected, "Of another shape": self.mismatched}
+        return " ".join(f"{kind}: {listing(names, most)}." for kind, names in kinds.items() if names)
+
+
+def plain_names(module: nn.Module) -> dict[str, str]:
+    """Each state-dict key, mapped to its name without DataParallel, DDP or compile. No profiler keys."""
+    return _plain_names(module, module.state_dict())
+
+
+def plain_state(module: nn.Module) -> dict[str, Any]:
+    """The state dict under its plain names. The tensors are the module's own, not copies."""
+    state = module.state_dict()
+    return {name: state[key] for key, name in _plain_names(module, state).items()}
+
+
+def bare_name(key: str) -> str:
+    """`key` without any part that a wrapper could have added, for use where the module is not at hand."""
+    *path, last = key.split(".")
+    return ".".join([*(part for part in path if part not in _WRAPPERS), last])
+
+
+def compare_weights(module: nn.Module, weights: Mapping[str, Any]) -> Fit:
+    """What `load_weights` would find. Changes nothing."""
+    return _plan(module, weights)[0]
+
+
+def load_weights(module: nn.Module, weights: Mapping[str, Any], *, strict: bool = True, source: str) -> Fit:
+    """Copy `weights` into `module`, whichever of them is wrapped. `source` names them in messages.
+
+    A tied weight needs only one of its names; a second name with other values is left over. BatchNorm's
+    count of batches may be absent, as it is from old files. Nothing changes unless the checks pass.
+    """
+    fit, values = _plan(module, weights)
+    kind = type(module).__name__
+    if not fit.loaded and (fit.missing or fit.mismatched):
+        raise UserError(f"Nothing in {source} fits {kind}. {fit.faults()} Use weights of this model.")
+    if strict and fit.faults():
+        raise UserError(f"{source} does not fit {kind}. {fit.faults()} Use the model that it was saved from.")
+    # The module's own dict carries each layer's version, without which a layer assumes its oldest format.
+    state = module.state_dict()
+    state.clear()
+    state.update(values)
+    module.load_state_dict(state, strict=False)
+    return fit
+
+
+def _plain_names(module: nn.Module, state: Mapping[str, Any]) -> dict[str, str]:
+    parallel = {
+        name
+        for name, each in module.named_modules(remove_duplicate=False)
+        if isinstance(each, nn.DataParallel | DistributedDataParallel)
+    }
+    names = {}
+    for key in state:
+        *path, last = key.split(".")
+        kept = [
+            part
+            for depth, part in enumerate(path)
+            if part != _COMPILED and not (part == "module" and ".".join(path[:depth]) in parallel)
+        ]
+        if last not in _PROFILER:
+            names[key] = ".".join([*kept, last])
+    return names
+
+
+def _plan(module: nn.Module, weights: Mapping[str, Any]) -> tuple[Fit, dict[str, Any]]:
+    """The fit, and the values to load under the module's own keys."""
+    state = module.state_dict(keep_vars=True)
+    names = _plain_names(module, state)
+    offered = [key for key in weights if key.rpartition(".")[2] not in _PROFILER]
+    matches = _match(names, offered)
+    layers = dict(module.named_modules(remove_duplicate=False))
+    values: dict[str, Any] = {}
+    given: dict[int, Tensor] = {}
+    mismatched, absent = [], []
+    for key, name in names.items():
+        own, (layer, _, last) = state[key], key.rpartition(".")
+        if name not in matches:
+            if last != "num_batches_tracked":
+                absent.append(key)
+            continue
+        value = weights[matches[name]]
+        if last == "_extra_state" or not isinstance(own, Tensor):
+            values[key] = value
+        elif not _same_shape(own, value, layers.get(layer)):
+            mismatched.append(name)
+        elif _same_values(given.setdefault(id(own), value), value):
+            values[key] = value
+        else:
+            del matches[name]
+    used = set(matches.values())
+    return Fit(
+        loaded=tuple(names[key] for key in values),
+        missing=tuple(names[key] for key in absent if id(state[key]) not in given),
+        unexpected=tuple(key for key in offered if key not in used),
+        mismatched=tuple(mismatched),
+    ), values
+
+
+def _match(names: Mapping[str, str], keys: list[str]) -> dict[str, str]:
+    """Plain name -> the key that holds it."""
+    wanted = set(names.values())
+    # A wrapper around the whole must come off every key at once, or a child named `module` takes its place.
+    readings = [keys]
+    while keys and all(key.partition(".")[0] in _WRAPPERS for key in readings[-1]):
+        readings.append([key.partition(".")[2] for key in readings[-1]])
+    readings.append([names.get(key, key) for key in keys])
+    reading = max(readings, key=lambda each: len(wanted.intersection(each)))
+    matches = {name: key for name, key in zip(reading, keys, strict=True) if name in wanted}
+    used = set(matches.values())
+    spare = defaultdict(list)
+    for key in sorted(keys, key=len):
+        if key not in used:
+            spare[bare_name(key)].append(key)
+    for name in sorted(wanted - matches.keys(), key=lambda name: (-len(name), name)):
+        alike = spare[bare_name(name)]
+        if found := next((key for key in alike if _within(name, key)), None):
+            matches[name] = found
+            alike.remove(found)
+    return matches
+
+
+def _within(name: str, key: str) -> bool:
+    parts = iter(key.split("."))
+    return all(part in parts for part in name.split("."))
+
+
+def _same_shape(own: Tensor, value: Any, layer: nn.Module | None) -> bool:
+    if not isinstance(value, Tensor):
+        return False
+    if is_lazy(value):
+        return is_lazy(own)
+    if not is_lazy(own):
+        return own.layout == value.layout and own.shape == value.shape
+    # torch gives a lazy layer any shape that it is offered, though the layer knows its width.
+    if isinstance(layer, nn.LazyLinear):
+        return value.shape[:1] == (layer.out_features,)
+    if isinstance(layer, nn.LazyConv1d | nn.LazyConv2d | nn.LazyConv3d):
+        return value.shape[:1] == (layer.out_channels,)
+    return True
+
+
+def _same_values(first: Tensor, second: Tensor) -> bool:
+    if first is second or is_lazy(first) or first.layout != torch.strided:
+        return True
+    second = second.to(first)
+    return torch.equal(first, second) or torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
+
+
+def save_weights(path: str | Path, state: Mapping[str, Any]) -> None:
+    """Write a safetensors file, whole or not at all. Equal values give equal bytes."""
+    tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    extra = {name: state[name] for name in sorted(state.keys() - tensors.keys())}
+    for name, value in state.items():
+        if problem := _unsavable(value):
+            raise UserError(f"Cannot save {name} in {path}: {problem}")
+    header: dict[str, Any] = {"__metadata__": {_EXTRA_STATE: json.dumps(extra)}} if extra else {}
+    # Widest first, so that every tensor is aligned.
+    order = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
+    end = 0
+    for name in order:
+        tensor = tensors[name]
+        start, end = end, end + tensor.nbytes
+        header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    # The library's writer refuses tied tensors and wants all of a GPU's in memory at once. This holds one.
+    with replacing(Path(path)) as partial, partial.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in order:
+            dense = tensors[name].detach().cpu().resolve_conj().resolve_neg().contiguous()
+            file.write(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data)
+
+
+def read_weights(path: str | Path) -> dict[str, Any]:
+    """The state in a safetensors file, on the CPU."""
+    try:
+        # safetensors reports every file that it cannot open as absent.
+        Path(path).open("rb").close()
+        with safe_open(path, framework="pt") as file:  # type: ignore[no-untyped-call]
+            names, metadata = file.keys(), file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in names}
+        return {**tensors, **json.loads(metadata.get(_EXTRA_STATE, "{}"))}
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
+    except (SafetensorError, ValueError, TypeError) as error:
+        raise UserError(f"{path} is damaged or is not safetensors ({error}). Get a whole copy.") from error
+
+
+def _unsavable(value: Any) -> str | None:
+    if not isinstance(value, Tensor):
+        if _survives_json(value):
+            return None
+        return (
+            "JSON would change it. Have get_extra_state return one tensor, "
+            "or only text, finite numbers, None, lists and dicts with text keys."
+        )
+    if is_lazy(value) or value.is_meta:
+        return "it has no values yet. Run a batch through its layer first, or remove the layer."
+    if value.layout != torch.strided:
+        return "safetensors holds no sparse tensors. Make it dense, or a buffer with persistent=False."
+    if value.dtype not in _DTYPES:
+        return f"safetensors holds no {value.dtype}. Keep it in another type."
+    return None
+
+
+def _survives_json(value: Any) -> bool:
+    if type(value) is dict:
+        return all(type(key) is str and _survives_json(item) for key, item in value.items())
+    if type(value) is list:
+        return all(map(_survives_json, value))
+    return value is None or type(value) in (str, int, bool) or (type(value) is float and math.isfinite(value))
