@@ -1,1 +1,1 @@
-"""The built-in table reader: from a file to cells, to typed columns, to tensors."""
+"""The built-in table reader: from a file to a sheet of cells, to typed columns, to tensors."""

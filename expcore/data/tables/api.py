@@ -1,43 +1,73 @@
-"""The public functions. They import the dataframe libraries only when called."""
+"""The public functions. Arrow is imported only when one is called, since every data function imports this."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import torch
-from torch.utils.data import TensorDataset
+from torch import Tensor
 
 from expcore.data.splits import Data
-from expcore.errors import UserError, suggestion
+from expcore.data.tables.options import MISSING, Options
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 def table(
     path: Path | str,
     *,
-    label: str,
-    val: float | None = 0.15,
-    test: float | None = 0.2,
+    label: str | int,
+    kind: str = "auto",
+    train: str | None = None,
+    val: float | str | None = 0.15,
+    test: float | str | None = 0.2,
     split_seed: int = 0,
     scale: str | None = "columns",
+    drop: Sequence[str | int] = (),
+    categories: Sequence[str | int] = (),
+    header: bool | Sequence[str] = True,
+    missing: Sequence[str | float] = MISSING,
+    decimal: str | None = None,
 ) -> Data:
-    """Read a CSV of numbers as `(inputs, class)` examples."""
-    import pandas as pd
+    """Read a CSV or Parquet file as `(inputs, target)` examples. docs/tables.md has the rules.
 
-    frame = pd.read_csv(path)
-    if label not in frame:
-        raise UserError(f"{path} has no column {label!r} (data.params.label).{suggestion(label, frame)}")
-    targets, classes = pd.factorize(frame.pop(label), sort=True)
-    inputs = frame.to_numpy(float)
-    place = np.random.RandomState(split_seed).permutation(len(inputs)) / len(inputs)
-    held = (val or 0) + (test or 0)
-    train = place >= held
-    if scale in ("columns", "shared"):
-        axis = 0 if scale == "columns" else None
-        inputs = (inputs - inputs[train].mean(axis)) / np.maximum(inputs[train].std(axis), 1)
-    splits = [
-        TensorDataset(torch.tensor(inputs[rows]).float(), torch.tensor(targets[rows])) if rows.any() else None
-        for rows in (train, ~train & (place >= (test or 0)), place < (test or 0))
-    ]
-    names = [str(each) for each in classes]
-    info = {"features": inputs.shape[1], "outputs": len(names), "classes": names}
-    assert splits[0] is not None
-    return Data(splits[0], splits[1], splits[2], info=info)
+    Args:
+        label: The column to predict.
+        kind: Whether the label holds "classes" or "numbers".
+        train: The training file, where `path` is a folder.
+        val, test: A share of the rows, a file in the folder, or None.
+        scale: "columns" standardises each column of numbers, "shared" all of them as one, "none" none.
+        drop: Columns to leave out.
+        categories: Columns to one-hot encode even if they hold numbers or dates.
+        header: False numbers the columns from 1, and a list names them.
+        missing: The words that mean the same as an empty cell.
+        decimal: "." or ",", for a file that does not show which it uses.
+    """
+    from expcore.data.tables.datasets import read_data
+
+    options = Options.checked(
+        label=label,
+        kind=kind,
+        train=train,
+        val=val,
+        test=test,
+        split_seed=split_seed,
+        scale=scale,
+        drop=drop,
+        categories=categories,
+        header=header,
+        missing=missing,
+        decimal=decimal,
+    )
+    return read_data(Path(path), options)
+
+
+def table_inputs(
+    rows: Path | str | DataFrame, info: Mapping[str, Any], *, decimal: str | None = None
+) -> Tensor:
+    """New rows, from a file or a dataframe, encoded as the table was that gave `info`."""
+    from expcore.data.tables.datasets import read_inputs
+
+    return read_inputs(rows, info, decimal)

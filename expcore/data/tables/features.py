@@ -1,0 +1,150 @@
+"""Columns as a model's inputs: the encoding is fitted on the training rows, kept as JSON, and applied."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from expcore.data.tables.numbers import has_leading_zeros, read_numbers
+from expcore.data.tables.sheet import Column, Sheet, log
+from expcore.data.tables.words import in_order, numbered, read_words
+from expcore.errors import UserError, listing
+
+MOST_CATEGORIES = 100
+MOST_VALUES = 10**9
+_FEW_CATEGORIES = 10
+_FURTHEST = 10.0  # in scaled units
+
+Encoding = dict[str, Any]
+"""`name`, and either `categories`, or `fill`, `center`, `factor` and perhaps `limit`."""
+Rows = NDArray[np.int64]
+
+
+def fit(columns: Sequence[tuple[Column, str]], mark: str, train: Rows, *, scale: str) -> list[Encoding]:
+    """`columns` come with what they hold: "number", "date", "text", or "category" by the user's word."""
+    encodings, spreads = [], []
+    for column, content in columns:
+        if content == "number":
+            values = _values(column, mark, new_rows=False)
+            _doubt_numbers(column, values)
+            encoding, spread = _fit_numbers(column.name, values[train], standardise=scale == "columns")
+            encodings.append(encoding)
+            spreads.append(spread)
+        elif content == "date":
+            log.warning(
+                f"{column.source}: column {column.name!r} holds dates or times, and is left out. "
+                "To use it, turn it into numbers or list it in data.params.categories."
+            )
+        elif categories := _fit_categories(column, train, wanted=content == "category"):
+            encodings.append({"name": column.name, "categories": categories})
+
+    if scale == "shared" and spreads:
+        numbers = [each for each in encodings if "fill" in each]
+        means = np.array([each["fill"] for each in numbers])
+        deviation = float(np.sqrt(np.mean(np.square(spreads)) + means.var()))
+        for each in numbers:
+            each.update(center=float(means.mean()), factor=1 / deviation if deviation else 0.0)
+    return encodings
+
+
+def width(encodings: Sequence[Mapping[str, Any]]) -> int:
+    return sum(len(each["categories"]) if "categories" in each else 1 for each in encodings)
+
+
+def encode(
+    sheet: Sheet, mark: str, encodings: Sequence[Mapping[str, Any]], parts: Sequence[Rows]
+) -> list[NDArray[np.float32]]:
+    """A matrix for each list of rows in `parts`."""
+    features = width(encodings)
+    if len(sheet) * features > MOST_VALUES:
+        widest = max(encodings, key=lambda each: width([each]))["name"]
+        raise UserError(
+            f"{sheet.source}: {len(sheet):,} rows of {features:,} inputs take more than "
+            f"{4 * MOST_VALUES / 1e9:g} GB. List columns such as {widest!r} in data.params.drop."
+        )
+    matrices = [np.zeros((len(rows), features), np.float32) for rows in parts]
+    missing, unknown, clipped = {}, {}, {}
+    start = 0
+    for encoding in encodings:
+        column = sheet.column(encoding["name"], "the model's input")
+        missing[column.name] = column.cells.null_count
+        if "categories" in encoding:
+            numbers = numbered(*read_words(column), encoding["categories"])
+            unknown[column.name] = int((numbers < 0).sum()) - column.cells.null_count
+            for matrix, rows in zip(matrices, parts, strict=True):
+                known = np.flatnonzero(numbers[rows] >= 0)
+                matrix[known, start + numbers[rows[known]]] = 1
+        else:
+            values = _values(column, mark, new_rows=sheet.form.new_rows)
+            values = np.where(np.isnan(values), encoding["fill"], values)
+            values = (values - encoding["center"]) * encoding["factor"]
+            if limit := encoding.get("limit"):
+                clipped[column.name] = int((np.abs(values) > limit * 1.000001).sum())
+                values = values.clip(-limit, limit)
+            for matrix, rows in zip(matrices, parts, strict=True):
+                matrix[:, start] = values[rows]
+        start += width([encoding])
+    _count(sheet, missing, "missing values, which take the training mean, or no category")
+    _count(sheet, unknown, "values that are rare or new to the model, which take no category")
+    _count(sheet, clipped, "values far outside the training rows' range, which are clipped")
+    return matrices
+
+
+def _values(column: Column, mark: str, *, new_rows: bool) -> NDArray[np.float64]:
+    mend = (
+        "Correct the cell, add the word to data.params.missing, "
+        "or list the column in data.params.categories or drop."
+    )
+    return read_numbers(column, mark, "Correct the cell, or empty it." if new_rows else mend)
+
+
+def _fit_numbers(name: str, values: NDArray[np.float64], *, standardise: bool) -> tuple[Encoding, float]:
+    values = values[~np.isnan(values)]
+    mean = float(values.mean()) if len(values) else 0.0
+    # The deviation of a constant such as 0.1 is rounding noise, not zero.
+    spread = float(values.std()) if len(values) and values.min() < values.max() else 0.0
+    encoding = {"name": name, "fill": mean, "center": 0.0, "factor": 1.0}
+    if standardise:
+        # A column that is nearly always 0 has a tiny deviation, which would make its other values huge.
+        factor = 1 / max(spread, float(np.abs(values - mean).max()) / _FURTHEST) if spread else 0.0
+        encoding.update(center=mean, factor=factor, limit=_FURTHEST)
+    return encoding, spread
+
+
+def _fit_categories(column: Column, train: Rows, *, wanted: bool) -> list[str]:
+    words, places = read_words(column)
+    counts = np.bincount(places[train] + 1, minlength=len(words) + 1)[1:]
+    seen = np.flatnonzero(counts).tolist()
+    where = f"{column.source}: column {column.name!r}"
+    if not seen:
+        log.warning(f"{where} is empty in the training rows, and is left out.")
+        return []
+    if not wanted and len(seen) > max(_FEW_CATEGORIES, counts.sum() / 2):
+        log.warning(
+            f"{where} has {len(seen):,} different values in {counts.sum():,} training rows, like an "
+            "identifier, and is left out. List it in data.params.drop, or in categories to keep it."
+        )
+        return []
+    common = sorted(seen, key=lambda place: (-counts[place], words[place]))[:MOST_CATEGORIES]
+    kept = f", of which the commonest {len(common)} are kept" if len(common) < len(seen) else ""
+    log.info(f"{where} is read as text, with {len(seen):,} categories{kept}.")
+    return in_order(column, [words[place] for place in common])
+
+
+def _doubt_numbers(column: Column, values: NDArray[np.float64]) -> None:
+    where = f"{column.source}: column {column.name!r}"
+    if len(values) > _FEW_CATEGORIES and (np.diff(values) == 1).all():
+        log.warning(
+            f"{where} counts the rows, and is an input. If it is an identifier, list it in data.params.drop."
+        )
+    elif has_leading_zeros(column):
+        log.warning(
+            f"{where} has leading zeros, and is read as numbers. "
+            "If they are codes, list it in data.params.categories."
+        )
+
+
+def _count(sheet: Sheet, counts: Mapping[str, int], what: str) -> None:
+    if found := [f"{name} ({count:,})" for name, count in counts.items() if count]:
+        log.warning(f"{sheet.source} has {what}: {listing(found, 10)}.")

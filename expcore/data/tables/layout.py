@@ -1,0 +1,67 @@
+"""Finds a text table's delimiter and its first row, from the top of the file."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+
+from expcore.data.tables.sheet import key
+
+# Commas come last: a file that holds one of the others in every row may have commas within its numbers.
+_DELIMITERS = "\t;|,"
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n|\Z)")
+_LINES_SEEN = 100
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The header, or without one the first row of data."""
+
+    delimiter: str
+    cells: list[str]
+    row: int
+    start: int
+    end: int
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+
+def find_layout(content: bytes, *, header: bool, names: Collection[str]) -> Layout | None:
+    """None for a file with no cells. A header is expected to hold some of `names`."""
+    lines = [match.group() for match in islice(_LINE.finditer(content), _LINES_SEEN)]
+    # A cell of data could equal a name such as "7", so only words mark a header.
+    words = {key(name) for name in names if any(letter.isalpha() for letter in name)}
+    best, found = None, None
+    for delimiter in _DELIMITERS:
+        rows = _filled_rows(lines, delimiter)
+        if not rows:
+            continue
+        widths = Counter(len(row.cells) for row in rows)
+        width = max(widths, key=lambda each: (each > 1, widths[each], each))
+        named = [row for row in rows if header and words & {key(cell) for cell in row.cells}]
+        first = next((row for row in named if row.filled > 1), None) or next(iter(named), None)
+        score = (first is not None, first is not None and first.filled > 1, width > 1, widths[width])
+        if first is None:
+            # A title has one cell. Without a header, any other short row is damage, and must be reported.
+            least = min(width, max(2, width // 2 + 1) if header else 2)
+            is_data = (row for row in rows if row.filled >= least)
+            first = next(is_data, rows[0])
+        if best is None or score > best:
+            best, found = score, first
+    return found
+
+
+def _filled_rows(lines: list[bytes], delimiter: str) -> list[Layout]:
+    reader = csv.reader((line.decode() for line in lines), delimiter=delimiter, skipinitialspace=True)
+    rows, start = [], 0
+    with suppress(csv.Error):  # the wrong delimiter can make a cell longer than the csv module takes
+        for number, cells in enumerate(reader, 1):
+            end = sum(map(len, lines[: reader.line_num]))
+            rows.append(Layout(delimiter, cells, number, start, end))
+            start = end
+    return [row for row in rows if row.filled]

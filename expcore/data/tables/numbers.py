@@ -1,0 +1,125 @@
+"""Which cells are numbers, and their values."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from expcore.data.tables.arrays import flags, to_numpy
+from expcore.data.tables.sheet import Column, Sheet
+
+_LARGEST = float(np.finfo(np.float32).max)
+_GAP = r"\x{00a0}\x{202f}\x{2009} '\x{2019}"  # between thousands, with either decimal mark
+# Wider than what is read: a column of "<5" or "(12)" is reported, where it would otherwise pass for text.
+_NUMBER_LIKE = (
+    rf"(?i)^[-+\x{{2212}}(<>~=\p{{Sc}}{_GAP}]*"
+    rf"([.,]?\d[\d.,{_GAP}]*(e[-+]?\d+)?|inf|infinity)"
+    rf"[-)%\p{{Sc}}{_GAP}]*$"
+)
+_DATE_OR_TIME = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?)([ T]\d.*|Z)?$|^\d\d?:\d\d"
+_DECORATION = rf"[{_GAP}]*\p{{Sc}}[{_GAP}]*"
+
+
+def _grammar(mark: str) -> str:
+    group = "," if mark == "." else "."
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{group}{_GAP}]\d{{3}})+)"
+    return rf"^[-+]?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
+
+
+def _matches(cells: pa.Array, pattern: str) -> NDArray[np.bool_]:
+    return flags(pc.match_substring_regex(cells, pattern))
+
+
+def _plain(cells: pa.Array) -> NDArray[np.float64] | None:
+    """The values, if every cell is a number as programs write them. Much faster than a pattern."""
+    try:
+        cells[:16].cast(pa.float64())  # Arrow is slow to fail on a whole column
+        return to_numpy(cells.cast(pa.float64()), np.nan)
+    except pa.ArrowInvalid:
+        return None
+
+
+def content_of(column: Column) -> str:
+    """One of "number", "date" and "text", by what half of the cells or of the different values look like."""
+    if column.declared:
+        return "number" if column.declared == "number" else "text"
+    if _plain(column.cells) is not None:
+        return "number"
+    values, counts = column.cells.drop_null().value_counts().flatten()
+    weights = to_numpy(counts, 0)
+    for content, pattern in (("date", _DATE_OR_TIME), ("number", _NUMBER_LIKE)):
+        alike = _matches(values, pattern)
+        if 2 * alike.sum() >= len(alike) or 2 * weights[alike].sum() >= weights.sum():
+            return content
+    return "text"
+
+
+def has_leading_zeros(column: Column) -> bool:
+    cells = column.cells
+    return bool(_matches(cells.filter(pc.starts_with(cells, "0")).unique(), r"^0\d+$").any())
+
+
+def decimal_mark(sheet: Sheet, columns: Iterable[Column]) -> str:
+    """The mark that most of the numbers in `columns` use."""
+    if sheet.form.decimal:
+        return sheet.form.decimal
+    written = [column for column in columns if column.declared is None]
+    if sheet.delimiter != ";" and not any(pc.match_substring(c.cells, ",").true_count for c in written):
+        return "."
+    votes, doubt = {".": 0, ",": 0}, None
+    for column in written:
+        cells = _undecorated(column.cells)
+        point, comma = _matches(cells, _grammar(".")), _matches(cells, _grammar(","))
+        votes["."] += int((point & ~comma).sum())
+        votes[","] += int((comma & ~point).sum())
+        if doubt is None and (either := point & comma & _matches(cells, "[.,]")).any():
+            mend = "Pass decimal=" if sheet.form.new_rows else "Set data.params.decimal to "
+            doubt = column.fault(
+                either, f'may have decimals or thousands. {mend}"." or ",", the decimal mark.'
+            )
+        if abs(votes["."] - votes[","]) > 1000:
+            break
+    if doubt is not None and votes["."] == votes[","]:
+        raise doubt
+    return max(votes, key=lambda mark: votes[mark])
+
+
+def read_numbers(column: Column, mark: str, mend: str) -> NDArray[np.float64]:
+    """The column's values, with NaN for the missing ones. `mend` ends the message about a word."""
+    mark = "." if column.declared == "number" else mark
+    values = _plain(column.cells) if mark == "." else None
+    present = flags(column.cells.is_valid())
+    if values is None:
+        _refuse_two_currencies(column)
+        cells = _undecorated(column.cells)
+        if (wrong := present & ~_matches(cells, _grammar(mark))).any():
+            other = "," if mark == "." else "."
+            if _matches(cells, _grammar(other))[wrong.argmax()]:
+                raise column.fault(wrong, f"is not a number with the decimal mark {mark!r}. Use one mark.")
+            raise column.fault(wrong, f"is not a number. {mend}")
+        cells = pc.replace_substring_regex(cells, rf"[{',' if mark == '.' else '.'}{_GAP}]", "")
+        values = to_numpy(pc.replace_substring(cells, mark, ".").cast(pa.float64()), np.nan)
+    if (wrong := present & ~(np.abs(values) <= _LARGEST)).any():
+        raise column.fault(wrong, "is not a finite float32. Correct the cell, or empty it.")
+    return values
+
+
+def _undecorated(cells: pa.Array) -> pa.Array:
+    """Without what a spreadsheet's number formats add."""
+    if not _matches(cells, r"[%\x{2212}\p{Sc}]").any():
+        return cells
+    cells = pc.replace_substring(cells, "\u2212", "-")
+    cells = pc.replace_substring_regex(cells, rf"^([-+]?){_DECORATION}|{_DECORATION}$", r"\1")
+    return pc.replace_substring_regex(cells, rf"[{_GAP}]*%$", "e-2")
+
+
+def _refuse_two_currencies(column: Column) -> None:
+    marked = column.cells.filter(pc.match_substring_regex(column.cells, r"\p{Sc}"))
+    signs = pc.extract_regex(marked, r"(?P<sign>\p{Sc})").field("sign").unique().to_pylist()
+    if len(signs) > 1:
+        raise column.fault(
+            flags(pc.match_substring(column.cells, signs[1])),
+            f"is in another currency than the cells with {signs[0]}. Convert them to one.",
+        )

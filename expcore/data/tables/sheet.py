@@ -1,0 +1,131 @@
+"""A table's cells as text, whatever they were read from, with the row numbers that messages need."""
+
+import logging
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from expcore.data.tables.arrays import flags, mask_of, text_of
+from expcore.data.tables.options import Form
+from expcore.errors import UserError, suggestion
+
+log = logging.getLogger("expcore")
+
+
+def key(name: str) -> str:
+    """A column's name, less the differences that do not make it another column."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+@dataclass(frozen=True)
+class Column:
+    source: str
+    name: str
+    cells: pa.Array
+    """Trimmed text, or null where the value is missing."""
+    rows: NDArray[np.int64]
+    """Each cell's row as a spreadsheet numbers it."""
+    declared: str | None
+    """"number" or "category", where the source has types."""
+
+    def fault(self, wrong: NDArray[np.bool_], problem: str) -> UserError:
+        """The error for the first of the `wrong` cells. `problem` follows the cell's text."""
+        first, count = int(wrong.argmax()), int(wrong.sum())
+        cell = self.cells[first].as_py()
+        shown = "the value" if cell is None else repr(cell if len(cell) <= 40 else cell[:40] + "...")
+        more = f" (and {count - 1:,} more)" if count > 1 else ""
+        return UserError(
+            f"{self.source}, row {self.rows[first]}{more}, column {self.name!r}: {shown} {problem}"
+        )
+
+
+@dataclass(frozen=True)
+class Sheet:
+    source: str
+    columns: dict[str, Column]
+    """By `key`, in the file's order."""
+    names: tuple[str, ...]
+    form: Form
+    delimiter: str | None
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())).cells)
+
+    def column(self, name: str, why: str) -> Column:
+        if key(name) in self.columns:
+            return self.columns[key(name)]
+        if self.form.header is False:
+            mend = f" Without a header, the columns are numbered from 1 to {len(self.names)}."
+        elif (
+            not self.form.new_rows
+            and sum(not each[:1].isalpha() for each in self.names) > len(self.names) / 2
+        ):
+            mend = " If the file has no header, set data.params.header: false and give the column's number."
+        else:
+            mend = suggestion(name, self.names)
+        raise UserError(f"{self.source} has no column {name!r} ({why}).{mend}")
+
+
+def make_sheet(
+    source: str,
+    names: Sequence[str],
+    texts: Iterable[pa.Array],
+    rows: NDArray[np.int64],
+    form: Form,
+    *,
+    delimiter: str | None = None,
+    declared: Sequence[str | None] | None = None,
+) -> Sheet:
+    """Trim the cells, and take out empty rows and nameless columns."""
+    names = [" ".join(name.split()) for name in names]
+    _refuse_repeats(source, names)
+    trimmed = [pc.utf8_trim_whitespace(text) for text in texts]
+    used = np.full(len(rows), delimiter is None)  # a dataframe's empty row is still a row
+    nameless = []
+    for place, (name, text) in enumerate(zip(names, trimmed, strict=True), 1):
+        filled = flags(pc.binary_length(text).cast(pa.bool_()))
+        used |= filled
+        if not name and filled.any():
+            nameless.append(place)
+    if not used.any() or not any(names):
+        raise UserError(f"{source} has no rows of data.")
+    for place in nameless:
+        log.warning(f"{source}: column {place} has no name, and is left out.")
+
+    missing = text_of(["", *(word.strip().lower() for word in form.missing)])
+    nothing, rows = pa.nulls(1, pa.large_string())[0], rows[used]
+    columns = {}
+    for name, type_ in zip(names, declared or [None] * len(names), strict=True):
+        text = trimmed.pop(0)  # frees each column as its successor is made
+        if name:
+            text = text if used.all() else text.filter(mask_of(used))
+            absent = pc.is_in(pc.utf8_lower(text), missing)
+            cells = pc.if_else(absent, nothing, text) if absent.true_count else text
+            columns[key(name)] = Column(source, name, cells, rows, type_)
+    return Sheet(source, columns, tuple(name for name in names if name), form, delimiter)
+
+
+def given_names(source: str, width: int, form: Form, choices: Sequence[Sequence[str]]) -> Sequence[str]:
+    """Names for a file without a header. `choices` are the lists of names that it may have."""
+    if not choices:
+        return [str(place) for place in range(1, width + 1)]
+    for names in choices:
+        if len(names) == width:
+            return names
+    origin = "data.params.header names" if form.header and not form.new_rows else "the training file has"
+    raise UserError(f"{source} has {width} columns, but {origin} {len(choices[0])}. Make them agree.")
+
+
+def _refuse_repeats(source: str, names: Sequence[str]) -> None:
+    seen: dict[str, int] = {}
+    for place, name in enumerate(names, 1):
+        if name and (first := seen.setdefault(key(name), place)) != place:
+            raise UserError(
+                f"{source}: the header names both column {first} and column {place} {name!r}. "
+                "Rename one, or set data.params.header: false if the file has no header."
+            )
