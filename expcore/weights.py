@@ -225,7 +225,7 @@ def read_weights(path: str | Path) -> dict[str, Any]:
     try:
         # safetensors reports every file that it cannot open as absent.
         Path(path).open("rb").close()
-        with safe_open(path, framework="pt") as file:  # type: ignore[no-untyped-call]
+        with safe_open(path, framework="pt") as file:
             names, metadata = file.keys(), file.metadata() or {}
             tensors = {name: file.get_tensor(name) for name in names}
         return {**tensors, **json.loads(metadata.get(_EXTRA_STATE, "{}"))}

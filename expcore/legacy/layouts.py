@@ -67,7 +67,7 @@ def under(weights: Weights, prefix: str) -> Weights:
 def _trained(content: Any) -> list[Reading]:
     if (whole := _state(content)) is not None:
         online = under(whole, "online_model") if "initted" in whole else {}
-        return [Reading(online or whole)]
+        return [Reading(each) for each in (online, whole) if each]
     if not isinstance(content, Mapping):
         return []
     networks = {

@@ -91,9 +91,10 @@ def _open(path: Path, *, ema: bool, trust: bool) -> tuple[Path, Any, bool]:
 
 def _content(file: Path, trust: bool) -> Any:
     content = read_file(file, trust=trust)
-    if isinstance(content, Mapping) and {"format", "states"} <= content.keys():
-        return read_checkpoint(file)["states"]
-    return content
+    if not (isinstance(content, Mapping) and {"format", "states", "shared"} <= content.keys()):
+        return content
+    del content  # or the second reading would double the memory
+    return read_checkpoint(file)["states"]
 
 
 def _choices(module: nn.Module, found: list[Reading], patterns: tuple[str, ...]) -> Iterator[_Choice]:
