@@ -21,6 +21,9 @@ class Confusion:
     counts: Mapping[tuple[str, str], int]
     """By actual and predicted label, summed over seeds. Empty cells off the diagonal are left out."""
 
+    def row(self, actual: str) -> list[int]:
+        return [self.counts.get((actual, predicted), 0) for predicted in self.labels]
+
 
 def sum_confusions(per_seed: Iterable[Mapping[str, Any]]) -> dict[str, Confusion]:
     """One matrix for each split, from each seed's confusion.json."""

@@ -30,6 +30,10 @@ def parameters_table(summary: Summary) -> Table:
 
 def caveats(summary: Summary) -> list[str]:
     """What a reader must know before trusting the figures."""
+    return score_caveats(summary) + training_caveats(summary)
+
+
+def score_caveats(summary: Summary) -> list[str]:
     notes = []
     if not summary.scores:
         notes.append("No split was scored: the data has no validation or test set.")
@@ -38,7 +42,7 @@ def caveats(summary: Summary) -> list[str]:
     for metric, values in summary.scores.items():
         if failed := [seed for seed, value in values.items() if value is None]:
             notes.append(f"No mean for {metric}: it has no finite value for {seed_list(failed)}.")
-    return notes + training_caveats(summary)
+    return notes
 
 
 def training_caveats(summary: Summary) -> list[str]:

@@ -3,8 +3,13 @@
 import json
 import subprocess
 from collections.abc import Mapping, Sequence
+from contextlib import chdir
 from pathlib import Path
 
+import typer
+from typer.testing import CliRunner, Result
+
+from expcore.cli import results
 from expcore.results.summarize import summarize
 
 ENVIRONMENT = {
@@ -20,6 +25,17 @@ ENVIRONMENT = {
 }
 PARAMETERS = [{"name": "total", "trainable": 1200, "frozen": 0, "total": 1200, "buffers": 8}]
 CONFIG = {"data": {"path": "data.csv", "params": {"val": 0.1}}, "optimizer": {"params": {"lr": 0.01}}}
+PARAMS = """
+seeds: [0, 1, 2]
+code: project
+data: {path: data, target: project.load}
+model: null
+task: {target: project.Task}
+optimizer: {target: torch.optim.SGD}
+train: {epochs: 2, batch_size: 4}
+evaluate: {path: evaluation.py}
+verify: {tolerances: {}}
+"""
 
 
 def history_of(losses: Sequence[float]) -> str:
@@ -91,3 +107,22 @@ def save_experiment(root: Path, name: str) -> None:
     baseline = git(root, "rev-parse", "HEAD")
     git(root, "update-ref", f"refs/exps/{baseline[:2]}/{baseline[2:]}/{name}", commit(root))
     git(root, "reset", "-q", "--hard", baseline)
+
+
+def new_repository(folder: Path) -> Path:
+    """A project in a subfolder of a git repository, with a space and an accent in its path."""
+    root = folder / "a repo" / "expérience"
+    root.mkdir(parents=True)
+    git(root.parent, "init", "-q")
+    (root / "dvc.yaml").write_text("stages: {}\n")
+    (root / ".gitignore").write_text("/runs/\n/report.html\n")
+    return root
+
+
+def run_command(root: Path, *args: str, catch: bool = False) -> Result:
+    """Run one of the three commands in this process. A UserError is raised, unless `catch`."""
+    app = typer.Typer()
+    for command in (results.verify, results.compare, results.report):
+        app.command()(command)
+    with chdir(root):
+        return CliRunner().invoke(app, args, catch_exceptions=catch)

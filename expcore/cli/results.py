@@ -1,0 +1,183 @@
+"""The commands that read results/: verify, compare and report."""
+
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from expcore.errors import EXIT_MISTAKE, UserError
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
+AsMarkdown = Annotated[bool, typer.Option("--md", help="Print Markdown.")]
+
+
+def verify(
+    revision: Annotated[str, typer.Argument(metavar="REV", help="A commit or a DVC experiment.")] = "HEAD",
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Accept only identical results and a current dvc.lock.")
+    ] = False,
+    seeds: Annotated[
+        list[str] | None, typer.Option(metavar="N,N", help="Rerun only these seeds, such as 0,2.")
+    ] = None,
+    tolerance: Annotated[
+        list[str] | None,
+        typer.Option(metavar="METRIC=X", help="How far a metric or pattern may move. Repeatable."),
+    ] = None,
+    as_json: AsJson = False,
+    as_markdown: AsMarkdown = False,
+    summary: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also append a Markdown summary to this file.")
+    ] = None,
+) -> None:
+    """Rerun a revision from nothing, and check that its committed results come out again.
+
+    Exits with 0 if they are identical or within tolerance, 1 if they differ, and 2 if it could not run.
+
+    Example: expcore verify HEAD --seeds 0 --tolerance test/accuracy=0.005
+    """
+    with _failing_with_2():
+        from expcore.files.atomic import writing
+        from expcore.files.records import to_json
+        from expcore.results import text
+        from expcore.verify.outcome import outcome_blocks, outcome_json
+        from expcore.verify.tolerances import parse_tolerances
+        from expcore.verify.verify import verify as run
+
+        _one_format(as_json, as_markdown)
+        if summary and (summary.is_dir() or not summary.parent.is_dir()):
+            raise UserError(f"--summary: cannot write {summary}. Name a file in a folder that exists.")
+        outcome = run(
+            _project(),
+            revision,
+            seeds=_parse_seeds(seeds) if seeds else None,
+            tolerances=parse_tolerances(tolerance or ()),
+            exact=exact,
+            show=lambda line: print(line, file=sys.stderr, flush=True),
+        )
+        blocks = outcome_blocks(outcome)
+        layout = text.as_markdown if as_markdown else text.as_text
+        print(to_json(outcome_json(outcome)).rstrip() if as_json else layout(blocks))
+        if summary:
+            with writing(summary), summary.open("a", encoding="utf-8") as file:
+                file.write(text.as_markdown(blocks) + "\n")
+    if not outcome.passed:
+        raise typer.Exit(1)
+
+
+def compare(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[BASE OTHER...]", help="DVC experiments, git revisions or `workspace`."),
+    ] = None,
+    every_commit: Annotated[
+        bool, typer.Option("--all", help="Rank the experiments of every commit, not only of HEAD.")
+    ] = False,
+    metric: Annotated[
+        str | None, typer.Option(help="The metric to rank by, or the only one to show, such as val/accuracy.")
+    ] = None,
+    as_json: AsJson = False,
+    as_markdown: AsMarkdown = False,
+) -> None:
+    """Say whether experiments differ by more than seed noise.
+
+    With no names, ranks the experiments on HEAD. With one, compares the workspace with it.
+
+    Example: expcore compare HEAD wider-net lower-lr
+    """
+    from expcore.files.records import to_json
+    from expcore.results import compare_output as output
+    from expcore.results import text
+    from expcore.results.compare import compare as run
+    from expcore.results.experiments import load_named
+    from expcore.results.ranking import known_metric, rank
+    from expcore.results.revisions import WORKSPACE
+
+    _one_format(as_json, as_markdown)
+    layout = text.as_markdown if as_markdown else text.as_text
+    if not names:
+        ranking = rank(_project(), metric, every_commit=every_commit)
+        rows = run(ranking.base, ranking.others)
+        if as_json:
+            print(to_json(output.ranking_json(ranking, rows)), end="")
+        else:
+            print(layout(output.ranking_blocks(ranking, rows)))
+        return
+
+    if every_commit:
+        raise UserError("--all ranks every experiment, so it takes no names. Give one or the other.")
+    base, *rest = load_named(_project(), names if len(names) > 1 else [*names, WORKSPACE])
+    others = rest or [base]
+    rows = run(base, others)
+    only = metric and known_metric(metric, [base, *others])
+    if as_json:
+        print(to_json(output.comparison_json(base, others, rows)), end="")
+    else:
+        shown = [row for row in rows if not only or row.metric == only]
+        print(layout(output.comparison_blocks(base, others, shown)))
+
+
+def report(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(help="DVC experiments, git revisions or `workspace` (the default)."),
+    ] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("report.html"),
+) -> None:
+    """Write one HTML file with tables, curves, samples and provenance, which needs no network.
+
+    Names after the first are compared with it.
+
+    Example: expcore report HEAD lower-lr -o lower-lr.html
+    """
+    from expcore.files.atomic import write_text
+    from expcore.results.experiments import load_named
+    from expcore.results.report.page import render
+    from expcore.results.revisions import WORKSPACE
+
+    if output.is_dir():
+        raise UserError(f"--output: {output} is a folder. Name a file, such as {output / 'report.html'}.")
+    root = _project()
+    write_text(output, render(root, load_named(root, names or [WORKSPACE])))
+    print(f"Wrote {output}")
+
+
+def _project() -> Path:
+    if not Path("dvc.yaml").exists():
+        raise UserError("There is no dvc.yaml here. Go to the project's folder.")
+    return Path.cwd()
+
+
+def _one_format(as_json: bool, as_markdown: bool) -> None:
+    if as_json and as_markdown:
+        raise UserError("Give --json or --md, not both.")
+
+
+def _parse_seeds(options: list[str]) -> list[int]:
+    words = " ".join(options).replace(",", " ").split()
+    if not words or not all(word.isdecimal() for word in words):
+        raise UserError(f"--seeds takes whole numbers, such as 0,2, not {' '.join(options)!r}.")
+    return list(dict.fromkeys(map(int, words)))
+
+
+@contextmanager
+def _failing_with_2() -> Iterator[None]:
+    """Exit code 1 must always mean that the results differ. SIGTERM cleans up as Ctrl-C does."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except UserError:
+        raise
+    except KeyboardInterrupt:
+        raise UserError("Interrupted, so nothing was verified.") from None
+    except Exception as error:
+        from expcore.files.secrets import redact
+
+        print(redact(traceback.format_exc()), file=sys.stderr)
+        raise typer.Exit(EXIT_MISTAKE) from error
+    finally:
+        signal.signal(signal.SIGTERM, previous)

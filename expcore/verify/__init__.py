@@ -1,0 +1,1 @@
+"""Reruns a revision from nothing, and says whether its committed results come out again."""

@@ -1,0 +1,50 @@
+"""How far a figure may move in a rerun."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from expcore.errors import UserError
+
+_SCORE_TOLERANCE = 0.01
+_RELATIVE_TOLERANCE = 0.1
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    """Absolute tolerances, by metric or pattern. Those of the command line come before params.yaml's."""
+
+    options: Mapping[str, float] = field(default_factory=dict)
+    params: Mapping[str, float] = field(default_factory=dict)
+
+    def of(self, metric: str, goal: str | None, committed: float) -> float:
+        for given in (self.options, self.params):
+            if patterns := [pattern for pattern in given if matches(pattern, metric)]:
+                name = metric.partition("/")[2]
+                return given[max(patterns, key=lambda each: (each == metric, each == name, len(each)))]
+        if goal != "min" and 0 <= committed <= 1:
+            return _SCORE_TOLERANCE
+        return _RELATIVE_TOLERANCE * abs(committed)
+
+
+def matches(pattern: str, metric: str) -> bool:
+    """Whether `pattern` fits the metric, with or without its split."""
+    return any(name == pattern or fnmatchcase(name, pattern) for name in (metric, metric.partition("/")[2]))
+
+
+def parse_tolerances(options: Sequence[str]) -> dict[str, float]:
+    """From `METRIC=NUMBER`, or a number alone for every metric."""
+    tolerances = {}
+    for option in options:
+        pattern, _, text = option.rpartition("=")
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not 0 <= value < math.inf:
+            raise UserError(
+                f"--tolerance {option}: give a metric and a number of at least 0, as in test/accuracy=0.01."
+            )
+        tolerances[pattern or "*"] = value
+    return tolerances
