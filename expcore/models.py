@@ -26,7 +26,7 @@ class MLP(nn.Sequential):
                 "MLP takes its sizes from the data. Have the data function return "
                 'Data(..., info={"features": <number of inputs>, "outputs": <number of classes or values>}).'
             )
-        widths = hidden if isinstance(hidden, list | tuple) else [hidden]
+        widths: list[Any] = list(hidden) if isinstance(hidden, list | tuple) else [hidden]
         if not all(type(each) is int and each > 0 for each in widths):
             raise UserError(f"model.params.hidden is {hidden!r}. Give a list of widths, such as [128, 128].")
         if type(dropout) not in (int, float) or not 0 <= dropout < 1:
@@ -42,3 +42,8 @@ class MLP(nn.Sequential):
         if outputs == 1:
             layers.append(nn.Flatten(-2))
         super().__init__(*layers)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        # Sequential would build a slice, such as model[:-1], by calling MLP with the layers.
+        layers = list(self)[index]
+        return nn.Sequential(*layers) if isinstance(layers, list) else layers

@@ -60,8 +60,15 @@ class Classification(_Supervised):
         return functional.cross_entropy(*self._logits_and_targets(batch))
 
     def evaluate(self, batch: Any) -> Mapping[str, Any]:
-        self._info()
+        names = self._info().get("classes") or ()
         logits, targets = self._logits_and_targets(batch)
+        actual, width = targets.argmax(1) if targets.is_floating_point() else targets, logits.shape[1]
+        lowest, highest = int(actual.min()), max(int(actual.max()), len(names) - 1)
+        if lowest < 0 or highest >= width:
+            raise UserError(
+                f"The model gives {width} logits, for classes 0 to {width - 1}, but the data has class "
+                f"{lowest if lowest < 0 else highest}. Number the classes from 0, and give each an output."
+            )
         if type(self).loss is Classification.loss:
             losses: Mapping[str, Any] = {"loss": functional.cross_entropy(logits, targets, reduction="none")}
         else:
@@ -69,14 +76,14 @@ class Classification(_Supervised):
         return {
             **losses,
             "predicted": logits.argmax(1),
-            "actual": targets.argmax(1) if targets.is_floating_point() else targets,
-            "classes": torch.full((len(logits),), logits.shape[1]),
+            "actual": actual,
+            "classes": torch.full((len(logits),), len(names) or width),
         }
 
     def metrics(self, outputs: Mapping[str, Tensor]) -> Mapping[str, Any]:
         rest = dict(outputs)
         predicted, actual = rest.pop("predicted").flatten(), rest.pop("actual").flatten()
-        size = max(int(rest.pop("classes").max()), int(actual.max()) + 1)
+        size = max(int(rest.pop("classes").max()), int(predicted.max()) + 1)
         hits = actual[predicted == actual].bincount(minlength=size).double()
         mentions = actual.bincount(minlength=size) + predicted.bincount(minlength=size)
         figures = {
@@ -92,8 +99,8 @@ class Classification(_Supervised):
     def predict(self, inputs: Tensor) -> list[Any]:
         """Each example's likeliest class: its name in `info["classes"]`, or else its number."""
         numbers = _as_logits(self._outputs(inputs)).argmax(1).tolist()
-        names = self._info().get("classes")
-        return [names[number] for number in numbers] if names else numbers
+        names = self._info().get("classes") or ()
+        return [names[number] if number < len(names) else number for number in numbers]
 
     def _logits_and_targets(self, batch: Any) -> tuple[Tensor, Tensor]:
         inputs, targets = _pair(batch)

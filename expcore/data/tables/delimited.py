@@ -33,11 +33,17 @@ def read_delimited(source: str, content: bytes, form: Form, expected: Sequence[S
     start, first_row = (layout.end, layout.row + 1) if header else (layout.start, layout.row)
     table, skipped = _parse(source, pa.py_buffer(content).slice(start), layout, names, first_row)
     rows = np.delete(np.arange(table.num_rows + len(skipped)), skipped) + first_row
-    if content.count(b'"', start) % 2:
+    quotes = content.count(b'"', start)
+    if quotes % 2:
         _refuse_open_quote(source, table, names, rows)
-    arrays = table.columns
+    if quotes:
+        _doubt_line_breaks(source, table, names, rows, layout.delimiter)
+    texts = _joined(table.columns)
     del table
-    return make_sheet(source, names, _joined(arrays), rows, form, delimiter=layout.delimiter)
+    if f'{layout.delimiter} "'.encode() in content:
+        # Arrow takes a quote that follows a space for part of the text.
+        texts = (pc.replace_substring_regex(text, r'^ +"([^"]*)" *$', r"\1") for text in texts)
+    return make_sheet(source, names, texts, rows, form, delimiter=layout.delimiter)
 
 
 def _parse(
@@ -89,6 +95,19 @@ def _refuse_open_quote(source: str, table: pa.Table, names: Sequence[str], rows:
     swallowing = flags(pc.match_substring_regex(table.columns[-1].combine_chunks(), r"[\r\n]"))
     if len(rows) and swallowing[-1]:
         raise UserError(f"{source}, row {rows[-1]}, column {names[-1]!r}: a quote is not closed. Close it.")
+
+
+def _doubt_line_breaks(source: str, table: pa.Table, names: Sequence[str], rows: Any, delimiter: str) -> None:
+    # Two stray quotes in one column make a valid cell of the rows between them.
+    for name, text in zip(names, table.columns, strict=True):
+        for place in np.flatnonzero(flags(pc.match_substring(text, "\n").combine_chunks())).tolist():
+            cell = text[place].as_py()
+            if cell.count(delimiter) == cell.count("\n") * (len(names) - 1):
+                log.warning(
+                    f"{source}, row {rows[place]}, column {name!r}: the cell seems to hold the next rows. "
+                    "If it does, remove its opening quote."
+                )
+                return
 
 
 def _joined(arrays: list[pa.ChunkedArray]) -> Iterator[pa.Array]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from expcore.data.tables.arrays import mask_of
 from expcore.data.tables.numbers import has_leading_zeros, read_numbers
 from expcore.data.tables.sheet import Column, Sheet, log
 from expcore.data.tables.words import in_order, numbered, read_words
@@ -113,19 +114,22 @@ def _fit_numbers(name: str, values: NDArray[np.float64], *, standardise: bool) -
 
 
 def _fit_categories(column: Column, train: Rows, *, wanted: bool) -> list[str]:
-    words, places = read_words(column)
-    counts = np.bincount(places[train] + 1, minlength=len(words) + 1)[1:]
-    seen = np.flatnonzero(counts).tolist()
+    # Counted in Arrow, so that a million identifiers never become Python strings.
+    cells = column.cells.filter(mask_of(np.bincount(train, minlength=len(column.cells)) > 0)).drop_null()
+    different = len(cells.unique())
     where = f"{column.source}: column {column.name!r}"
-    if not seen:
+    if not different:
         log.warning(f"{where} is empty in the training rows, and is left out.")
         return []
-    if not wanted and len(seen) > max(_FEW_CATEGORIES, counts.sum() / 2):
+    if not wanted and different > max(_FEW_CATEGORIES, len(cells) / 2):
         log.warning(
-            f"{where} has {len(seen):,} different values in {counts.sum():,} training rows, like an "
+            f"{where} has {different:,} different values in {len(cells):,} training rows, like an "
             "identifier, and is left out. List it in data.params.drop, or in categories to keep it."
         )
         return []
+    words, places = read_words(column)
+    counts = np.bincount(places[train] + 1, minlength=len(words) + 1)[1:]
+    seen = np.flatnonzero(counts).tolist()
     common = sorted(seen, key=lambda place: (-counts[place], words[place]))[:MOST_CATEGORIES]
     kept = f", of which the commonest {len(common)} are kept" if len(common) < len(seen) else ""
     log.info(f"{where} is read as text, with {len(seen):,} categories{kept}.")

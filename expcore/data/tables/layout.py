@@ -43,17 +43,26 @@ def find_layout(content: bytes, *, header: bool, names: Collection[str]) -> Layo
             continue
         widths = Counter(len(row.cells) for row in rows)
         width = max(widths, key=lambda each: (each > 1, widths[each], each))
-        named = [row for row in rows if header and words & {key(cell) for cell in row.cells}]
-        first = next((row for row in named if row.filled > 1), None) or next(iter(named), None)
-        score = (first is not None, first is not None and first.filled > 1, width > 1, widths[width])
-        if first is None:
-            # A title has one cell. Without a header, any other short row is damage, and must be reported.
-            least = min(width, max(2, width // 2 + 1) if header else 2)
-            is_data = (row for row in rows if row.filled >= least)
-            first = next(is_data, rows[0])
+        named = _named_row(rows, words, width) if header else None
+        score = (named is not None, named is not None and named.filled > 1, width > 1, widths[width])
+        # A title has one cell. Without a header, any other short row is damage, and must be reported.
+        least = min(width, max(2, width // 2 + 1) if header else 2)
+        first = named or next((row for row in rows if row.filled >= least), rows[0])
         if best is None or score > best:
             best, found = score, first
     return found
+
+
+def _named_row(rows: list[Layout], words: set[str], width: int) -> Layout | None:
+    alone = None
+    for row in rows:
+        if words & {key(cell) for cell in row.cells}:
+            if row.filled > 1:
+                return row
+            alone = alone or row  # a title, unless nothing better follows
+        elif row.filled >= width > 2:
+            break  # the table has begun, so a name further down is a value
+    return alone
 
 
 def _filled_rows(lines: list[bytes], delimiter: str) -> list[Layout]:

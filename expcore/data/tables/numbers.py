@@ -58,7 +58,8 @@ def content_of(column: Column) -> str:
 
 def has_leading_zeros(column: Column) -> bool:
     cells = column.cells
-    return bool(_matches(cells.filter(pc.starts_with(cells, "0")).unique(), r"^0\d+$").any())
+    padded = cells.filter(pc.and_(pc.starts_with(cells, "0"), pc.ascii_is_decimal(cells)))
+    return bool((to_numpy(pc.binary_length(padded), 0) > 1).any())
 
 
 def decimal_mark(sheet: Sheet, columns: Iterable[Column]) -> str:

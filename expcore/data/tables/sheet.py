@@ -16,6 +16,8 @@ from expcore.errors import UserError, suggestion
 
 log = logging.getLogger("expcore")
 
+_TOTALS = ("total", "totals", "grand total", "sum", "average", "mean", "summe", "gesamt", "totale")
+
 
 def key(name: str) -> str:
     """A column's name, less the differences that do not make it another column."""
@@ -107,6 +109,8 @@ def make_sheet(
             absent = pc.is_in(pc.utf8_lower(text), missing)
             cells = pc.if_else(absent, nothing, text) if absent.true_count else text
             columns[key(name)] = Column(source, name, cells, rows, type_)
+    if delimiter:
+        _refuse_totals(columns.values())
     return Sheet(source, columns, tuple(name for name in names if name), form, delimiter)
 
 
@@ -119,6 +123,14 @@ def given_names(source: str, width: int, form: Form, choices: Sequence[Sequence[
             return names
     origin = "data.params.header names" if form.header and not form.new_rows else "the training file has"
     raise UserError(f"{source} has {width} columns, but {origin} {len(choices[0])}. Make them agree.")
+
+
+def _refuse_totals(columns: Iterable[Column]) -> None:
+    first = next((column for column in columns if column.cells[-1].is_valid), None)
+    if first and len(first.cells) > 1 and key(first.cells[-1].as_py()).rstrip(":") in _TOTALS:
+        same = flags(pc.equal(first.cells, first.cells[-1]))
+        if same.sum() == 1:
+            raise first.fault(same, "starts a row of totals. Remove the row, or move it up if it is data.")
 
 
 def _refuse_repeats(source: str, names: Sequence[str]) -> None:

@@ -121,8 +121,9 @@ def _as_utf8(source: str, content: bytes) -> bytes:
         encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
     if encoding or not content.isascii():
         content = _decoded(source, content, encoding).lstrip("\ufeff").encode()
-    if b"\0" in content:
-        raise UserError(f"{source} is damaged or is not text. Save the table as CSV or Parquet.")
+    if (zero := content.find(0)) >= 0:
+        line = content.count(b"\n", 0, zero) + 1
+        raise UserError(f"{source}, line {line}: a zero byte is not text. Save the table as CSV or Parquet.")
     return content.rstrip(b"\x1a")  # old Windows tools end a file with Ctrl-Z
 
 
@@ -139,4 +140,4 @@ def _decoded(source: str, content: bytes, encoding: str | None) -> str:
         else:
             log.info(f"{source}: line {line} is not UTF-8, so the file is read as Windows-1252.")
             return text
-    raise UserError(f"{source}, line {line}: this is not readable text. Save the table as CSV in UTF-8.")
+    raise UserError(f"{source}, line {line}: this is not text. Save the table as CSV in UTF-8, or Parquet.")

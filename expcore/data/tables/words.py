@@ -1,13 +1,12 @@
 """Cells of text as categories."""
 
 import unicodedata
-from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from expcore.data.tables.arrays import to_numpy
-from expcore.data.tables.sheet import Column, log
+from expcore.data.tables.sheet import Column, key, log
 
 
 def read_words(column: Column) -> tuple[list[str], NDArray[np.int64]]:
@@ -26,9 +25,13 @@ def numbered(words: list[str], places: NDArray[np.int64], known: list[str]) -> N
 
 def in_order(column: Column, words: list[str]) -> list[str]:
     ordered = sorted(words, key=lambda word: (word.casefold(), word))
-    for before, word in pairwise(ordered):
-        if before.casefold() == word.casefold():
-            log.warning(f"{column.source}: column {column.name!r} keeps {before!r} and {word!r} apart.")
+    seen: dict[str, str] = {}
+    for word in ordered:
+        if (twin := seen.setdefault(key(word).rstrip("."), word)) != word:
+            log.warning(
+                f"{column.source}: column {column.name!r} has both {twin!r} and {word!r}. "
+                "If they mean the same, spell them alike."
+            )
             break
     return ordered
 

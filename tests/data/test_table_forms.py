@@ -1,0 +1,181 @@
+"""A table gives the same tensors however it was saved, and a damaged one says where."""
+
+import gzip
+import io
+
+import pandas as pd
+import pytest
+import torch
+
+from expcore import UserError
+from expcore.data import table, table_inputs
+from expcore.data.tables import sources
+
+NAMES = ["floor area", "town", "income", "type"]
+ROWS = [
+    [
+        f"{30 + 7.25 * i}",
+        ["Zürich", "Köln", "Saint Malo"][i % 3],
+        f"{900 + 131 * i}",
+        ["flat", "house"][i % 2],
+    ]
+    for i in range(24)
+]
+
+
+def written(delimiter=",", names=NAMES, cell=str):
+    rows = [[cell(each) for each in row] for row in ROWS]
+    return "".join(delimiter.join(row) + "\n" for row in ([names] if names else []) + rows)
+
+
+def numbers_as(spell):
+    return lambda cell: spell(cell) if cell[0].isdigit() else cell
+
+
+def german(cell):
+    return f"{float(cell):,.2f}".translate(str.maketrans(".,", ",."))
+
+
+def parquet(**options):
+    frame = pd.read_csv(io.StringIO(CLEAN), **options)
+    return frame.set_axis([3 * i**2 for i in range(len(frame))]).to_parquet()
+
+
+CLEAN = written()
+FORMS = {
+    "bom": CLEAN.encode("utf-8-sig"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last newline": CLEAN.rstrip(),
+    "utf-16": written("\t").encode("utf-16"),
+    "utf-16 with no mark": CLEAN.encode("utf-16-be"),
+    "windows-1252": CLEAN.encode("cp1252"),
+    "decomposed accents": CLEAN.replace("ü", "u\u0308"),
+    "semicolons": written(";"),
+    "decimal commas": written(";", cell=numbers_as(german)),
+    "quoted decimal commas": written(cell=numbers_as(lambda cell: f'"{german(cell)}"')),
+    "thousands": written(cell=numbers_as(lambda cell: f'"{float(cell):,.2f}"')),
+    "currency": written(";", cell=numbers_as(lambda cell: f"{german(cell)}\xa0€")),
+    "percent": written(cell=numbers_as(lambda cell: f"{100 * float(cell)}%")),
+    "tabs": written("\t"),
+    "bars": written("|"),
+    "title": "Homes, by type\nExported in May\n\n" + CLEAN,
+    "title that is the label": "Type,,,\n,,,\n" + CLEAN,
+    "excel's hint": "sep=;\n" + written(";"),
+    "empty rows": "\n" + CLEAN.replace("house\n", "house\n\n,,,\n  \n,\n"),
+    "header's case and spaces": written(names=[" Floor  Area", "TOWN ", "Income", " Type "]),
+    "spaces after commas": written(", "),
+    "quotes": written(cell=lambda cell: f'"{cell}"'),
+    "quotes after spaces": written(", ", cell=lambda cell: f'"{cell}"'),
+    "trailing commas": CLEAN.replace("\n", ",,\n"),
+    "pandas index": pd.read_csv(io.StringIO(CLEAN)).to_csv(),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "parquet": parquet(),
+    "parquet with other types": parquet(dtype={"floor area": "float32", "town": "category", "income": str}),
+}
+
+
+def saved(folder, content, name="homes.csv"):
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder / name
+
+
+def tensors(data):
+    return [tensor for split in (data.train, data.val, data.test) for tensor in split.tensors]
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    return table(saved(tmp_path_factory.mktemp("clean"), CLEAN), label="type")
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_form_gives_the_clean_files_tensors(tmp_path, clean, form):
+    path = saved(tmp_path, FORMS[form])
+    data = table(path, label="type")
+    torch.testing.assert_close(tensors(data), tensors(clean), rtol=0, atol=0)
+    assert data.info["columns"][1]["categories"] == ["Köln", "Saint Malo", "Zürich"]
+    assert table_inputs(path, clean.info).equal(table_inputs(saved(tmp_path, CLEAN, "b.csv"), clean.info))
+
+
+@pytest.mark.parametrize("options", [{"header": False, "label": 4}, {"header": NAMES, "label": "type"}])
+@pytest.mark.parametrize("content", [written(names=None), written(";", None, numbers_as(german))])
+def test_a_file_without_a_header(tmp_path, clean, content, options):
+    data = table(saved(tmp_path, content), **options)
+    torch.testing.assert_close(tensors(data), tensors(clean), rtol=0, atol=0)
+
+
+def with_row(line, above=""):
+    """`line` as row 5 of the table."""
+    lines = CLEAN.splitlines()
+    return above + "\n".join([*lines[:4], line, *lines[4:]]) + "\n"
+
+
+DAMAGE = [
+    (with_row("1,Köln"), "homes.csv, row 5: it ends before column 'income'"),
+    (with_row("1,Köln,2,flat,9"), "row 5: it runs past the last column, 'type'"),
+    (
+        with_row("big,Köln,2,flat"),
+        "row 5, column 'floor area': 'big' is not a number.*data.params.categories",
+    ),
+    (with_row("\n  \nbig,Köln,2,flat", above="Homes\n\n"), "row 9, column 'floor area'"),
+    (with_row("  \n\n1,Köln", above="Homes\n\n"), "row 9: it ends"),
+    (with_row("1,Köln,<5,flat"), "row 5, column 'income': '<5' is not a number"),
+    (with_row("1,Köln,inf,flat"), "row 5, column 'income': 'inf' is not a finite"),
+    (with_row("1,Köln,1e300,flat"), "row 5, column 'income': '1e300' is not a finite"),
+    (with_row('"1,5",Köln,2,flat'), "row 5, column 'floor area': '1,5' .* decimal mark '.'"),
+    (with_row("1,Köln,$2,flat\n1,Köln,€2,flat"), "row 6, column 'income': '€2' is in another currency"),
+    (with_row("1,Köln,2,"), "row 5, column 'type': the value is missing"),
+    (with_row("1,Köln,2,NA"), r"row 5, column 'type'.*data.params.missing: \[\]"),
+    (with_row('1,Köln,2,"flat'), "row 5, column 'type': a quote is not closed"),
+    (with_row('1,"Köln,2,flat'), "row 5: .*open quote"),
+    (with_row(",".join(NAMES)), "row 5, column 'floor area': 'floor area' is not a number"),
+    (with_row("1,Kö\0ln,2,flat"), "line 5: a zero byte"),
+    (CLEAN + ",Total,57756,\n", "row 26, column 'town': 'Total' starts a row of totals"),
+    (written(names=["a", "town", " Town", "type"]), "both column 2 and column 3 'Town'"),
+    (written(names=["a", "b", "c", "typ"]), r"no column 'type' \(data.params.label\). Did you mean 'typ'"),
+    ("1,2,3\n4,5,6\n", "set data.params.header: false"),
+    ("a,b,c\n1,2,3\n4,5,type\n6,7,8\n", "no column 'type'"),
+    (written(" ").replace("type", "kind"), "only one column"),
+    (",".join(NAMES) + "\n", "no rows of data"),
+    (",".join(NAMES) + "\n\n,,,\n", "no rows of data"),
+    ("", "no rows of data"),
+    (b"PK\x03\x04rest", "workbook"),
+    (b"\x89PNG\r\n\x1a\n\0\0", "not text"),
+    (FORMS["gzip"][:-20], "Cannot read .*homes.csv"),
+    (FORMS["parquet"][:-20], "Cannot read .*homes.csv"),
+]
+
+
+@pytest.mark.parametrize(("content", "message"), DAMAGE, ids=[message for _, message in DAMAGE])
+def test_damage_is_reported_with_its_place(tmp_path, content, message):
+    with pytest.raises(UserError, match=message):
+        table(saved(tmp_path, content), label="type")
+
+
+@pytest.mark.parametrize("content", ["x;y\n1.234;a\n2.500;b\n", 'x,y\n"1,234",a\n"2,500",b\n'])
+def test_a_mark_that_could_be_either_is_not_guessed(tmp_path, content):
+    path = saved(tmp_path, content)
+    with pytest.raises(UserError, match=r"row 2 .*column 'x'.*data\.params\.decimal"):
+        table(path, label="y")
+    read = (table(path, label="y", val=0, test=0, scale="none", decimal=mark) for mark in ".,")
+    assert sorted(data.train[1][0].item() for data in read) == [2.5, 2500]
+
+
+def test_rows_swallowed_between_two_stray_quotes_are_pointed_out(tmp_path, caplog):
+    table(saved(tmp_path, with_row('1,"Köln\nam Rhein",2,flat')), label="type")
+    assert "seems to hold" not in caplog.text
+    table(saved(tmp_path, with_row('1,"Köln,2,flat\n3,"Köln,4,flat')), label="type")
+    assert "row 5, column 'town': the cell seems to hold the next rows" in caplog.text
+
+
+def test_another_column_settles_the_mark(tmp_path):
+    data = table(saved(tmp_path, "x;z;y\n1.234;0,5;a\n2.500;1;b\n"), label="y", val=0, test=0, scale="none")
+    assert data.train.tensors[0].tolist() == [[1234, 0.5], [2500, 1]]
+
+
+@pytest.mark.parametrize("content", [CLEAN, FORMS["gzip"], FORMS["parquet"]], ids=["csv", "gzip", "parquet"])
+def test_the_size_limit_counts_the_unpacked_size(tmp_path, monkeypatch, content):
+    monkeypatch.setattr(sources, "MOST_BYTES", 500)
+    with pytest.raises(UserError, match=r"holds more than .* data\.target"):
+        table(saved(tmp_path, content), label="type")
