@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.results.fakes import commit, new_repository, save_experiment, write_results
+from tests.results.fakes import CONFIG, commit, new_repository, save_experiment, write_results
 
 SEEDS = 30
 SUMMARIZE = f"""
@@ -44,7 +44,7 @@ def rank(root: Path, count: int) -> None:
     write_results(root, rng.random(5).tolist())
     commit(root)
     for index in range(count):
-        write_results(root, rng.random(5).tolist(), config={"lr": index})
+        write_results(root, rng.random(5).tolist(), config={**CONFIG, "lr": index})
         save_experiment(root, f"run-{index}")
     seconds = sorted(timed(root, RANK, "compare")[0] for _ in range(5))
     print(f"expcore compare, {count} experiments: {seconds[2]:.2f} s (median of 5)")

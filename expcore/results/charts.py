@@ -13,6 +13,7 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#5
 _DASHES = ("none", "6 3", "2 2")
 _WIDTH, _HEIGHT = 340, 220
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 326, 30, 184
+_FLOOR = _BOTTOM - 6  # the lowest value stays clear of the axis
 _COLUMNS = 3
 _LOG_RATIO = 100
 _LARGEST = 1e300  # differences of values beyond this overflow
@@ -61,7 +62,7 @@ def _panel(title: str, series: Mapping[int, Sequence[Point]]) -> str:
     low, high = min(point.low for point in points), max(point.high for point in points)
     # A rate that decays to nearly zero would squeeze its whole schedule into the top of a log axis.
     logarithmic = low > 0 and high > _LOG_RATIO * low and "lr" not in title.split("/")
-    y = _log_axis(low, high) if logarithmic else _linear_axis(low, high, _BOTTOM, _TOP)
+    y = _log_axis(low, high) if logarithmic else _linear_axis(low, high, _FLOOR, _TOP)
     x = _linear_axis(0, max(1, *(point.step for point in points)), _LEFT, _RIGHT)
     shown = title if len(title) <= 36 else title[:35] + "…"
     parts = [_label(_LEFT, 18, shown, "start", ' font-size="12" font-weight="600" fill="#1f2328"')]
@@ -130,6 +131,6 @@ def _log_axis(low: float, high: float) -> _Axis:
     bottom, top = math.log10(low), math.log10(high)
     powers = range(math.ceil(bottom), math.floor(top) + 1)
     return _Axis(
-        lambda value: _BOTTOM + (math.log10(value) - bottom) / (top - bottom) * (_TOP - _BOTTOM),
+        lambda value: _FLOOR + (math.log10(value) - bottom) / (top - bottom) * (_TOP - _FLOOR),
         [10.0**power for power in powers[:: math.ceil(len(powers) / 6)]],
     )

@@ -43,11 +43,14 @@ def compare(base: Experiment, others: Sequence[Experiment]) -> list[Comparison]:
 
 
 def warnings(base: Experiment, others: Sequence[Experiment]) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for other in others:
+        if reasons := data_differences(base, other):
+            names.setdefault(listing(reasons), []).append(other.name)
     notes = [
-        f"{other.name} and {base.name} differ in their data or splits ({listing(reasons)}), "
+        f"The data or splits of {listing(group, 10)} differ from those of {base.name} ({reason}), "
         "so their figures may not be comparable."
-        for other in others
-        if (reasons := data_differences(base, other))
+        for reason, group in names.items()
     ]
     for each in (base, *others):
         notes += [*each.warnings, *(f"{each.name}: {note}" for note in training_caveats(each.summary))]

@@ -63,22 +63,21 @@ def _place(name: str) -> int:
 
 def _columns(path: Path) -> Iterable[tuple[str, Array, Array]]:
     try:
-        with path.open(encoding="utf-8", newline="") as file:
-            reader = csv.reader(file)
-            header = [unguard(name) for name in next(reader, ["step"])]
-            while rows := list(islice(reader, _ROWS_AT_ONCE)):
-                cells = dict(zip(header, zip(*rows, strict=True), strict=True))
-                steps = _numbers(cells["step"])
-                for name in (name for name in header if name not in _AXES and any(cells[name])):
-                    values = _numbers(cells[name])
-                    if (finite := np.isfinite(values)).any():
-                        yield name, steps[finite], values[finite]
+        with path.open(encoding="utf-8") as file:
+            header = [unguard(name) for name in next(csv.reader(file), ["step"])]
+            while lines := list(islice(file, _ROWS_AT_ONCE)):
+                columns = dict(zip(header, _numbers(lines).T, strict=True))
+                for name, values in columns.items():
+                    if name not in _AXES and (finite := np.isfinite(values)).any():
+                        yield name, columns["step"][finite], values[finite]
     except (OSError, KeyError, ValueError, csv.Error) as error:
         raise UserError(f"{path} is missing or damaged. `dvc checkout` restores it.") from error
 
 
-def _numbers(cells: Sequence[str]) -> Array:
-    return np.array([float(cell) if cell else np.nan for cell in cells])
+def _numbers(lines: Sequence[str]) -> Array:
+    # NumPy's reader is quick, but refuses an empty cell. One pass fills every other of a run of them.
+    text = ("".join(lines) + "\n").replace(",,", ",nan,").replace(",,", ",nan,").replace(",\n", ",nan\n")
+    return np.loadtxt(text.split(), delimiter=",", ndmin=2)
 
 
 def _merge(parts: Sequence[_Bins]) -> _Bins:

@@ -27,12 +27,12 @@ Block = Heading | Table | str
 """A part of a document. A string is a paragraph."""
 
 
-def number(value: float | None, sign: str = "") -> str:
+def number(value: float | None, sign: str = "", digits: int = 4) -> str:
     if value is None:
         return ABSENT
-    if 1e3 <= abs(value) < 1e9:
+    if 10 ** (digits - 1) <= abs(value) < 1e9:
         return f"{value:{sign}.1f}"
-    return f"{value:{sign}#.4g}" if value else "0"
+    return f"{value:{sign}#.{digits}g}" if value else "0"
 
 
 def interval(bounds: tuple[float, float] | None, sign: str = "") -> str:

@@ -52,7 +52,7 @@ def page(root):
 
 def test_shows_figures_comparison_provenance_and_adoption(page):
     for expected in [
-        "<b>0.8200</b> ± 0.02000",
+        "<b>0.8200</b> ± 0.020 ",
         "[0.7703, 0.8697]",
         'class="better"',
         ">15</td>",

@@ -142,6 +142,12 @@ def test_a_failed_rerun_is_not_a_difference_and_shows_no_secret(root, monkeypatc
     assert "cannot reach https://***@" in result.stderr
 
 
+def test_a_revisions_images_reach_the_report_from_the_cache(root):
+    shutil.rmtree(root / "runs")
+    run_command(root, "report", "HEAD")
+    assert 'alt="sample.png"' in (root / "report.html").read_text(encoding="utf-8")
+
+
 def test_data_that_is_nowhere(root):
     shutil.rmtree(root / ".dvc/cache")
     with pytest.raises(UserError, match=r"value\.txt\.dvc is in neither the cache nor the remote"):

@@ -5,6 +5,8 @@ import sys
 import time
 from pathlib import Path
 
+from PIL import Image
+
 from expcore.config.yaml12 import read_yaml
 from expcore.results.summarize import summarize
 from tests.results.fakes import ENVIRONMENT, history_of, write_seed
@@ -29,4 +31,6 @@ for seed in seeds:
         weights=repr(accuracy).encode(),
         environment={**ENVIRONMENT, "cpu": os.environ.get("SHIFT", "plain")},
     )
+Path(f"runs/eval/{seeds[0]}/artifacts").mkdir()
+Image.new("L", (4, 4)).save(f"runs/eval/{seeds[0]}/artifacts/sample.png")
 summarize(Path(), seeds)
