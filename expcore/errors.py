@@ -1,4 +1,4 @@
-"""The two ways that expcore ends a command on purpose."""
+"""The ways that expcore ends a command on purpose."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -9,6 +9,10 @@ EXIT_STOPPED = 75  # EX_TEMPFAIL: run the command again
 
 class UserError(Exception):
     """A mistake that the user can mend. Commands print the message alone, and exit with 2."""
+
+
+class ChildFailed(Exception):
+    """A bug that another process met. The message holds its traceback, and commands exit with 1."""
 
 
 class Stopped(SystemExit):

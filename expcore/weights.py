@@ -61,6 +61,12 @@ def plain_state(module: nn.Module) -> dict[str, Any]:
     return {name: state[key] for key, name in _plain_names(module, state).items()}
 
 
+def plain_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Each parameter once, under its plain name."""
+    parameters = dict(module.named_parameters())
+    return {name: parameters[key] for key, name in _plain_names(module, parameters).items()}
+
+
 def bare_name(key: str) -> str:
     """`key` without any part that a wrapper could have added, for use where the module is not at hand."""
     *path, last = key.split(".")

@@ -37,13 +37,17 @@ def call(
     It always gets `args` and `given`. It and the targets inside `params` get each of `offers` that they
     declare, unless their own params give it.
     """
-    return _build({"target": target, "params": params}, f"params.yaml: {key}", args, given or {}, offers or {})
+    return _build(
+        {"target": target, "params": params}, f"params.yaml: {key}", args, given or {}, offers or {}
+    )
 
 
 def resolve(target: str, where: str) -> Callable[..., Any]:
     """Import a dotted name. An error inside the imported code keeps its traceback."""
     if not isinstance(target, str) or not all(part.isidentifier() for part in target.split(".")):
-        raise UserError(f"{where}.target must be a dotted import path, such as torch.nn.ReLU, not {target!r}.")
+        raise UserError(
+            f"{where}.target must be a dotted import path, such as torch.nn.ReLU, not {target!r}."
+        )
     parts = target.split(".")
     failure = f"{where}.target: cannot import {target}:"
     found: Any = None
@@ -64,7 +68,9 @@ def resolve(target: str, where: str) -> Callable[..., Any]:
             raise UserError(f"{failure} there is no module {name!r}. Mend the name, or install the package.")
         if found is None:
             known = _public_names(parent)
-            raise UserError(f"{failure} {'.'.join(parts[: count - 1])} has no {part!r}.{suggestion(part, known)}")
+            raise UserError(
+                f"{failure} {'.'.join(parts[: count - 1])} has no {part!r}.{suggestion(part, known)}"
+            )
     if not callable(found):
         raise UserError(f"{where}.target: {target} is not a class or a function. Name one inside it.")
     return found  # type: ignore[no-any-return]
@@ -92,7 +98,11 @@ def _public_names(parent: Any) -> list[str]:
 
 
 def _build(
-    spec: Mapping[str, Any], where: str, args: Sequence[Any], given: Mapping[str, Any], offers: Mapping[str, Any]
+    spec: Mapping[str, Any],
+    where: str,
+    args: Sequence[Any],
+    given: Mapping[str, Any],
+    offers: Mapping[str, Any],
 ) -> Any:
     for key in spec:
         if key not in _KEYS:
@@ -126,16 +136,23 @@ def _build_inside(value: Any, where: str, offers: Mapping[str, Any], *, top: boo
             return _build(value, where, (), {}, offers)
         # Sorted, because building draws random numbers, and DVC sees no change when keys are reordered.
         built = {
-            key: _build_inside(value[key], f"{where}.{key}", offers, top=False) for key in sorted(value, key=str)
+            key: _build_inside(value[key], f"{where}.{key}", offers, top=False)
+            for key in sorted(value, key=str)
         }
         return {key: built[key] for key in value}
     if isinstance(value, list | tuple):
-        return [_build_inside(item, f"{where}[{index}]", offers, top=False) for index, item in enumerate(value)]
+        return [
+            _build_inside(item, f"{where}[{index}]", offers, top=False) for index, item in enumerate(value)
+        ]
     return thaw(value)
 
 
 def _check_arguments(
-    signature: inspect.Signature, spec: Mapping[str, Any], where: str, args: Sequence[Any], given: Mapping[str, Any]
+    signature: inspect.Signature,
+    spec: Mapping[str, Any],
+    where: str,
+    args: Sequence[Any],
+    given: Mapping[str, Any],
 ) -> None:
     params = spec.get("params") or {}
     free = _named(signature, skip=len(args))
@@ -146,7 +163,9 @@ def _check_arguments(
     try:
         (signature.bind_partial if spec.get("partial") else signature.bind)(*args, **{**params, **given})
     except TypeError as error:
-        call = ", ".join([*(f"<{type(arg).__name__}>" for arg in args), *(f"{name}=..." for name in {**given, **params})])
+        call = ", ".join(
+            [*(f"<{type(arg).__name__}>" for arg in args), *(f"{name}=..." for name in {**given, **params})]
+        )
         raise UserError(
             f"{where}: cannot call {spec['target']}({call}): {error}. Mend its params or its signature."
         ) from None

@@ -2,26 +2,70 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import IterableDataset
+
+from expcore.errors import UserError
+
+
+class Examples(Protocol):
+    """A map-style dataset."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
 
 
 @dataclass
 class Data:
     """Map-style datasets, with what it takes to batch them and to use the model later."""
 
-    train: Dataset[Any]
-    val: Dataset[Any] | None = None
-    test: Dataset[Any] | dict[str, Dataset[Any]] | None = None
+    train: Examples
+    val: Examples | None = None
+    test: Examples | dict[str, Examples] | None = None
     collate: Callable[[list[Any]], Any] | None = None
     weights: Tensor | None = None
     """One per training example: sample in proportion to these, with replacement."""
     info: dict[str, Any] = field(default_factory=dict)
     """JSON values, such as sizes, class names and scaling. Saved with the run, restored by `load`."""
 
-    def held_out(self) -> dict[str, Dataset[Any]]:
+    def held_out(self) -> dict[str, Examples]:
         """The splits that are scored, by name, with val first."""
         tests = self.test if isinstance(self.test, dict) else {"test": self.test}
         return {name: split for name, split in {"val": self.val, **tests}.items() if split is not None}
+
+
+def check_split_name(name: object, source: str) -> None:
+    if not isinstance(name, str) or not name or "/" in name or not name.isprintable():
+        raise UserError(f"{source} names a split {name!r}. A split's name is text with no slash.")
+
+
+def check_data(data: Data, source: str) -> None:
+    for name in data.test if isinstance(data.test, dict) else ():
+        check_split_name(name, source)
+        if name in ("train", "val"):
+            raise UserError(f"{source} names a test set {name!r}, as another split is named. Rename it.")
+    for name, split in {"train": data.train, **data.held_out()}.items():
+        if isinstance(split, IterableDataset) or not (
+            hasattr(split, "__len__") and hasattr(split, "__getitem__")
+        ):
+            raise UserError(
+                f"{source}: the {name} split is a {type(split).__name__}. Give a map-style dataset, with "
+                "__len__ and __getitem__: expcore does the batching, and resumes by index."
+            )
+        if len(split) == 0:
+            raise UserError(
+                f"{source}: the {name} split is empty. Give it examples{'' if name == 'train' else ', or None'}."
+            )
+    if data.weights is not None:
+        weights = torch.as_tensor(data.weights)
+        if weights.shape != (len(data.train),) or not (
+            weights.isfinite().all() and weights.min() >= 0 < weights.sum()
+        ):
+            raise UserError(
+                f"{source}: Data.weights needs a finite number from 0 up for each of the {len(data.train)} "
+                "training examples, not all 0."
+            )

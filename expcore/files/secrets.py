@@ -3,12 +3,15 @@
 import os
 import re
 import shlex
+import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 HIDDEN = "***"
 _SHORTEST = 8  # a shorter value, such as "true", would hide ordinary words
-_VARIABLE = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|API_?KEY|ACCESS_KEY)(_|$)|_(KEY|PAT)$", re.I)
+_VARIABLE = re.compile(
+    r"(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|API_?KEY|ACCESS_KEY)(_|$)|_(KEY|PAT)$", re.I
+)
 # A tokenizer's `pad_token` is no secret, so only some kinds of token count.
 _SETTING = re.compile(
     r"(^|[-_.])(password|passwd|secret|(api|access|secret)[-_]?key|(access|api|auth|hf|hub|github)[-_]token)$"
@@ -29,6 +32,10 @@ def redact(text: str) -> str:
     for secret in environment_secrets():
         text = text.replace(secret, HIDDEN)
     return _URL_QUERY.sub(rf"\1{HIDDEN}", _URL_LOGIN.sub(f"{HIDDEN}@", text))
+
+
+def safe_traceback(error: BaseException) -> str:
+    return redact("".join(traceback.format_exception(error)))
 
 
 def redact_settings(value: Any, name: str = "") -> Any:

@@ -13,7 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from expcore.errors import UserError, listing, suggestion
 from expcore.legacy.layouts import Reading, Weights, readings, under
 from expcore.legacy.reading import read_file, require_read
-from expcore.runs.checkpoints import read_checkpoint, saved_checkpoints
+from expcore.runs.checkpoints import read_checkpoint
+from expcore.runs.folder import saved_checkpoints
 from expcore.weights import Fit, bare_name, compare_weights, load_weights, plain_names
 
 _MOST_LISTED = 50

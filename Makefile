@@ -1,0 +1,34 @@
+PYTHON ?= python3
+# Paths in rules stay relative, so that the checkout may have spaces in its name.
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+PY := .venv/bin/python
+
+.PHONY: run test setup check test-slurm bench drill
+
+run: setup  ## Reproduce the pipeline
+	$(PY) -m dvc repro
+
+test: setup  ## Run the tests
+	$(PY) -m pytest -q -n auto --dist worksteal
+
+setup: .venv/.installed  ## Make .venv
+
+.venv/.installed: pyproject.toml constraints.txt
+	test -x $(PY) || $(PYTHON) -m venv .venv
+	$(PY) -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+check: setup  ## Run the linter, the type checker and the import rules
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	$(PY) -m mypy
+	.venv/bin/lint-imports --no-cache
+
+test-slurm: setup  ## Test the batch script on a one-node SLURM cluster (as root, with SLURM installed)
+	$(PY) -m pytest -q -m slurm
+
+bench: setup  ## Measure speed beside the peers, which go into .venv-peers
+	$(PY) -m benchmarks.run $(ARGS)
+
+drill: setup  ## Kill runs at random times, and compare their bytes
+	$(PY) -m benchmarks.crash_drill $(ARGS)

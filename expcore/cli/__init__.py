@@ -1,0 +1,1 @@
+"""The `expcore` command, and what turns errors into exit codes."""

@@ -1,0 +1,61 @@
+"""Choosing a device, and making its arithmetic repeat."""
+
+import os
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+
+import torch
+from filelock import BaseFileLock
+
+from expcore.errors import UserError
+from expcore.files.locks import try_lock
+
+
+def list_devices() -> list[str]:
+    gpus = [
+        f"cuda:{index} ({torch.cuda.get_device_name(index)})" for index in range(torch.cuda.device_count())
+    ]
+    return ["cpu", *gpus, *(["mps"] if torch.backends.mps.is_available() else [])]
+
+
+def device_kind(wanted: str) -> str:
+    """The kind that `wanted` (auto, cpu, cuda or mps) means here."""
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if wanted == "auto":
+        return next(kind for kind, there in present.items() if there)
+    if not present.get(wanted):
+        raise UserError(
+            f"train.device is {wanted}, but torch {torch.__version__} finds only: {', '.join(list_devices())}. "
+            "Set it to auto or cpu."
+        )
+    return wanted
+
+
+def allowed_gpus(chosen: Sequence[int] | None) -> list[int]:
+    present = list(range(torch.cuda.device_count()))
+    if absent := [index for index in chosen or () if index not in present]:
+        raise UserError(
+            f"runtime.gpus lists {absent}, but torch finds only: {', '.join(list_devices())}. Set it to null."
+        )
+    return list(chosen or present)
+
+
+def claim_least_used(names: Sequence[str], folder: Path) -> tuple[int, BaseFileLock]:
+    """The position in `names` of one that the fewest processes hold, and the lock that holds it."""
+    for sharing in count():
+        for position, name in enumerate(names):
+            if lock := try_lock(folder / f"{name}.{sharing}.lock"):
+                return position, lock
+    raise AssertionError("count() never ends")
+
+
+def set_deterministic(mode: bool | str) -> None:
+    """True warns of an operation that cannot repeat, "strict" fails on one, and False allows it."""
+    if mode:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.backends.cudnn.benchmark = False
+    torch.backends.cudnn.deterministic = bool(mode)
+    # Unlike use_deterministic_algorithms, this does not import the compiler, which takes a second.
+    torch.set_deterministic_debug_mode("error" if mode == "strict" else "warn" if mode else "default")
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

@@ -1,0 +1,1 @@
+"""What the four stages do, and the attempts that outlive them."""

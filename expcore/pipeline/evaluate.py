@@ -1,0 +1,97 @@
+"""evaluate: scores one seed's weights, and lets go of the attempt that DVC has now recorded."""
+
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from expcore.errors import UserError
+from expcore.files.atomic import writing
+from expcore.files.records import read_record
+from expcore.pipeline.attempts import AHEAD, Attempt, Busy, link_or_copy, remove
+from expcore.pipeline.files import combined, digests, scan
+from expcore.pipeline.plan import Inputs
+from expcore.pipeline.process import HOLD, collecting_rarely, import_torch
+from expcore.pipeline.project import SCORED, TRAINED, Project
+from expcore.runs.folder import PROVENANCE, PROVENANCE_FORMAT
+from expcore.runs.log import show_on_console
+
+log = logging.getLogger("expcore")
+
+
+def evaluate_seed(seed: int) -> None:
+    project = Project.here()
+    show_on_console(project.params.runtime.verbosity)
+    inputs, settings = Inputs(project), _settings_digest(project)
+    attempt = Attempt.of(inputs.plan["fingerprint"], seed)
+    ahead = attempt.folder / AHEAD / settings
+    if HOLD in os.environ:
+        with attempt.held():
+            _evaluate(project, inputs, settings, attempt.folder, ahead.with_name("unfinished"))
+            remove(ahead)
+            ahead.with_name("unfinished").rename(ahead)
+        return
+    trained, output = project.root / TRAINED / str(seed), project.root / SCORED / str(seed)
+    provenance = require_current_weights(inputs, trained)
+    if ahead.is_dir() and provenance == read_record(attempt.folder / PROVENANCE, PROVENANCE_FORMAT):
+        with writing(output):
+            remove(output)
+            for path in filter(Path.is_file, ahead.rglob("*")):
+                link_or_copy(path, output / path.relative_to(ahead))
+        _require_same_settings(settings)
+        _release(attempt)
+    else:
+        _release(attempt)
+        _evaluate(project, inputs, settings, trained, output)
+
+
+def require_current_weights(inputs: Inputs, trained: Path) -> dict[str, object]:
+    """Returns their provenance."""
+    if not (trained / PROVENANCE).exists():
+        raise UserError(f"{trained} holds no trained run. Run `dvc repro`, or `dvc pull`.")
+    provenance = read_record(trained / PROVENANCE, PROVENANCE_FORMAT)
+    inputs.require(provenance["plan"], f"seed {provenance['seed']} was trained")
+    return provenance
+
+
+def _evaluate(project: Project, inputs: Inputs, settings: str, trained: Path, output: Path) -> None:
+    import_torch(read_record(trained / PROVENANCE, PROVENANCE_FORMAT)["environment"]["threads"])
+    from expcore.pipeline.training import claim_device, warn_of_stray_imports
+    from expcore.ranks import Ranks
+    from expcore.training.evaluation import evaluate_run
+
+    with writing(output):
+        remove(output)
+    with claim_device(project.params, Ranks()) as device, collecting_rarely():
+        metrics = evaluate_run(trained, output, project.params, device)
+    warn_of_stray_imports(
+        project, "evaluate", [*inputs.dependencies, *project.dependencies("evaluate")], set()
+    )
+    inputs.require_unchanged()
+    _require_same_settings(settings)
+    for split, figures in metrics.items():
+        log.info("%s: %s", split, ", ".join(f"{name} {value:.4g}" for name, value in figures.items()))
+
+
+def _settings_digest(project: Project) -> str:
+    """Of the evaluate section, and of the files that only this stage depends on."""
+    stamps = {}
+    for dependency in project.dependencies("evaluate"):
+        stamps |= scan(project.root, dependency)
+    return combined({"params": repr(project.params.evaluate), "files": digests(project.root, stamps)})
+
+
+def _require_same_settings(settings: str) -> None:
+    # DVC records the params and files as they are when the stage ends.
+    if _settings_digest(Project.here()) != settings:
+        raise UserError(
+            "The evaluate section, or evaluate.path, changed while this stage ran, so nothing is recorded. "
+            "Run `dvc repro` again."
+        )
+
+
+def _release(attempt: Attempt) -> None:
+    """Without the finished attempt, a later `dvc repro -f` trains from the start."""
+    with suppress(Busy), attempt.held(0):
+        if attempt.finished and "lock_at_delivery" in attempt.record:
+            attempt.discard()

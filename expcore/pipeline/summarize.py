@@ -1,0 +1,27 @@
+"""summarize: aggregates the listed seeds, and removes the folders of the others."""
+
+from expcore.errors import UserError
+from expcore.files.atomic import writing
+from expcore.files.secrets import redact_settings
+from expcore.pipeline.attempts import remove
+from expcore.pipeline.evaluate import require_current_weights
+from expcore.pipeline.plan import Inputs
+from expcore.pipeline.project import SCORED, TRAINED, Project
+from expcore.results.summarize import summarize
+
+
+def summarize_seeds() -> str:
+    """Returns the final table."""
+    project = Project.here()
+    seeds, inputs = project.params.seeds, Inputs(project)
+    for seed in seeds:
+        require_current_weights(inputs, TRAINED / str(seed))
+    # DVC leaves them behind, and this stage depends on their parents. The run cache can bring them back.
+    for folder in [*TRAINED.iterdir(), *SCORED.glob("*")]:
+        if folder.name.isdecimal() and int(folder.name) not in seeds:
+            with writing(folder):
+                remove(folder)
+    table = summarize(project.root, seeds, evaluate=redact_settings(project.params.evaluate.model_dump()))
+    if Project.here().params.seeds != seeds:
+        raise UserError("seeds changed while summarize ran, so nothing is recorded. Run `dvc repro` again.")
+    return table

@@ -1,0 +1,49 @@
+"""Randomness as a function of (seed, stream, index, rank), so that resuming needs no replay."""
+
+import random
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def key(seed: int, stream: str, index: int = 0, rank: int = 0) -> int:
+    """128 bits. A hash, so that neighbouring seeds, steps and ranks share nothing."""
+    return int.from_bytes(blake2b(f"{seed}/{stream}/{index}/{rank}".encode(), digest_size=16).digest())
+
+
+def reseed(seed: int, stream: str, index: int = 0, rank: int = 0, device: torch.device | None = None) -> None:
+    """Seed torch, NumPy and `random`, and the generator of `device`."""
+    bits = key(seed, stream, index, rank)
+    # All three are Mersenne Twisters, which one number would give one sequence.
+    for_torch, for_numpy, for_python = bits & (2**63 - 1), (bits >> 64) & (2**32 - 1), bits >> 96
+    torch.default_generator.manual_seed(for_torch)  # a hundredth of the cost of torch.manual_seed
+    np.random.seed(for_numpy)
+    random.seed(for_python)
+    if device is not None and device.type == "cuda":
+        torch.cuda.manual_seed(for_torch)
+    elif device is not None and device.type == "mps":
+        torch.mps.manual_seed(for_torch)
+
+
+def generator(seed: int, stream: str, index: int = 0) -> torch.Generator:
+    return torch.Generator().manual_seed(key(seed, stream, index) & (2**63 - 1))
+
+
+def random_state() -> dict[str, Any]:
+    """For a loop that saves by itself, and so has no keys."""
+    return {
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+        "numpy": np.random.get_state(),
+        "python": random.getstate(),
+    }
+
+
+def set_random_state(state: dict[str, Any]) -> None:
+    torch.set_rng_state(state["torch"])
+    if state["cuda"] is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda"])
+    np.random.set_state(state["numpy"])
+    random.setstate(state["python"])

@@ -1,0 +1,74 @@
+"""The processes of one run. Alone, each call here is free."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from expcore.errors import UserError
+
+T = TypeVar("T")
+
+_BUCKET_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    control: Any = None
+    """A gloo group, so that agreeing on a flag never waits for a GPU."""
+
+    @staticmethod
+    def current() -> "Ranks":
+        if dist.is_available() and dist.is_initialized():
+            control = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+            return Ranks(dist.get_rank(), dist.get_world_size(), control)
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1 and "TORCHELASTIC_RUN_ID" in os.environ:
+            raise UserError(
+                "Under torchrun, call torch.distributed.init_process_group() before opening a Run."
+            )
+        return Ranks()
+
+    def gather(self, value: T) -> list[T]:
+        """Each rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether some rank has it set."""
+        votes = torch.tensor(flags, dtype=torch.int32)
+        dist.all_reduce(votes, group=self.control)
+        return [count > 0 for count in votes.tolist()]
+
+    def add_up(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Replace each tensor by its sum over the ranks. The order of the additions is fixed."""
+        self._in_buckets(tensors, dist.all_reduce)
+
+    def copy_first(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Replace each tensor by that of rank 0."""
+        self._in_buckets(tensors, lambda flat: dist.broadcast(flat, 0))
+
+    @torch.no_grad()
+    def _in_buckets(self, tensors: Iterable[torch.Tensor], exchange: Any) -> None:
+        if self.size == 1:
+            return
+        buckets: dict[torch.dtype, list[list[torch.Tensor]]] = {}
+        filled: dict[torch.dtype, int] = {}
+        for tensor in tensors:
+            if filled.get(tensor.dtype, _BUCKET_BYTES) >= _BUCKET_BYTES:
+                buckets.setdefault(tensor.dtype, []).append([])
+                filled[tensor.dtype] = 0
+            buckets[tensor.dtype][-1].append(tensor)
+            filled[tensor.dtype] += tensor.nbytes
+        for bucket in (bucket for same_type in buckets.values() for bucket in same_type):
+            flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+            exchange(flat)
+            for tensor, part in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
+                tensor.copy_(part.view(tensor.shape))

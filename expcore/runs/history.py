@@ -1,0 +1,197 @@
+"""history.csv: a row per step, in a file that a resume can cut back to its checkpoint."""
+
+import csv
+import io
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice, takewhile
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from expcore.errors import UserError
+from expcore.files.atomic import replacing, writing
+from expcore.files.cells import guard, unguard
+
+Row = dict[str, Any]
+
+_BLOCK_ROWS = 512
+_BLOCK_SECONDS = 2.0
+
+
+class History:
+    """Buffers rows. The last one stays open, so that one step's values share a row."""
+
+    def __init__(
+        self, path: Path, saved: Mapping[str, Any] | None, sink: Callable[[Row], None] | None
+    ) -> None:
+        self._path = path
+        self._sink = sink
+        self._rows: list[Row] = []
+        self._on_device: list[tuple[Row, str, torch.Tensor]] = []
+        self._columns = {"step": None}
+        self._latest: Row = {}
+        self._width = 1  # columns in the file
+        self._closed_rows = 0
+        self._end = 0  # of the closed rows, in bytes
+        self._file: BinaryIO | None = None
+        self._due = 0.0
+        if saved is not None:
+            self._columns = dict.fromkeys(saved["columns"])
+            self._rows = [dict(saved["open"])] if saved["open"] else []
+            self._rewrite(islice(_lines(path), saved["rows"]))
+
+    def log(self, step: int, values: Mapping[str, Any], epoch: int | None = None) -> None:
+        rows = self._rows
+        if not rows or rows[-1]["step"] != step:
+            if self._file is None:
+                self._start(step)
+            rows.append({"step": step} if epoch is None else {"step": step, "epoch": epoch})
+        row = rows[-1]
+        for name, value in values.items():
+            if type(value) is float:
+                row[name] = value
+            elif isinstance(value, torch.Tensor) and not value.is_cpu and value.numel() == 1:
+                row[name] = value.detach().clone()  # reading it now would wait for the device
+                self._on_device.append((row, name, row[name]))
+            else:
+                row[name] = _number(name, value)
+        if len(rows) > _BLOCK_ROWS or time.monotonic() >= self._due:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._file is None:
+            return
+        numbers = fetch([tensor for _, _, tensor in self._on_device])
+        for (row, name, tensor), number in zip(self._on_device, numbers, strict=True):
+            if row[name] is tensor:
+                row[name] = number
+        self._on_device.clear()
+        for row in self._rows:
+            self._latest.update(row)
+            if not row.keys() <= self._columns.keys():
+                self._columns |= {_column(name): None for name in row}
+        if len(self._columns) > self._width:
+            self._rewrite(islice(_lines(self._path), self._closed_rows))
+        closed, columns = self._rows[:-1], self._columns
+        lines = [",".join([repr(row[name]) if name in row else "" for name in columns]) for row in self._rows]
+        text = "".join(line + "\n" for line in lines).encode()
+        with writing(self._path):
+            self._file.seek(self._end)
+            self._file.write(text)
+            self._file.truncate()
+            self._file.flush()
+        self._end += len(text) - (len(lines[-1]) + 1 if lines else 0)
+        self._closed_rows += len(closed)
+        del self._rows[:-1]
+        for row in closed if self._sink else ():
+            self._sink(row)  # type: ignore[misc]
+        self._due = time.monotonic() + _BLOCK_SECONDS
+
+    def latest(self) -> Row:
+        """The last value of each column."""
+        self.flush()
+        return self._latest
+
+    def state(self) -> dict[str, Any]:
+        self.flush()
+        if self._file is None:
+            self._start(None)
+        last = dict(self._rows[0]) if self._rows else None
+        return {"columns": list(self._columns), "rows": self._closed_rows, "open": last}
+
+    def close(self) -> None:
+        try:
+            if self._file is None and not self._path.exists():
+                self._start(None)
+            self.flush()
+            if self._sink and self._rows:
+                self._sink(self._rows.pop())
+        finally:
+            file, self._file = self._file, None
+            if file is not None:
+                with writing(self._path):
+                    file.close()
+
+    def _start(self, step: int | None) -> None:
+        """With no checkpoint to go by, keep the rows before the first step that is logged."""
+
+        def earlier() -> Iterator[bytes]:
+            return takewhile(lambda line: step is None or int(line.split(b",")[0]) < step, _lines(self._path))
+
+        if next(earlier(), None):
+            self._columns = dict.fromkeys(_header(self._path))
+        self._rewrite(earlier())
+
+    def _rewrite(self, lines: Iterable[bytes]) -> None:
+        """Write the file anew from `lines`, under today's columns. Columns are only ever added at the end."""
+        width = len(self._columns)
+        header = io.StringIO()
+        csv.writer(header, lineterminator="\n").writerow(map(guard, self._columns))
+        if self._file is not None:
+            self._file.close()
+            self._file = None
+        self._closed_rows = 0
+        with replacing(self._path) as partial, partial.open("wb") as file:
+            file.write(header.getvalue().encode())
+            for line in lines:
+                cells = line.rstrip(b"\r\n").split(b",")[:width]
+                file.write(b",".join(cells) + b"," * (width - len(cells)) + b"\n")
+                self._closed_rows += 1
+            self._end = file.tell()
+            del lines  # closes the old file, which Windows could not replace while open
+        self._width = width
+        with writing(self._path):
+            self._file = self._path.open("rb+")
+
+
+def fetch(tensors: Sequence[torch.Tensor]) -> list[float]:
+    """Single values from a device, in one transfer."""
+    if not tensors:
+        return []
+    dtype = torch.float32 if tensors[0].device.type == "mps" else torch.float64
+    return torch.stack([tensor.reshape(()).to(tensors[0].device, dtype) for tensor in tensors]).tolist()
+
+
+def count_rows(path: Path) -> int:
+    return sum(1 for _ in _lines(path))
+
+
+def read_history(path: Path) -> Iterator[Row]:
+    """Each row, without its empty cells."""
+    columns = _header(path) if path.exists() else []
+    for line in _lines(path):
+        cells = zip(columns, line.decode().strip().split(","), strict=False)
+        yield {
+            name: int(cell) if cell.lstrip("-").isdecimal() else float(cell) for name, cell in cells if cell
+        }
+
+
+def _header(path: Path) -> list[str]:
+    with path.open(encoding="utf-8", newline="") as file:
+        return [unguard(name) for name in next(csv.reader(file))]
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    """The whole lines under the header. A kill can leave half of one at the end."""
+    if path.exists():
+        with path.open("rb") as file:
+            yield from takewhile(lambda line: line.endswith(b"\n"), islice(file, 1, None))
+
+
+def _column(name: object) -> str:
+    if not isinstance(name, str) or not name.isprintable() or not name:
+        raise UserError(f"A scalar's name must be one line of text, not {name!r}.")
+    return name
+
+
+def _number(name: str, value: Any) -> int | float:
+    try:
+        number = value.item() if hasattr(value, "item") else value
+    except (RuntimeError, ValueError):
+        number = None
+    if not isinstance(number, int | float):
+        what = f"a tensor of shape {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
+        raise UserError(f"The scalar {name} must be one number, not {what}. Take its mean, or leave it out.")
+    return int(number) if isinstance(number, int) else float(number)

@@ -1,0 +1,116 @@
+"""Which commit a run's code came from, and the edits on top of it."""
+
+import fnmatch
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from expcore.files.secrets import environment_secrets, redact
+from expcore.git import git, git_bytes
+
+_LARGEST_NEW_FILE = 2**20
+_PRIVATE = (
+    ".env",
+    ".env.*",
+    "*.env",
+    "*.pem",
+    "*.key",
+    "id_rsa*",
+    "id_ed25519*",
+    ".netrc",
+    "*credentials*.json",
+)
+# With no declared code folder, only these count as new code: the rest may be data or outputs.
+_SOURCES = (".py", ".pyx", ".sh", ".c", ".cc", ".cpp", ".cu", ".h")
+
+
+def describe_git(root: Path, paths: Sequence[str] | None) -> dict[str, Any] | None:
+    """What git knows, or None outside a repository. `dirty` looks at `paths`, or at all the code."""
+    if git("rev-parse", "--is-inside-work-tree", cwd=root) != "true":
+        return None
+    remote = git("remote", "get-url", "origin", cwd=root)
+    edited, new = _changes(root, paths)
+    return {
+        "commit": git("rev-parse", "--verify", "--quiet", "HEAD", cwd=root),
+        "branch": git("symbolic-ref", "--short", "--quiet", "HEAD", cwd=root),
+        "dirty": bool(edited or new),
+        "remote": redact(re.sub(r"(?<=://).*@|[?#].*", "", remote)) if remote else None,
+    }
+
+
+def make_patch(root: Path, paths: Sequence[str] | None) -> tuple[bytes, list[str]]:
+    """Edits, staged or not, and new files, for `git apply` at the repository's top; and the files left out."""
+    top = Path(git("rev-parse", "--show-toplevel", cwd=root) or root)
+    edited, new = _changes(root, paths)
+    left_out = [name for name in [*edited, *new] if _must_stay_out(top / name, is_new=name in new)]
+    with tempfile.TemporaryDirectory() as scratch:
+        # New files show in a diff once they are in the index, so add them to a copy of it.
+        copy = Path(scratch) / "index"
+        index = root / (git("rev-parse", "--git-path", "index", cwd=root) or "")
+        if index.is_file():
+            shutil.copy2(index, copy)
+        env = {"GIT_INDEX_FILE": str(copy)}
+        if added := b"".join(os.fsencode(_literal(name)) + b"\0" for name in new if name not in left_out):
+            options = ["--intent-to-add", "--pathspec-from-file=-", "--pathspec-file-nul"]
+            git_bytes("add", *options, cwd=root, stdin=added, env=env)
+        # These options undo any of the user's settings that would make a diff that does not apply.
+        options = [
+            "--binary",
+            "--no-color",
+            "--no-ext-diff",
+            "--no-textconv",
+            "--no-relative",
+            "--no-renames",
+            "-U3",
+        ]
+        options += ["--src-prefix=a/", "--dst-prefix=b/", _base(root), "--", *_pathspecs(paths)]
+        options += [f":(top,literal,exclude){name}" for name in left_out]
+        patch = git_bytes("diff", *options, cwd=root, env=env) or b""
+    files = re.split(rb"(?m)^(?=diff --git )", patch)
+    secrets = [os.fsencode(secret) for secret in environment_secrets()]
+    leaking = [part for part in files if any(secret in part for secret in secrets) or _has_login(part)]
+    left_out += [os.fsdecode(part.partition(b"\n")[0].rpartition(b" b/")[2]) for part in leaking]
+    return b"".join(part for part in files if part not in leaking), left_out
+
+
+def _changes(root: Path, paths: Sequence[str] | None) -> tuple[list[str], list[str]]:
+    """Edited and new files, from the repository's top."""
+    where = ["--", *_pathspecs(paths)]
+    edited = git("diff", "--name-only", "--no-relative", "--no-renames", "-z", _base(root), *where, cwd=root)
+    new = git("ls-files", "--others", "--exclude-standard", "--full-name", "-z", *where, cwd=root)
+    return (
+        [name for name in (edited or "").split("\0") if name],
+        [
+            name
+            for name in (new or "").split("\0")
+            if name and "__pycache__" not in name and (paths is not None or name.endswith(_SOURCES))
+        ],
+    )
+
+
+def _base(root: Path) -> str:
+    """HEAD, or the empty tree before the first commit."""
+    head = git("rev-parse", "--verify", "--quiet", "HEAD", cwd=root)
+    return head or git("hash-object", "-t", "tree", "--stdin", cwd=root) or ""
+
+
+def _pathspecs(paths: Sequence[str] | None) -> list[str]:
+    return [":/"] if paths is None else [f":(literal){path}" for path in paths]
+
+
+def _literal(name: str) -> str:
+    return f":(top,literal){name}"
+
+
+def _must_stay_out(path: Path, *, is_new: bool) -> bool:
+    if any(fnmatch.fnmatch(path.name, pattern) for pattern in _PRIVATE):
+        return True
+    return is_new and (path.is_dir() or path.lstat().st_size > _LARGEST_NEW_FILE)
+
+
+def _has_login(part: bytes) -> bool:
+    return re.search(rb"://[^/\s{$<]+:[^/\s{$<]{8,}@", part) is not None

@@ -1,0 +1,99 @@
+"""Notices a request to stop: a signal, a time limit, or the death of the process above."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from types import FrameType
+from typing import Any, Self
+
+import psutil
+
+Watch = Callable[[], str | None]
+
+TIME_LIMIT = "runtime.time_limit"
+_SHELLS = ("sh", "bash", "dash", "zsh", "fish", "ksh", "tcsh", "csh", "cmd.exe", "python.exe")
+
+
+class Stopper:
+    """While entered, turns those into `reason`, which a loop reads between steps. Entering can nest."""
+
+    def __init__(self, time_limit: float | None = None, watches: Sequence[Watch] = ()) -> None:
+        self._deadline = None if time_limit is None else time.monotonic() + time_limit
+        self._watches = watches
+        self._reason: str | None = None
+        self._interrupted = False
+        self._depth = 0
+        self._handlers: dict[int, Any] = {}
+        self._left = threading.Event()
+
+    @property
+    def reason(self) -> str | None:
+        if self._reason is None and self._deadline is not None and time.monotonic() >= self._deadline:
+            return TIME_LIMIT
+        return self._reason
+
+    def request(self, reason: str) -> None:
+        self._reason = self._reason or reason
+
+    def __enter__(self) -> Self:
+        self._depth += 1
+        if self._depth > 1:
+            return self
+        if threading.current_thread() is threading.main_thread():
+            for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP"):
+                number = getattr(signal, name, None)
+                under_nohup = name == "SIGHUP" and number and signal.getsignal(number) is signal.SIG_IGN
+                if number and not under_nohup:
+                    self._handlers[number] = signal.signal(number, self._on_signal)
+        if self._watches:
+            self._left = threading.Event()
+            threading.Thread(target=self._watch, args=(self._left,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            self._left.set()
+            self._reason, self._interrupted = None, False  # a notebook may run its loop again
+            while self._handlers:
+                number, handler = self._handlers.popitem()
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _on_signal(self, number: int, _: FrameType | None) -> None:
+        if number == signal.SIGINT:
+            if self._interrupted:
+                raise KeyboardInterrupt
+            self._interrupted = True
+            with suppress(OSError):  # os.write, since a handler may interrupt a write to sys.stderr
+                os.write(2, b"\nFinishing the step and saving. Press Ctrl-C again to stop at once.\n")
+        self.request(signal.Signals(number).name)
+
+    def _watch(self, left: threading.Event) -> None:
+        while not left.wait(0.2):
+            for watch in self._watches:
+                if reason := watch():
+                    self.request(reason)
+
+
+def watch_process(process: psutil.Process, name: str) -> Watch:
+    def watch() -> str | None:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                return None
+        return f"the end of {name}"
+
+    return watch
+
+
+def watch_dvc() -> list[Watch]:
+    """Watches for the dvc that started this stage, and any shell between the two. None outside DVC."""
+    watches: list[Watch] = []
+    with suppress(psutil.Error):
+        for process in psutil.Process().parents() if "DVC_STAGE" in os.environ else []:
+            watches.append(watch_process(process, "the dvc process"))
+            if process.name() not in _SHELLS or "dvc" in " ".join(process.cmdline()[:3]):
+                break
+    return watches

@@ -1,0 +1,64 @@
+"""An exponential moving average of a task's trainable parameters."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from expcore.config.schema import EmaParams
+from expcore.weights import plain_parameters
+
+
+class Ema:
+    """Buffers and frozen parameters are not averaged: the task's own are used."""
+
+    def __init__(self, task: nn.Module, params: EmaParams) -> None:
+        self._parameters = plain_parameters(task)
+        self._every = params.every
+        self._blend = get_ema_multi_avg_fn(params.decay)
+        self._averages: dict[str, Tensor] = {}
+        self._take_new()
+
+    def after_step(self, step: int) -> None:
+        if step % self._every == 0:
+            self._take_new()
+            kinds: dict[torch.dtype, list[str]] = {}
+            for name, average in self._averages.items():
+                kinds.setdefault(average.dtype, []).append(name)
+            for dtype, names in kinds.items():
+                live = [self._parameters[name].detach().to(dtype) for name in names]
+                self._blend([self._averages[name] for name in names], live, 0)
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Meanwhile the task holds the averages."""
+        own = {name: self._parameters[name].data for name in self._averages}
+        for name, average in self._averages.items():
+            self._parameters[name].data = average.to(own[name].dtype)
+        try:
+            yield
+        finally:
+            for name, data in own.items():
+                self._parameters[name].data = data
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return dict(self._averages)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._averages = {}
+        for name, saved in state.items():
+            self._averages[name] = _wide(self._parameters[name]).copy_(saved)
+
+    def _take_new(self) -> None:
+        # A layer that is unfrozen later joins then.
+        for name, parameter in self._parameters.items():
+            if parameter.requires_grad and name not in self._averages:
+                self._averages[name] = _wide(parameter)
+
+
+def _wide(parameter: Tensor) -> Tensor:
+    # In 16 bits, a step of a thousandth rounds to nothing.
+    return parameter.detach().to(torch.promote_types(parameter.dtype, torch.float32), copy=True)

@@ -1,0 +1,109 @@
+"""A finished run's task, from its folder alone."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from expcore.config.params import validate
+from expcore.config.schema import TrainingParams
+from expcore.config.values import thaw
+from expcore.data.splits import Data
+from expcore.errors import UserError, listing
+from expcore.files.records import read_record
+from expcore.files.secrets import HIDDEN
+from expcore.runs.environment import source_digest
+from expcore.runs.folder import CONFIG, TASK, WEIGHTS
+from expcore.runs.provenance import read_provenance
+from expcore.runs.run import Run
+from expcore.task import Task
+from expcore.training.assembly import build_task
+from expcore.training.loop import TASK_FORMAT
+from expcore.weights import load_weights, read_weights
+
+
+def load(folder: str | os.PathLike[str], *, device: str | torch.device = "cpu") -> Task:
+    """The trained task of a run such as runs/train/0, in eval mode, with `task.data.info` restored.
+
+    It imports the classes that the run's config.yaml names, so load only runs whose config you trust.
+    """
+    folder = Path(folder)
+    if not (folder / WEIGHTS).exists():
+        raise UserError(
+            f"{folder} holds no trained run: it has no {WEIGHTS}. "
+            "Give a folder such as runs/train/0, after `dvc repro` or `dvc pull`."
+        )
+    run = Run(folder, read_only=True, device=device)
+    params = validate(TrainingParams, _without_secrets(thaw(run.config)), str(folder / CONFIG))
+    provenance = read_provenance(folder)
+    try:
+        with _importing_from(_project_of(folder, params.code)), torch.random.fork_rng(devices=[]):
+            task = restore_task(run, params)
+    except UserError as error:
+        raise UserError(f"{error} {_origin(folder, provenance)}") from error
+    except Exception as error:
+        error.add_note(_origin(folder, provenance))
+        raise
+    if changed := _changed_modules(provenance):
+        message = f"The code has changed since this run: {listing(changed)}. {_origin(folder, provenance)}"
+        logging.getLogger("expcore").warning("%s", message)
+    return task
+
+
+def restore_task(run: Run, params: TrainingParams) -> Task:
+    record = read_record(run.folder / TASK, TASK_FORMAT)
+    task = build_task(params, record["info"], record["total_steps"])
+    weights = read_weights(run.folder / WEIGHTS)
+    load_weights(task, weights, source=str(run.folder / WEIGHTS))
+    provenance = read_provenance(run.folder)
+    task.run, task.data, task.split = run, Data(train=(), info=record["info"]), "test"
+    task.step = provenance["best"]["step"] if provenance["best"] else provenance["steps"]
+    return task.to(run.device).eval()
+
+
+def _without_secrets(value: Any) -> Any:
+    """A token is not saved with a run, so its target gets its own default, which may read the environment."""
+    if isinstance(value, dict):
+        return {key: _without_secrets(item) for key, item in value.items() if item != HIDDEN}
+    return [_without_secrets(item) for item in value] if isinstance(value, list) else value
+
+
+def _project_of(folder: Path, code: str) -> Path:
+    return next((parent for parent in folder.resolve().parents if (parent / code).exists()), Path.cwd())
+
+
+@contextmanager
+def _importing_from(root: Path) -> Iterator[None]:
+    sys.path.append(str(root))
+    try:
+        yield
+    finally:
+        del sys.path[-1 - sys.path[::-1].index(str(root))]
+
+
+def _changed_modules(provenance: Mapping[str, Any]) -> list[str]:
+    files = {name: getattr(sys.modules.get(name), "__file__", None) for name in provenance["modules"]}
+    return [
+        name
+        for name, file in files.items()
+        if file
+        and name not in ("__main__", "__mp_main__")
+        and source_digest(Path(file)) != provenance["modules"][name]
+    ]
+
+
+def _origin(folder: Path, provenance: Mapping[str, Any]) -> str:
+    start = provenance["starts"][-1]
+    commit = (start["git"] or {}).get("commit")
+    if commit is None:
+        return "The run was made outside any git commit."
+    if start["experiment"]:
+        return f"The run is the experiment {start['experiment']} on commit {commit}."
+    return f"The run was made at commit {commit}" + (
+        f", with {folder / start['patch']}." if "patch" in start else "."
+    )

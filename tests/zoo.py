@@ -1,0 +1,135 @@
+"""Data, networks and tasks that use every source of randomness and state, and can be tripped on cue.
+
+ZOO_TRIP="<where>:<step>:<what>" trips at that step, in `loss`, `evaluate` or `metrics`. <what> is `raise`, a
+signal's name, or `wait`, which touches ZOO_FLAG and waits until that file is gone. ZOO_RANK picks the rank.
+"""
+
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import Dataset, TensorDataset
+
+from expcore import Data, Task
+from expcore.tasks import Classification
+
+
+class Tripped(Exception):
+    pass
+
+
+def trip(where, task):
+    cue, _, what = os.environ.get("ZOO_TRIP", "").rpartition(":")
+    if cue != f"{where}:{task.step}" or task.run.rank != int(os.environ.get("ZOO_RANK", "0")):
+        return
+    if what == "raise":
+        raise Tripped(f"tripped at {cue}")
+    if what != "wait":
+        os.kill(os.getpid(), getattr(signal, what))
+        return
+    flag = Path(os.environ["ZOO_FLAG"])
+    flag.write_text(str(os.getpid()))
+    while flag.exists():
+        time.sleep(0.01)
+
+
+class Augmented(Dataset):
+    def __init__(self, inputs, targets):
+        self.inputs, self.targets = inputs, targets
+
+    def __len__(self):
+        return len(self.inputs)
+
+    def __getitem__(self, index):
+        noise = torch.randn(6) + float(np.random.normal()) + random.gauss(0, 1)
+        return self.inputs[index] + 0.1 * noise, self.targets[index]
+
+
+def blobs(path, train=45, val=11, test=9, augment=True, weighted=False):
+    def split(count, kind):
+        targets = torch.arange(count) % 3
+        return kind(torch.randn(count, 6) + 2 * functional.one_hot(targets, 6), targets) if count else None
+
+    kind = Augmented if augment else TensorDataset
+    weights = torch.arange(1.0, train + 1) if weighted else None
+    return Data(split(train, kind), split(val, kind), split(test, TensorDataset), weights=weights)
+
+
+def network(width=8, dropout=0.2, norm=True):
+    layers = [nn.Linear(6, width), *([nn.BatchNorm1d(width)] if norm else []), nn.Tanh(), nn.Dropout(dropout)]
+    return nn.Sequential(*layers, nn.Linear(width, 3))
+
+
+class Classifier(Classification):
+    def __init__(self, model, pause=0.0):
+        super().__init__(model)
+        self.pause = pause
+
+    def loss(self, batch):
+        if self.training:
+            trip("loss", self)
+            time.sleep(self.pause)
+        return super().loss(batch)
+
+    def evaluate(self, batch):
+        trip("evaluate", self)
+        return super().evaluate(batch)
+
+    def metrics(self, outputs):
+        trip("metrics", self)
+        return super().metrics(outputs)
+
+
+class Rivals(Task):
+    """Two objectives. With `noise` 0 it draws no random numbers."""
+
+    def __init__(self, model, noise=1.0, pause=0.0):
+        super().__init__(model)
+        self.critic = nn.Linear(3, 1)
+        self.noise, self.pause = noise, pause
+
+    def objectives(self):
+        return {
+            "critic": (self.critic.parameters(), self.criticise),
+            "model": ([{"params": self.model.parameters(), "lr": 0.02}], self.fool),
+        }
+
+    def criticise(self, batch):
+        if self.training:
+            trip("loss", self)
+            time.sleep(self.pause)
+        real = functional.one_hot(batch[1], 3) + self.noise * torch.randn(len(batch[1]), 3)
+        fake = self.model(batch[0]).detach()
+        return (functional.softplus(-self.critic(real)) + functional.softplus(self.critic(fake))).mean()
+
+    def fool(self, batch):
+        score = self.critic(self.model(batch[0]))
+        return {"loss": functional.softplus(-score).mean(), "score": score.mean()}
+
+
+def own_loop(run, task, data, lr=0.05):
+    optimizer = torch.optim.SGD(task.parameters(), lr=lr, momentum=0.9)
+    run.track(optimizer=optimizer)
+    for batch in run.batches(data):
+        optimizer.zero_grad()
+        loss = task.loss(batch)
+        loss.backward()
+        optimizer.step()
+        run.log_scalars({"train/loss": loss})
+
+
+def settings(prefix="tests.zoo"):
+    """The training sections of a run of 3 epochs of 6 steps, whose last batch is short."""
+    return {
+        "data": {"path": "data/digits.csv", "target": f"{prefix}.blobs", "params": {}},
+        "model": {"target": f"{prefix}.network", "params": {}},
+        "task": {"target": f"{prefix}.Classifier", "params": {}},
+        "optimizer": {"target": "torch.optim.AdamW", "params": {"lr": 0.05}},
+        "train": {"epochs": 3, "batch_size": 8, "device": "cpu"},
+    }
