@@ -52,7 +52,8 @@ class Task(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy of a task, such as a teacher network, must not copy the open run or the datasets.
-        return {key: value for key, value in super().__getstate__().items() if key not in ("run", "data")}
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {key: value for key, value in state.items() if key not in ("run", "data")}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)

@@ -19,7 +19,9 @@ QUICK = {"seeds": [0], "train.epochs": 2, "train.device": "cpu", "model.params":
 
 def clean_environment(home):
     """This interpreter first on PATH, and nothing of the developer's own git and DVC settings."""
-    env = {key: value for key, value in os.environ.items() if not key.startswith(("DVC_", "EXPCORE_", "GIT_"))}
+    env = {
+        key: value for key, value in os.environ.items() if not key.startswith(("DVC_", "EXPCORE_", "GIT_"))
+    }
     gitconfig = Path(home) / "gitconfig"
     gitconfig.write_text("[user]\nname = Test\nemail = test@example.com\n[init]\ndefaultBranch = main\n")
     return env | {
@@ -110,6 +112,7 @@ class Workspace:
             input=stdin,
             capture_output=True,
             text=True,
+            errors="replace",
             timeout=600,
         )
         done.output = done.stdout + done.stderr
@@ -165,7 +168,11 @@ class Workspace:
     def outcome(self, seed=0):
         """The bytes that must not depend on how the run went."""
         names = [f"runs/train/{seed}/model.safetensors", f"runs/train/{seed}/history.csv"]
-        files = [*map(self.root.joinpath, names), *(self / "runs/eval").rglob("*"), *(self / "results").rglob("*")]
+        files = [
+            *map(self.root.joinpath, names),
+            *(self / "runs/eval").rglob("*"),
+            *(self / "results").rglob("*"),
+        ]
         return {path.relative_to(self.root).as_posix(): path.read_bytes() for path in files if path.is_file()}
 
     @contextmanager
@@ -173,7 +180,9 @@ class Workspace:
         """For calling the library in this process, which spares the seconds that torch takes to import."""
 
         def forget():
-            return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "project"}
+            return {
+                name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "project"
+            }
 
         path, hidden, bytecode = list(sys.path), forget(), sys.dont_write_bytecode
         sys.path.insert(0, str(self.root))

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import expcore
-from expcore.cli import attempts, results, scaling
+from expcore.cli import attempts, check, results, scaling, setup
 from expcore.cli.exits import new_app, run
 
 app = new_app(no_args_is_help=True)
@@ -30,6 +30,9 @@ def _options(
 
 
 for _command in (
+    setup.init,
+    setup.doctor,
+    check.check,
     scaling.repro,
     scaling.join,
     attempts.attempts,

@@ -44,7 +44,7 @@ def _values(source: Any) -> Mapping[Any, Any]:
         }
     if not hasattr(source, "__dict__"):
         raise UserError(f"A config must be a file, a mapping, a namespace or a module, not {source!r}.")
-    return vars(source)
+    return dict(vars(source))
 
 
 def _plain(key: str, value: Any) -> Any:

@@ -44,7 +44,7 @@ class _Loader(yaml.SafeLoader):
         # The scanner looks far ahead through open brackets, before any node is composed.
         if self.flow_level > MOST_DEPTH:
             raise self._refusal(f"is nested more than {MOST_DEPTH} levels deep")
-        super().fetch_flow_collection_start(TokenClass)  # type: ignore[no-untyped-call]
+        super().fetch_flow_collection_start(TokenClass)
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         alias = self.check_event(yaml.AliasEvent)
@@ -73,7 +73,7 @@ class _Loader(yaml.SafeLoader):
     def _refusal(self, problem: str) -> yaml.MarkedYAMLError:
         return yaml.MarkedYAMLError(
             problem=f"the file {problem}. Move bulky values into a data file",
-            problem_mark=self.get_mark(),  # type: ignore[no-untyped-call]
+            problem_mark=self.get_mark(),
         )
 
 
@@ -116,7 +116,7 @@ def _number(loader: _Loader, node: yaml.ScalarNode) -> int | float:
 
 for _name, _pattern in _SCALARS.items():
     for _kind in (_Loader, _Dumper):
-        _kind.add_implicit_resolver(_TAG + _name, re.compile(f"(?:{_pattern})$", re.ASCII), None)  # type: ignore[no-untyped-call]
+        _kind.add_implicit_resolver(_TAG + _name, re.compile(f"(?:{_pattern})$", re.ASCII), None)
 _Loader.add_constructor(_TAG + "int", _number)
 _Loader.add_constructor(_TAG + "float", _number)
 _Loader.add_constructor(_TAG + "timestamp", lambda loader, node: Date(node.value))

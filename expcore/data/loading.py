@@ -32,6 +32,8 @@ class Loading:
     workers: int = 0
     slice_tensors: bool = True
     channels_last: bool = False
+    most_scored: int | None = None
+    """Batches to score of a held-out split, where that is enough for its metrics. None is all."""
 
 
 @dataclass(frozen=True)

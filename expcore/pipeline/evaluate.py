@@ -9,7 +9,7 @@ from expcore.errors import UserError
 from expcore.files.atomic import writing
 from expcore.files.records import read_record
 from expcore.pipeline.attempts import AHEAD, Attempt, Busy, link_or_copy, remove
-from expcore.pipeline.files import combined, digests, scan
+from expcore.pipeline.files import Stamps, combined, digests, scan
 from expcore.pipeline.plan import Inputs
 from expcore.pipeline.process import HOLD, collecting_rarely, import_torch
 from expcore.pipeline.project import SCORED, TRAINED, Project
@@ -75,7 +75,7 @@ def _evaluate(project: Project, inputs: Inputs, settings: str, trained: Path, ou
 
 def _settings_digest(project: Project) -> str:
     """Of the evaluate section, and of the files that only this stage depends on."""
-    stamps = {}
+    stamps: Stamps = {}
     for dependency in project.dependencies("evaluate"):
         stamps |= scan(project.root, dependency)
     return combined({"params": repr(project.params.evaluate), "files": digests(project.root, stamps)})

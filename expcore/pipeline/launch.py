@@ -113,11 +113,12 @@ def join(wait: float) -> int:
 def serve_as_rank(folder: Path, seed: int) -> NoReturn:
     """What train-wrapper does in a process that torchrun started."""
     faulthandler.enable()
-    ticket, rank, failed_here = read_json(folder / _TICKET), int(os.environ["RANK"]), []
+    ticket, rank = read_json(folder / _TICKET), int(os.environ["RANK"])
 
     def watch_folder() -> str | None:
-        if (folder / _FAILURE).exists() and not failed_here:
-            os._exit(0)  # this rank may be stuck in an exchange with the one that failed
+        if (folder / _FAILURE).exists():
+            time.sleep(_GRACE / 2)
+            os._exit(0)  # this rank is stuck in an exchange with the one that failed
         with suppress(FileNotFoundError):
             return (folder / _STOP).read_text()
         return None
@@ -128,16 +129,7 @@ def serve_as_rank(folder: Path, seed: int) -> NoReturn:
             if ticket["launcher"][0] == platform.node():
                 watches.append(watch_process(psutil.Process(ticket["launcher"][1]), "train-wrapper"))
             (folder / _STARTED).touch()
-            _train_as_rank(
-                folder,
-                ticket,
-                seed,
-                rank,
-                stopper,
-                lambda error: failed_here.append(_report(folder, rank, error)),
-            )
-    except Stopped:
-        pass
+            _train_as_rank(folder, ticket, seed, rank, stopper)
     except Exception as error:
         _report(folder, rank, error)
     # The launcher reports, once. torchrun speaks only of a process that really died.
@@ -145,18 +137,12 @@ def serve_as_rank(folder: Path, seed: int) -> NoReturn:
     os._exit(0)
 
 
-def _train_as_rank(
-    folder: Path,
-    ticket: dict[str, Any],
-    seed: int,
-    rank: int,
-    stopper: Stopper,
-    report: Callable[[Exception], None],
-) -> None:
+def _train_as_rank(folder: Path, ticket: dict[str, Any], seed: int, rank: int, stopper: Stopper) -> None:
     project, attempt = Project.here(), Attempt(Path(ticket["attempt"]))
     inputs = Inputs(project)
     inputs.require(attempt.record["plan"], "prepare-run")
     import_torch(ticket["threads"])
+    import torch
     import torch.distributed as dist
 
     from expcore.devices import device_kind
@@ -164,18 +150,11 @@ def _train_as_rank(
 
     backend = "cpu:gloo,cuda:nccl" if device_kind(project.params.train.device) == "cuda" else "gloo"
     size = int(os.environ["WORLD_SIZE"])
-    dist.init_process_group(
-        backend, store=dist.FileStore(str(folder / "store"), size), rank=rank, world_size=size
-    )
-    try:
+    store = dist.FileStore(str(folder / "store"), size)  # type: ignore[attr-defined]
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    with suppress(Stopped):
         train_attempt(project, inputs, attempt, seed, stopper)
-    except Stopped:
-        dist.barrier(dist.new_group(backend="gloo"))
-        raise
-    except Exception as error:
-        report(error)
-        raise
-    dist.barrier(dist.new_group(backend="gloo"))  # a rank that left early would look dead to the rest
+    dist.all_reduce(torch.zeros(1))  # a rank that left early would look dead to the rest
 
 
 def _report(folder: Path, rank: int, error: Exception) -> None:

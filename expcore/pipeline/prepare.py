@@ -11,6 +11,7 @@ from expcore.config.params import override_traps
 from expcore.config.targets import unknown_argument
 from expcore.errors import UserError, suggestion
 from expcore.files.records import write_json
+from expcore.pipeline.health import before_planning
 from expcore.pipeline.plan import Inputs
 from expcore.pipeline.project import PLAN, Project, within
 
@@ -20,9 +21,9 @@ log = logging.getLogger("expcore")
 def prepare_run() -> Path:
     """Returns the plan's path."""
     project = Project.here()
+    for problem in [*before_planning(project), *override_traps(project.root / "params.yaml")]:
+        log.warning("%s", problem)
     check_project(project)
-    for trap in override_traps(project.root / "params.yaml"):
-        log.warning("%s", trap)
     inputs = Inputs(project)
     write_json(project.root / PLAN, inputs.plan)
     # DVC records the files and params as they are when the stage ends.
@@ -61,7 +62,7 @@ def check_project(project: Project) -> None:
         per_seed = "{seed}" in params.train.init.path
         folder = params.train.init.path.partition("{seed}")[0].rpartition("/")[0]
         _require_declared(
-            project, "train.init.path", path, declared, evaluation, line=per_seed and folder or path
+            project, "train.init.path", path, declared, evaluation, line=(per_seed and folder) or path
         )
     if params.train.processes % params.runtime.nodes:
         raise UserError(

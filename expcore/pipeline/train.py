@@ -9,6 +9,7 @@ from typing import Any
 from expcore.config.yaml12 import read_yaml
 from expcore.errors import Stopped, UserError, listing
 from expcore.pipeline.attempts import Attempt, other_work
+from expcore.pipeline.health import before_training
 from expcore.pipeline.plan import Inputs, describe_changes, read_plan
 from expcore.pipeline.process import DEFER, HOLD, LAUNCH, import_torch, thread_count
 from expcore.pipeline.project import TRAINED, Project
@@ -49,6 +50,8 @@ def train_seed(seed: int) -> None:
 
 
 def _train(project: Project, inputs: Inputs, attempt: Attempt, seed: int, stopper: Stopper) -> None:
+    for problem in before_training(project):
+        log.warning("%s", problem)
     if not attempt.has_work:
         _mention_other_work(inputs, seed)
     attempt.begin(inputs.plan, seed, thread_count(project.params))

@@ -1,6 +1,7 @@
 """Builds the summary from each seed's folders under runs/."""
 
 import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from expcore.files.secrets import redact_settings
 from expcore.results.summary import Record, SeedRecord, Summary, in_order
 
 _RUN_FORMAT = 1
+_MOST_FILES = 20
 
 
 def train_folder(seed: int) -> str:
@@ -46,12 +48,24 @@ def _record(root: Path, seeds: Sequence[int], evaluate: Mapping[str, Any] | None
     return Record(
         goals=task["goals"],
         params=flatten(redact_settings(params)),
-        inputs=first["plan"]["inputs"],
+        inputs=_folded(first["plan"]["inputs"]),
         data=first["plan"]["data"],
         sizes=task["sizes"],
         parameters=first["parameters"],
         runs=tuple(_seed_record(seed, folders[seed], provenances[seed]) for seed in seeds),
     )
+
+
+def _folded(inputs: Mapping[str, str]) -> dict[str, str]:
+    """One digest stands for a folder of many files, which keeps the committed record small."""
+    folders: dict[str, dict[str, str]] = {}
+    for path in sorted(inputs):
+        folders.setdefault(path.partition("/")[0], {})[path] = inputs[path]
+    folded = {}
+    for folder, files in folders.items():
+        whole = hashlib.sha256(json.dumps(files).encode()).hexdigest()[:32]
+        folded |= files if len(files) <= _MOST_FILES else {f"{folder}/": whole}
+    return folded
 
 
 def _seed_record(seed: int, folder: Path, provenance: Mapping[str, Any]) -> SeedRecord:

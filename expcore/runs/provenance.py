@@ -44,7 +44,7 @@ class Provenance:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._began = time.monotonic()
-        self.record = (
+        self.record: dict[str, Any] = (
             read_provenance(folder) if (folder / PROVENANCE).exists() else {"format": PROVENANCE_FORMAT}
         )
 
@@ -52,7 +52,7 @@ class Provenance:
         root = Path.cwd()
         experiment = os.environ.get("DVC_EXP_NAME")
         start = {
-            "git": describe_git(root, sources and [*sources.code, *sources.data]),
+            "git": describe_git(root, [*sources.code, *sources.data] if sources else None),
             "experiment": experiment,
             "command": redact_command(sys.orig_argv or sys.argv),
             "host": platform.node(),
@@ -92,7 +92,7 @@ class Provenance:
         write_json(self._folder / PROVENANCE, self.record)
 
     def _save_patch(self, root: Path, sources: Sources | None) -> None:
-        patch, left_out = make_patch(root, sources and sources.code)
+        patch, left_out = make_patch(root, sources.code if sources else None)
         if left_out:
             log.warning(
                 "code.patch leaves out what is over 1 MB or may hold a secret: %s.", listing(left_out)

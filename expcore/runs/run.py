@@ -86,7 +86,7 @@ class Run:
             status, self.seed = read_status(self.folder), int(read_provenance(self.folder)["seed"])
             self.config = load_config(self.folder / CONFIG, overrides)
         else:
-            tensorboard, sources = self._runtime.tensorboard, _stage and _stage.sources
+            tensorboard, sources = self._runtime.tensorboard, _stage.sources if _stage else None
             self._open(
                 Request(os.fspath(folder), config, overrides, seed, resume, replace, tensorboard, sources)
             )
@@ -114,11 +114,9 @@ class Run:
         if self._ranks.rank == 0:
             self._owner = Owner(request)
             atexit.register(self._close_at_exit)
-        shared = self._ranks.gather(
-            self._owner and (self._owner.folder, self._owner.config, self._owner.seed)
-        )[0]
-        assert shared is not None
-        self.folder, self.config, self.seed = shared
+        owner = self._owner
+        settled: Any = (owner.folder, owner.config, owner.seed) if owner else None
+        self.folder, self.config, self.seed = self._ranks.gather(settled)[0]
 
     @property
     def step(self) -> int:
@@ -129,7 +127,7 @@ class Run:
     def epoch(self) -> int | None:
         """The epoch of that step, counted from 1, once `batches` is in use."""
         order = self._stepper.order
-        return order and order.epoch(self._stepper.step or 1)
+        return order.epoch(self._stepper.step or 1) if order else None
 
     @property
     def rank(self) -> int:
@@ -300,9 +298,8 @@ class Workings:
 
 
 def workings(run: Run) -> Workings:
-    return Workings(
-        run._keeper, run._stepper, run._ranks, run._loading(), run._owner and run._owner.provenance
-    )
+    provenance = run._owner.provenance if run._owner else None
+    return Workings(run._keeper, run._stepper, run._ranks, run._loading(), provenance)
 
 
 @contextmanager

@@ -52,7 +52,7 @@ class _FinishedRun(Run):
 
 
 def evaluate_run(
-    trained: Path, output: Path, params: Params, device: torch.device
+    trained: Path, output: Path, params: Params, device: torch.device, most_scored: int | None = None
 ) -> dict[str, dict[str, Any]]:
     """Writes metrics.json, confusion.json and artifacts/ under `output`, and returns the metrics."""
     train, artifacts = params.train, output / ARTIFACTS
@@ -67,9 +67,8 @@ def evaluate_run(
     arrange(task, train.model_copy(update={"compile": False}))
     with writing(artifacts):
         artifacts.mkdir(parents=True, exist_ok=True)
-    loading = Loading(
-        device, params.runtime.workers, params.runtime.slice_tensors, train.memory_format == "channels_last"
-    )
+    runtime, channels_last = params.runtime, train.memory_format == "channels_last"
+    loading = Loading(device, runtime.workers, runtime.slice_tensors, channels_last, most_scored)
     scorer = Scorer(task, run.seed, params.evaluate.batch_size, train.precision, loading, Ranks())
     metrics = {split: scorer.score(split, examples) for split, examples in data.held_out().items()}
     reseed(run.seed, "artifacts", device=device)

@@ -64,13 +64,9 @@ def build_objectives(task: Task, spec: Target, offered: Mapping[str, Any]) -> li
 
 
 def _groups(given: Any) -> list[dict[str, Any]]:
-    items = (
-        list(given.parameters())
-        if isinstance(given, nn.Module)
-        else [given]
-        if isinstance(given, Tensor)
-        else list(given)
-    )
+    if isinstance(given, nn.Module):
+        given = given.parameters()
+    items: list[Any] = [given] if isinstance(given, Tensor) else list(given)
     if not items or not isinstance(items[0], Mapping):
         return [{"params": items}]
     return [

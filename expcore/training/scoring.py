@@ -1,7 +1,7 @@
 """Scores a task on a split, counting each example once."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,9 @@ class Scorer:
 
     def score(self, split: str, examples: Examples, most: int | None = None) -> dict[str, Any]:
         """The task's metrics as floats, and its confusion matrix if it has one. `most` limits the batches."""
+        if most is None and self.loading.most_scored is not None:
+            with suppress(Exception):  # a real fault shows again on the whole split
+                return self.score(split, examples, self.loading.most_scored)
         with evaluating(self.task, split):
             shares = self.ranks.gather(self._outputs(split, examples, most))
             batches = sorted((each for share in shares for each in share), key=lambda each: each[0])

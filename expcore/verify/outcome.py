@@ -66,7 +66,9 @@ def _explanation(outcome: Outcome) -> list[Block]:
     if len(moved) > _MOST_ROWS:
         blocks.append(f"--json lists {counted(len(moved) - _MOST_ROWS, 'more figure')}.")
     if outcome.other_weights:
-        blocks.append(f"The weights of {seed_list(outcome.other_weights)} do not match the record.")
+        blocks.append(
+            f"The weights of {seed_list(outcome.other_weights)} are not bit for bit those recorded."
+        )
     else:
         blocks.append(
             "The weights are the same, so the cause is in the evaluation or in the files of results/."

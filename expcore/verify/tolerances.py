@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 
 from expcore.errors import UserError
 
-_SCORE_TOLERANCE = 0.01
-_RELATIVE_TOLERANCE = 0.1
+_LOSS_SHARE = 0.25
+_SCORE_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,9 @@ class Tolerances:
             if patterns := [pattern for pattern in given if matches(pattern, metric)]:
                 name = metric.partition("/")[2]
                 return given[max(patterns, key=lambda each: (each == metric, each == name, len(each)))]
-        if goal != "min" and 0 <= committed <= 1:
-            return _SCORE_TOLERANCE
-        return _RELATIVE_TOLERANCE * abs(committed)
+        # A loss near zero moves by a good share of itself, but a quarter of an accuracy is no accident.
+        loose = _LOSS_SHARE * abs(committed)
+        return loose if goal == "min" else min(loose, _SCORE_SHARE * max(1.0, abs(committed)))
 
 
 def matches(pattern: str, metric: str) -> bool:

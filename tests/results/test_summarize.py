@@ -64,6 +64,16 @@ def test_adopted_inputs_are_declared_and_secrets_are_not(tmp_path):
     assert b"hunter2" not in b"".join(files.values())
 
 
+def test_a_folder_of_many_inputs_has_one_digest(tmp_path):
+    def recorded(last):
+        inputs = {"project/a.py": "1", **{f"images/{index}": "2" for index in range(50)}, "images/z": last}
+        write_results(tmp_path, [0.9], plan={"config": {}, "inputs": inputs, "data": "d"})
+        return json.loads(contents(tmp_path)["record.json"])["inputs"]
+
+    assert list(recorded("3")) == ["images/", "project/a.py"]
+    assert recorded("3") != recorded("4")
+
+
 def test_names_stay_text_in_every_format(tmp_path):
     confusion = {"val": {"labels": [MARKUP, "-1"], "counts": [[1, 0], [2, 0]]}}
     for seed in (0, 1):

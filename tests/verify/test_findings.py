@@ -36,6 +36,14 @@ def test_verdicts(changes, verdict, passes, passes_exact):
     assert replace(outcome, exact=True).passed == passes_exact
 
 
+@pytest.mark.parametrize(
+    ("goal", "value", "tolerance"),
+    [("min", 0.04, 0.01), ("max", 0.98, 0.01), ("max", -30, 0.3), (None, 0.9, 0.01), (None, 4e-5, 1e-5)],
+)
+def test_default_tolerances_follow_the_size_of_the_figure(goal, value, tolerance):
+    assert Tolerances().of("val/x", goal, value) == pytest.approx(tolerance)
+
+
 def test_the_command_line_wins_and_then_the_closest_name():
     limits = Tolerances(parse_tolerances(["test/*=4"]), {"val/loss": 1, "loss": 2, "*": 3, "test/loss": 9})
     metrics = ["val/loss", "noisy/loss", "val/rmse", "test/loss"]

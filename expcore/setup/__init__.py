@@ -1,0 +1,1 @@
+"""Starting a project, and finding what is wrong with one."""

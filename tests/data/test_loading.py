@@ -1,0 +1,96 @@
+import multiprocessing
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Subset, TensorDataset
+
+from expcore import Data, UserError
+from expcore.data.loading import Loading, Reader, load
+from expcore.data.order import Order
+from expcore.data.splits import check_data
+
+CPU = torch.device("cpu")
+
+
+class Noise:
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return torch.tensor([torch.rand(()).item(), np.random.rand(), random.random()], dtype=torch.float64)
+
+
+def batches(dataset, seed=0, steps=6, **how):
+    order = Order(seed, len(dataset), 4, 3)
+    return [
+        each[0].batch
+        for each in load(Reader(dataset, None, seed, "data"), order.batches(1, steps), Loading(CPU, **how))
+    ]
+
+
+def test_augmentation_differs_by_example_epoch_and_seed_and_not_by_workers():
+    alone = torch.cat(batches(Noise()))
+    assert torch.equal(alone, torch.cat(batches(Noise(), workers=2)))
+    assert torch.cat([alone, *batches(Noise(), seed=1)]).unique().numel() == 2 * 24 * 3
+    assert not multiprocessing.active_children()
+
+
+def test_each_epoch_is_another_permutation():
+    first, second = torch.cat([indices for _, indices in Order(0, 10, 4, 3).batches(1, 6)]).split(10)
+    assert sorted(first.tolist()) == sorted(second.tolist()) == list(range(10))
+    assert not torch.equal(first, second)
+
+
+def test_weighted_sampling_follows_the_weights():
+    weights = torch.tensor([0.0, 1.0, 3.0]).repeat(2000)
+    ((_, drawn),) = Order(0, 6000, 6000, 1, weights).batches(1, 1)
+    assert (torch.bincount(drawn % 3) / 6000).tolist() == pytest.approx([0, 0.25, 0.75], abs=0.02)
+    assert (drawn % 3).min() == 1
+
+
+class Doubling(TensorDataset):
+    def __getitem__(self, index):
+        return tuple(2 * each for each in super().__getitem__(index))
+
+
+TENSORS = torch.arange(40.0).view(20, 2), torch.arange(20)
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        TensorDataset(*(each[:12] for each in TENSORS)),
+        Subset(Subset(TensorDataset(*TENSORS), range(19, 2, -1)), [*range(11), -1]),
+        Doubling(*(each[:12] for each in TENSORS)),
+        Subset(Doubling(*TENSORS), range(12)),
+    ],
+)
+def test_slicing_gives_what_the_examples_give(dataset):
+    torch.testing.assert_close(batches(dataset), batches(dataset, slice_tensors=False), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("length", [1, 2, 5, 12])
+def test_ranks_and_pieces_hold_each_example_once(length):
+    shares = [Reader(None, None, 0, "data", 2, rank, 3).parts(list(range(length))) for rank in range(3)]
+    assert [index for share in shares for part, count in share if count for index in part] == list(
+        range(length)
+    )
+    assert len({len(share) for share in shares}) == 1
+    assert all(part for share in shares for part, _ in share)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (Data(DataLoader([1])), "train split is a DataLoader"),
+        (Data([1], val=[]), "val split is empty"),
+        (Data([1], test={"val": [1]}), "names a test set 'val'"),
+        (Data([1, 2], weights=torch.ones(3)), "for each of the 2"),
+        (Data([1, 2], weights=torch.zeros(2)), "not all 0"),
+    ],
+)
+def test_unusable_data(data, message):
+    with pytest.raises(UserError, match=message):
+        check_data(data, "mine")
