@@ -79,11 +79,12 @@ def _project_of(folder: Path, code: str) -> Path:
 
 @contextmanager
 def _importing_from(root: Path) -> Iterator[None]:
-    sys.path.append(str(root))
+    # First, as in a stage: an editable install of expcore puts another `project` on the path.
+    sys.path.insert(0, str(root))
     try:
         yield
     finally:
-        del sys.path[-1 - sys.path[::-1].index(str(root))]
+        sys.path.remove(str(root))
 
 
 def _changed_modules(provenance: Mapping[str, Any]) -> list[str]:
