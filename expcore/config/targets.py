@@ -82,10 +82,12 @@ def declares(function: Callable[..., Any], name: str) -> bool:
 
 
 def unknown_argument(where: str, target: str, name: str, known: Sequence[str]) -> UserError:
-    section = where.rpartition(" ")[2]
+    mistake = f"{where}.params.{name}: {target} takes no argument {name!r}.{suggestion(name, known)}"
+    file, _, section = where.rpartition(" ")
+    if not file:  # a script's own config, which DVC does not set
+        return UserError(mistake)
     return UserError(
-        f"{where}.params.{name}: {target} takes no argument {name!r}.{suggestion(name, known)} "
-        f"If you changed the target with -S, note that -S merges, so the old params stay: "
+        f"{mistake} If you changed the target with -S, note that -S merges, so the old params stay: "
         f"drop this one with -S '~{section}.params.{name}'."
     )
 
