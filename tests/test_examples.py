@@ -5,12 +5,14 @@ import runpy
 import shutil
 import signal
 import sys
+from contextlib import chdir
 
 import pytest
 from PIL import Image
 
-from expcore import Run
+from expcore import Run, load
 from expcore.pipeline.prepare import prepare_run
+from expcore.runs.environment import local_modules
 from tests.harness import REPOSITORY, Workspace
 
 pytestmark = pytest.mark.dvc
@@ -58,6 +60,13 @@ def hook(*_):
 register_optimizer_step_post_hook(hook)
 (runpy.run_path if sys.argv[0].endswith(".py") else runpy.run_module)(sys.argv[0], run_name="__main__")
 """
+
+
+@pytest.fixture(autouse=True)
+def only_the_examples_code(monkeypatch):
+    """Or a run in this process would record the tests' packages, and one in another would not."""
+    for name in local_modules().keys() - {"__main__"}:
+        monkeypatch.delitem(sys.modules, name)
 
 
 def with_example(project, name):
@@ -108,6 +117,14 @@ def test_the_image_fit_learns_a_picture_from_a_file(project):
     with (project / "runs/train/0/history.csv").open() as file:
         shares = [float(row["train/coarse_share"]) for row in csv.DictReader(file)]
     assert (shares[0], shares[15], shares[-1]) == (1, 0.5, 0)
+
+
+def test_a_trained_example_loads_where_the_path_has_another_project(project):
+    with_example(project, "gan").stages()
+    with project.entered(), chdir(project.root.parent):
+        sys.path[0] = str(REPOSITORY)
+        assert load(project / "runs/train/0").sample(3).shape == (3, 64)
+        assert sys.path[0] == str(REPOSITORY)
 
 
 def test_the_killed_script_ends_in_the_same_bytes(tmp_path, monkeypatch):

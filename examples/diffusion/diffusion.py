@@ -34,7 +34,8 @@ class Denoiser(nn.Module):
         hidden = self.first(torch.stack([noisy, signal.expand_as(noisy)], 1))
         for block in self.blocks:
             hidden = hidden + block(functional.silu(hidden))
-        return self.last(hidden).squeeze(1)
+        clean: Tensor = self.last(hidden)
+        return clean.squeeze(1)
 
 
 class Diffusion(Task):

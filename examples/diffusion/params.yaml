@@ -2,7 +2,7 @@ seeds: [0]
 code: project
 
 data:
-  path: project/__init__.py       # the waves are made up, so any small file will do
+  path: data/README.md            # the waves are made up, so any small file will do
   target: project.diffusion.waves
   params: {count: 2048, length: 32}
 

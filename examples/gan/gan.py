@@ -31,7 +31,8 @@ class Gan(Task):
         self.critic = layers(64, width, 1)
 
     def sample(self, count: int) -> Tensor:
-        return self.generator(torch.randn(count, self.latent, device=self.run.device))
+        images: Tensor = self.generator(torch.randn(count, self.latent, device=self.run.device))
+        return images
 
     def objectives(self) -> dict[str, Objective]:
         return {

@@ -30,6 +30,8 @@ def pixels(path: Path, size: int = 48) -> Data:
 class Field(nn.Module):
     """The number of `octaves` sets how fine a detail it can draw."""
 
+    frequencies: Tensor
+
     def __init__(self, octaves: int, width: int = 64) -> None:
         super().__init__()
         self.register_buffer("frequencies", 2.0 ** torch.arange(octaves))
@@ -39,7 +41,8 @@ class Field(nn.Module):
 
     def forward(self, points: Tensor) -> Tensor:
         angles = (points[..., None] * self.frequencies).flatten(1)
-        return self.layers(torch.cat([angles.sin(), angles.cos()], 1))
+        colours: Tensor = self.layers(torch.cat([angles.sin(), angles.cos()], 1))
+        return colours
 
 
 class ImageFit(Task):

@@ -2,7 +2,7 @@ seeds: [0]
 code: project
 
 data:
-  path: project/__init__.py       # name a PNG or JPEG; any other file gives a pattern of rings
+  path: data/README.md            # name a PNG or JPEG; any other file gives a pattern of rings
   target: project.image_fit.pixels
   params: {size: 48}
 
