@@ -26,8 +26,8 @@ def device_kind(wanted: str) -> str:
         return next(kind for kind, there in present.items() if there)
     if not present.get(wanted):
         raise UserError(
-            f"train.device is {wanted}, but torch {torch.__version__} finds only: {', '.join(list_devices())}. "
-            "Set it to auto or cpu."
+            f"train.device is {wanted}, but torch {torch.__version__} finds only: "
+            f"{', '.join(list_devices())}. Set it to auto or cpu."
         )
     return wanted
 

@@ -29,13 +29,14 @@ say() { echo "train.sbatch: $*"; }
 nap() { sleep "$1" & wait $!; }  # unlike a plain sleep, a signal ends it
 
 # The time and status of each attempt that this job ran after the time $1. DVC hides a stage's exit code.
-attempts() {
+attempts() (
+    trap '' TERM  # SLURM sends it to every process, and no answer would read as no attempt
     expcore attempts --json | python -c '
 import json, os, sys
 for row in json.load(sys.stdin):
     if row["job"] == os.environ["SLURM_JOB_ID"] and row["updated"] > float(sys.argv[1]):
         print(row["updated"], row["status"])' "$1"
-}
+)
 
 nodes=$(python -c '
 from expcore.cli.exits import run
@@ -72,10 +73,9 @@ while [[ -z $stopping ]] && kill -0 $pipeline 2>/dev/null; do nap 1; done
 
 # Training saves on USR1, and DVC then ends in good order. Anything else is interrupted, and runs again later.
 # This repeats, since a signal can fall between two stages; and training can outlive a DVC that SLURM ended.
+[[ -n $stopping ]] && say "Asked to stop. Waiting until the work is saved."
 while [[ -n $stopping ]]; do
     kill -USR1 -- -$pipeline 2>/dev/null
-    [[ $stopping == yes ]] && say "Asked to stop. Waiting until the work is saved."
-    stopping=announced
     if [[ $(attempts 0) != *running* ]]; then
         kill -0 $pipeline 2>/dev/null || break
         kill -INT -- -$pipeline 2>/dev/null

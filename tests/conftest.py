@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
+from tests import zoo
 from tests.harness import Workspace
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -28,5 +29,13 @@ def pytest_runtest_setup(item):
 def project(tmp_path):
     """A committed copy of the shipped project, cut down to one quick seed, that has not run yet."""
     space = Workspace.create(tmp_path / "my projet é")
+    yield space
+    space.close()
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    """As `project`, with the zoo's classifier in place of the digits: 3 epochs of 6 steps."""
+    space = Workspace.create(tmp_path / "my projet é", zoo.PROJECT)
     yield space
     space.close()

@@ -45,7 +45,7 @@ def with_changes(settings, changes):
     return settings
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
@@ -69,7 +69,7 @@ class Workspace:
 
     @classmethod
     def create(cls, root, changes=QUICK):
-        """The shipped project, committed. It uses the installed expcore, and has tests/zoo.py as project.zoo."""
+        """The shipped project, committed. It has tests/zoo.py as project.zoo."""
         space = cls(root)
         for folder in ("stages", "project", "data"):
             shutil.copytree(REPOSITORY / folder, root / folder, ignore=shutil.ignore_patterns("__pycache__"))
@@ -82,8 +82,8 @@ class Workspace:
         space.commit()
         return space
 
-    def copy(self, root):
-        shutil.copytree(self.root, root, symlinks=True)
+    def copy(self, root, without=()):
+        shutil.copytree(self.root, root, symlinks=True, ignore=shutil.ignore_patterns(*without))
         return Workspace(root)
 
     def __truediv__(self, name):
@@ -161,6 +161,33 @@ class Workspace:
         process.wait()
         wait_for(lambda: all(map(is_gone, family)))
 
+    def start_until(self, cue, *command, env=None):
+        """As `start`, and returns once the zoo waits at `cue`. `.trainer` is the process that waits."""
+        flag = self.root.parent / f"flag-{len(self.started)}"
+        process = self.start(*command, env={"ZOO_TRIP": f"{cue}:wait", "ZOO_FLAG": str(flag), **(env or {})})
+        wait_for(lambda: (flag.exists() and flag.read_text()) or process.poll() is not None)
+        assert process.poll() is None, process.log.read_text()
+        process.trainer, process.go_on = psutil.Process(int(flag.read_text())), flag.unlink
+        return process
+
+    def attempts(self):
+        return json.loads(self.expcore("attempts", "--json").stdout)
+
+    def starts(self, seed=0):
+        """The step at which each start of the finished run began."""
+        return [start["step"] for start in self.json(f"runs/train/{seed}/provenance.json")["starts"]]
+
+    def uninterrupted(self):
+        """The outcome of today's inputs, trained in one go in another folder."""
+        other = self.copy(
+            self.root.with_name("uninterrupted"), without=(".expcore", "runs", "results", "tmp")
+        )
+        try:
+            other.stages()
+            return other.outcome()
+        finally:
+            shutil.rmtree(other.root)
+
     def close(self):
         for process in self.started:
             self.kill(process)
@@ -179,10 +206,11 @@ class Workspace:
     def entered(self):
         """For calling the library in this process, which spares the seconds that torch takes to import."""
 
-        def forget():
-            return {
-                name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "project"
-            }
+        from expcore.runs.environment import local_modules
+
+        def forget():  # the tests' own modules too, which a stage would take for the project's
+            names = {*local_modules(), *(name for name in sys.modules if name.split(".")[0] == "project")}
+            return {name: sys.modules.pop(name) for name in names - {"__main__", "__mp_main__"}}
 
         path, hidden, bytecode = list(sys.path), forget(), sys.dont_write_bytecode
         sys.path.insert(0, str(self.root))

@@ -1,7 +1,8 @@
 """Data, networks and tasks that use every source of randomness and state, and can be tripped on cue.
 
 ZOO_TRIP="<where>:<step>:<what>" trips at that step, in `loss`, `evaluate` or `metrics`. <what> is `raise`, a
-signal's name, or `wait`, which touches ZOO_FLAG and waits until that file is gone. ZOO_RANK picks the rank.
+signal's name, or `wait`, which touches ZOO_FLAG and waits until that file is gone. ZOO_RANK picks the rank,
+and ZOO_SEED the seed.
 """
 
 import os
@@ -27,6 +28,8 @@ class Tripped(Exception):
 def trip(where, task):
     cue, _, what = os.environ.get("ZOO_TRIP", "").rpartition(":")
     if cue != f"{where}:{task.step}" or task.run.rank != int(os.environ.get("ZOO_RANK", "0")):
+        return
+    if task.run.seed != int(os.environ.get("ZOO_SEED", task.run.seed)):
         return
     if what == "raise":
         raise Tripped(f"tripped at {cue}")
@@ -133,3 +136,7 @@ def settings(prefix="tests.zoo"):
         "optimizer": {"target": "torch.optim.AdamW", "params": {"lr": 0.05}},
         "train": {"epochs": 3, "batch_size": 8, "device": "cpu"},
     }
+
+
+PROJECT = {"seeds": [0], **settings("project.zoo")}
+"""For params.yaml in a workspace, which has this file as project/zoo.py."""

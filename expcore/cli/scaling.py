@@ -32,5 +32,5 @@ def join(
 
     if launch.join(wait) == 0:
         raise UserError(
-            "No run asked for this machine. Set runtime.nodes, and start `dvc repro` in the same shared folder."
+            "No run asked for this machine. Set runtime.nodes, and start `dvc repro` in this shared folder."
         )

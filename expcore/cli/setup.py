@@ -36,7 +36,8 @@ def init(
     if outcome.written:
         move = [] if folder.resolve() == Path.cwd().resolve() else [f"cd {shlex.quote(str(folder))}"]
         steps = [*move, "dvc repro", "git add .", 'git commit -m "Start the project"']
-        typer.echo("\nNext:" + "".join(f"\n    {step}" for step in steps))
+        lead = "Once those are merged" if outcome.kept else "Next"
+        typer.echo(f"\n{lead}:" + "".join(f"\n    {step}" for step in steps))
 
 
 def doctor() -> None:

@@ -58,7 +58,8 @@ def check_data(data: Data, source: str) -> None:
             )
         if len(split) == 0:
             raise UserError(
-                f"{source}: the {name} split is empty. Give it examples{'' if name == 'train' else ', or None'}."
+                f"{source}: the {name} split is empty. "
+                f"Give it examples{'' if name == 'train' else ', or None'}."
             )
     if data.weights is not None:
         weights = torch.as_tensor(data.weights)

@@ -75,7 +75,7 @@ def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     children = list(module.named_children())
     # A loss or a metric without state, kept beside the model, must not hide the model's parts.
     holders = [(name, child) for name, child in children if [*child.parameters(), *child.buffers()]]
-    return holders if len(holders) == 1 and any(holders[0][1].children()) else children
+    return holders if len(holders) == 1 and list(holders[0][1].children()) else children
 
 
 def _row(name: str, parameters: Iterable[Tensor], buffers: Iterable[Tensor]) -> ParameterRow:

@@ -1,4 +1,4 @@
-"""`expcore adopt`: carries work over to changed inputs, on purpose, into the attempt that they will continue."""
+"""`expcore adopt`: carries work over to changed inputs, into the attempt that they will continue."""
 
 import logging
 import shutil

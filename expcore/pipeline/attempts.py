@@ -179,7 +179,7 @@ def find_attempt(name: str) -> Attempt:
 
 
 def other_work(fingerprint: str, seed: int) -> list[Attempt]:
-    """This project's attempts at `seed` that have saved work and are not the one for `fingerprint`, oldest first."""
+    """This project's attempts at `seed` with saved work, less that of `fingerprint`, oldest first."""
     own, found = Attempt.of(fingerprint, seed), []
     for attempt in all_attempts():
         with suppress(UserError):  # another process may be removing it

@@ -84,6 +84,8 @@ def untracked(project: Project, folder: Path) -> tuple[list[str], list[str]]:
         return [], []
     paths = ["dvc.yaml", "params.yaml", "stages"]
     paths += [*project.dependencies("prepare-run"), *project.dependencies("evaluate")]
+    # A queued run restores what DVC tracks from the .dvc file of the path, or of a folder above it.
+    paths += [f"{each.as_posix()}.dvc" for path in paths for each in (Path(path), *Path(path).parents[:-1])]
     inside = [path for path in paths if (folder / path).resolve().is_relative_to(Path(top).resolve())]
 
     def others(*args: str) -> list[str]:
@@ -94,7 +96,12 @@ def untracked(project: Project, folder: Path) -> tuple[list[str], list[str]]:
     # A queued run lacks ignored files too, and a rule such as `models*` can hide code.
     sources = others("--exclude=.*/", "--", f"{project.relative(project.params.code)}/*.py")
     data_path = project.relative(project.params.data.path)
-    data = {name for name in loose if within(name, data_path) or (folder / name).stat().st_size > _LARGE_FILE}
+    data = {
+        name
+        for name in loose
+        if not name.endswith((".dvc", ".gitignore"))
+        and (within(name, data_path) or (folder / name).stat().st_size > _LARGE_FILE)
+    }
     return sorted({*loose, *sources} - data), sorted(data)
 
 
@@ -113,11 +120,10 @@ def raw_data(project: Project) -> list[str]:
         return []
     data_path = project.relative(project.params.data.path)
     paths = list(dict.fromkeys(data_path if within(name, data_path) else name for name in names))
-    size = sum((project.root / name).stat().st_size for name in names)
     return [
-        f"Neither git nor DVC tracks {listing(names)} ({size / 1e6:.1f} MB), so `dvc exp run` would commit it "
-        f"to git, and a queued run would lack it. Run `dvc add {shlex.join(paths[:5])}`, or `git add` if it is "
-        "small and may be shared."
+        f"Neither git nor DVC tracks {listing(names)}, so `dvc exp run` would commit it to git, and a "
+        f"queued run would lack it. Run `dvc add {shlex.join(paths[:5])}`, or `git add` if it is small and "
+        "may be shared."
     ]
 
 

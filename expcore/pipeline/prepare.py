@@ -2,7 +2,6 @@
 
 import ast
 import logging
-import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -53,7 +52,8 @@ def check_project(project: Project) -> None:
         if within(path, "runs"):
             raise UserError(
                 f"params.yaml: train.init.path: {path} lies under runs/, which DVC deletes before it trains. "
-                "Copy it to a folder such as pretrained/, and list that under the deps of prepare-run in dvc.yaml."
+                "Copy it to a folder such as pretrained/, and list that under the deps of prepare-run "
+                "in dvc.yaml."
             )
         if not (project.root / path).exists():
             raise UserError(
@@ -66,8 +66,8 @@ def check_project(project: Project) -> None:
         )
     if params.train.processes % params.runtime.nodes:
         raise UserError(
-            f"params.yaml: train.processes ({params.train.processes}) counts the processes of all machines, so it "
-            f"must be a multiple of runtime.nodes ({params.runtime.nodes})."
+            f"params.yaml: train.processes ({params.train.processes}) counts the processes of all machines, "
+            f"so it must be a multiple of runtime.nodes ({params.runtime.nodes})."
         )
     if params.evaluate.target is not None:
         _check_evaluation_target(project, params.evaluate.target)
@@ -90,7 +90,7 @@ def _require_declared(
 
 
 def _nearby(path: Path) -> str:
-    names = sorted(os.listdir(path.parent)) if path.parent.is_dir() else []
+    names = sorted(each.name for each in path.parent.iterdir()) if path.parent.is_dir() else []
     close = suggestion(path.name, names)
     return close if "Did you" in close else " Mend the path, or fetch it with `dvc pull`."
 

@@ -12,7 +12,7 @@ import psutil
 from expcore.config.schema import Params
 
 DEFER = "EXPCORE_DEFER"
-"""Names a file. train-wrapper collects a finished attempt, but otherwise only adds its seed there and fails."""
+"""Names a file. train-wrapper collects a finished attempt, or else adds its seed there and fails."""
 HOLD = "EXPCORE_HOLD"
 """Set when a stage runs beside DVC, not under it. It leaves its outputs in the attempt."""
 LAUNCH = "EXPCORE_LAUNCH"

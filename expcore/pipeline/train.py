@@ -80,8 +80,8 @@ def _mention_other_work(inputs: Inputs, seed: int) -> None:
         latest = unfinished[-1]
         changes = listing(describe_changes(latest.record["plan"], inputs.plan)) or "nothing"
         log.warning(
-            "Seed %d starts from the beginning. The unfinished attempt %s reached step %d with other inputs (%s). "
-            "To continue that one instead, stop this run and run `expcore adopt %s`.",
+            "Seed %d starts from the beginning. The unfinished attempt %s reached step %d with other inputs "
+            "(%s). To continue that one instead, stop this run and run `expcore adopt %s`.",
             *(seed, latest.name, latest.step, changes, latest.name),
         )
 

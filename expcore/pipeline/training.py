@@ -84,7 +84,8 @@ def claim_device(params: Params, ranks: Ranks) -> Iterator[torch.device]:
     here = max(1, ranks.size // params.runtime.nodes)
     if here > len(free):
         raise UserError(
-            f"params.yaml: train.processes needs {here} GPUs on this machine, which has {len(free)}. Lower it."
+            f"params.yaml: train.processes needs {here} GPUs on this machine, which has {len(free)}. "
+            "Lower it."
         )
     with ExitStack() as held:
         chosen = []

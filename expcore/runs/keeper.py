@@ -61,8 +61,8 @@ class Keeper:
                     keep_changed_settings(name, thing, self.settings.get(name, []), settings[name])
             elif self.resumed and not may_be_new and self._tracked.get(name) is not thing:
                 raise UserError(
-                    f"The checkpoint of step {self.step} in {self._folder} has no state named {name!r}, which "
-                    f"would start untrained.{suggestion(name, self.waiting)}"
+                    f"The checkpoint of step {self.step} in {self._folder} has no state named {name!r}, "
+                    f"which would start untrained.{suggestion(name, self.waiting)}"
                 )
             self._tracked[name] = thing
         self.settings |= settings

@@ -189,7 +189,7 @@ class Run:
     def save(self, step: int | None = None, *, keep: bool = False) -> None:
         """Take a checkpoint of what is tracked. Inside `steps` or `batches`, it waits for the step's end.
 
-        Outside them, give the `step` or epoch that it stands for. Only the newest two stay, and any with `keep`.
+        Outside them, give the `step` or epoch that it stands for. The newest two stay, and any with `keep`.
         """
         self._writes()
         self._stepper.save(step, keep=keep)

@@ -43,7 +43,7 @@ def describe_git(root: Path, paths: Sequence[str] | None) -> dict[str, Any] | No
 
 
 def make_patch(root: Path, paths: Sequence[str] | None) -> tuple[bytes, list[str]]:
-    """Edits, staged or not, and new files, for `git apply` at the repository's top; and the files left out."""
+    """Edits, staged or not, and new files, for `git apply` at the top folder; and the files left out."""
     top = Path(git("rev-parse", "--show-toplevel", cwd=root) or root)
     edited, new = _changes(root, paths)
     left_out = [name for name in [*edited, *new] if _must_stay_out(top / name, is_new=name in new)]

@@ -25,7 +25,7 @@ from expcore.weights import load_weights, plain_state, read_weights
 
 
 def copy_state(source: Path, destination: Path, *, finished: bool) -> None:
-    """Give `destination` one checkpoint, with the latest state of the run in `source` and its best weights."""
+    """Give `destination` one checkpoint: the latest state of the run in `source` and its best weights."""
     checkpoints = Checkpoints(source)
     checkpoint = read_checkpoint(source / LAST) if finished else checkpoints.newest(tidy=False)
     assert checkpoint is not None

@@ -76,5 +76,6 @@ def require_same_data(data: Data, saved: Mapping[str, Any], params: TrainingPara
         if changed := [name for name in {**now, **saved[key]} if now.get(name) != saved[key].get(name)]:
             raise UserError(
                 f"{params.data.target} gives other data than when this run began, from the same files: "
-                f"{key}[{changed[0]!r}] differs. Make it repeat (sort sets and file lists; seed its generators)."
+                f"{key}[{changed[0]!r}] differs. "
+                "Make it repeat (sort sets and file lists; seed its generators)."
             )

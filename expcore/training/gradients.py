@@ -46,7 +46,7 @@ class Gradients:
         scaler: Any,
         wrap: Objective | None,
     ) -> None:
-        """`wrap` is the objective to run under DistributedDataParallel. Without, the ranks add up afterwards."""
+        """`wrap` is the objective to run under DistributedDataParallel. Without, the ranks add up later."""
         self._task, self._ranks, self._device, self._scaler = task, ranks, device, scaler
         self._batch_size = train.batch_size
         self._autocast = autocast(train.precision, device)

@@ -142,5 +142,6 @@ class Learner:
         elif not math.isfinite(value):
             raise UserError(
                 f"The {what} became {value} at step {step}. Checkpoints from before it are kept. Lower "
-                "optimizer.params.lr, set train.clip_norm or mend the loss; `expcore adopt` then continues from the last."
+                "optimizer.params.lr, set train.clip_norm or mend the loss; "
+                "`expcore adopt` then continues from the last."
             )

@@ -138,6 +138,6 @@ def _check_monitors(task: Task, params: TrainingParams) -> None:
         require_metric(key, name, figures)
         if name.removeprefix("val/") not in task.goals:
             raise UserError(
-                f"params.yaml: {key} is {name}, but {type(task).__name__}.goals does not say which way is good. "
-                f'Add {name.removeprefix("val/")!r}: "min" or "max" to goals, or set it to null.'
+                f"params.yaml: {key} is {name}, but {type(task).__name__}.goals does not say which way "
+                f'is good. Add {name.removeprefix("val/")!r}: "min" or "max" to goals, or set it to null.'
             )

@@ -98,7 +98,7 @@ def test_a_mistake_names_its_key_and_mend(tmp_path, changes, message):
 
 
 def test_a_date_is_refused_with_its_mend(tmp_path):
-    with pytest.raises(UserError, match='x-when is a date.*Quote it: "2024-01-02"'):
+    with pytest.raises(UserError, match=r'x-when is a date.*Quote it: "2024-01-02"'):
         load(tmp_path, more="x-when: 2024-01-02\n")
 
 

@@ -56,5 +56,5 @@ def test_a_checkpoint_holds_the_state_at_the_call_though_training_goes_on(tmp_pa
 
 def test_a_checkpoint_from_a_later_release_is_refused_not_taken_for_damaged(tmp_path):
     torch.save({"format": 2}, tmp_path / "step-1.pt")
-    with pytest.raises(UserError, match="has format 2.*Upgrade expcore"):
+    with pytest.raises(UserError, match=r"has format 2.*Upgrade expcore"):
         read_checkpoint(tmp_path / "step-1.pt")

@@ -36,7 +36,7 @@ def test_new_resume_and_replace():
         run.path("samples/one.txt").write_text("kept")
         with pytest.raises(UserError, match="open elsewhere"):
             Run("a", replace=True)
-    with pytest.raises(UserError, match="exists. Resume it"):
+    with pytest.raises(UserError, match=r"exists\. Resume it"):
         Run("a")
     with pytest.raises(UserError, match="not two at once"):
         Run("a", resume=True, replace=True)
@@ -157,7 +157,7 @@ def test_a_changed_setting_survives_the_optimizer_being_restored(caplog):
 def test_a_state_that_needs_pickle_is_refused_at_once():
     with (
         Run("a") as run,
-        pytest.raises(UserError, match="Cannot save things.device_map: a range would have to be pickled"),
+        pytest.raises(UserError, match=r"Cannot save things\.device_map: a range would have to be pickled"),
     ):
         run.track(things={"device_map": range(2)})
 

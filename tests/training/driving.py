@@ -17,7 +17,9 @@ def train_in(folder, changes=None, runtime=None, seed=0):
     """Start or continue the run in `folder`, and return it, closed."""
     params = validate(TrainingParams, with_changes(zoo.settings(), changes or {}), "params.yaml")
     runtime = runtime or {}
-    stage = Stage(params.train, Ranks(), Stopper(runtime.get("time_limit")), Sources(["params.yaml"], []))
+    stage = Stage(
+        params.train, Ranks.current(), Stopper(runtime.get("time_limit")), Sources(["params.yaml"], [])
+    )
     options = {"device": params.train.device, "deterministic": params.train.deterministic, "runtime": runtime}
     with Run(folder, config=params.training(), seed=seed, resume=True, _stage=stage, **options) as run:
         train(run, params)

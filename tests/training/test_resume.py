@@ -190,10 +190,10 @@ def test_a_failed_write_is_reported_and_leaves_the_previous_checkpoint(monkeypat
 def test_a_checkpoint_does_not_grow_with_the_steps(monkeypatch, tmp_path):
     changes = {"train.epochs": 100, "train.eval_every": 20}
     sizes = []
-    for step in (30, 330):
+    for step in (10, 30, 330):  # a resumed run pickles a few more names, so compare two of those
         interrupt(monkeypatch, tmp_path, f"loss:{step}:SIGTERM", changes)
         sizes.append(saved_checkpoints(tmp_path)[-1].stat().st_size)
-    assert sizes[1] <= sizes[0] + 128
+    assert sizes[2] <= sizes[1] + 128
     assert len(list((tmp_path / "checkpoints").rglob("*.pt"))) <= 4
 
 

@@ -1,0 +1,93 @@
+"""torchrun, several machines and seeds side by side. tests/training/test_ranks.py has the arithmetic."""
+
+import signal
+
+import pytest
+import torch
+
+from expcore.pipeline.prepare import prepare_run
+from tests.harness import is_gone, wait_for
+
+pytestmark = pytest.mark.dvc
+
+TRAIN = ("python", "-m", "stages.train_wrapper", "--seed", "0")
+RANK_1 = {"ZOO_RANK": "1"}
+
+
+def plan(space, changes):
+    space.set({"train.processes": 2, **changes})
+    with space.entered():
+        prepare_run()
+
+
+def trained(space):
+    return [(space / "runs/train/0" / name).read_bytes() for name in ("model.safetensors", "history.csv")]
+
+
+def test_two_processes_outlive_a_dead_rank_and_a_signal_and_match_two_machines(tiny):
+    plan(tiny, {"runtime.checkpoint_steps": 2})
+    machines = tiny.copy(tiny.root.with_name("machines"))
+    process = tiny.start_until("loss:5", *TRAIN, env=RANK_1)
+    family = process.children(recursive=True)
+    process.trainer.kill()
+    assert process.wait(60) == 1
+    assert all(map(is_gone, family))
+    assert "A training process died" in process.log.read_text()
+
+    process = tiny.start_until("loss:9", *TRAIN, env=RANK_1)
+    process.trainer.send_signal(signal.SIGUSR1)
+    process.go_on()
+    assert process.wait(60) == 75
+    assert "Stopped by SIGUSR1 after step 10" in process.log.read_text()
+    tiny.run(*TRAIN)
+    assert tiny.starts() == [0, 4, 10]
+
+    try:
+        machines.set({"runtime.nodes": 2})
+        other = machines.start("expcore", "join", env={"GLOO_SOCKET_IFNAME": "lo"})
+        machines.run(*TRAIN, env={"GLOO_SOCKET_IFNAME": "lo"})
+        assert "Joining the training of seed 0" in other.log.read_text()
+    finally:
+        machines.close()
+    assert trained(machines) == trained(tiny)
+
+
+def test_a_bug_in_one_rank_ends_the_stage_with_its_traceback(tiny):
+    plan(tiny, {})
+    done = tiny.run(*TRAIN, code=1, env={"ZOO_TRIP": "loss:3:raise", **RANK_1})
+    assert "Rank 1 failed" in done.output
+    assert done.output.count("Traceback") == 1
+    assert [row["error"] for row in tiny.attempts()] == ["project.zoo.Tripped: tripped at loss:3"]
+
+
+def test_the_ranks_save_and_end_when_their_launcher_is_killed(tiny):
+    plan(tiny, {"task.params": {"pause": 0.1}, "train.epochs": 100})
+    process = tiny.start_until("loss:3", *TRAIN)
+    family = process.children(recursive=True)
+    process.kill()
+    process.wait()
+    process.go_on()
+    wait_for(lambda: all(map(is_gone, family)))
+    assert [(row["status"], row["step"] > 3) for row in tiny.attempts()] == [("stopped", True)]
+
+
+def test_seeds_side_by_side_match_dvc_and_one_failure_discards_nothing(tiny):
+    tiny.set({"seeds": [0, 1]})
+    failed = tiny.expcore("repro", "-j", "2", code=1, env={"ZOO_TRIP": "loss:3:raise", "ZOO_SEED": "0"})
+    assert "Not finished: seed 0" in failed.output
+    assert "evaluate@1" in (tiny / "dvc.lock").read_text()
+    assert "Training seeds 0, 1 at a time" in tiny.expcore("repro", "-j", "2").output
+    assert "Running stage" not in tiny.dvc("repro").output
+    assert tiny.attempts() == []
+    assert tiny.outcome() == tiny.uninterrupted()
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_with_shared_batch_norm_resume_to_the_same_bytes(tiny):
+    plan(tiny, {"train.device": "cuda", "train.sync_batchnorm": True})
+    whole = tiny.copy(tiny.root.with_name("whole"))
+    whole.run(*TRAIN)
+    tiny.run(*TRAIN, code=75, env={"ZOO_TRIP": "loss:7:SIGTERM", **RANK_1})
+    tiny.run(*TRAIN)
+    assert trained(tiny) == trained(whole)

@@ -1,0 +1,238 @@
+"""The four stages in this process: what they refuse, what they warn of, and edits made while they run."""
+
+import csv
+import logging
+import shutil
+
+import pytest
+import torch
+
+import expcore
+from expcore import UserError
+from expcore.pipeline import files
+from expcore.pipeline.evaluate import evaluate_seed
+from expcore.pipeline.prepare import prepare_run
+from expcore.pipeline.summarize import summarize_seeds
+from expcore.pipeline.train import train_seed
+
+EDITOR = """
+from pathlib import Path
+from project.zoo import Classifier, blobs
+
+def edit(name, old, new):
+    Path(name).write_text(Path(name).read_text().replace(old, new, 1))
+
+def edits_while_loading(path):
+    edit("project/models.py", "0.2", "0.3")
+    return blobs(path)
+
+class Edits(Classifier):
+    def __init__(self, model, name, old, new):
+        super().__init__(model)
+        self.change = name, old, new
+
+    def loss(self, batch):
+        if self.step == 7:
+            edit(*self.change)
+        return super().loss(batch)
+"""
+
+
+def plan_of(space):
+    with space.entered():
+        return prepare_run().read_bytes()
+
+
+def warnings_in(caplog):
+    return [each.getMessage() for each in caplog.records if each.levelno == logging.WARNING]
+
+
+def test_the_outputs_are_those_of_the_design(project):
+    project.set({"seeds": [0, 1], "evaluate.target": "project.evaluation.noisy_digits"})
+    table = project.stages()
+    names = {path.name for path in (project / "runs/train/1").iterdir()}
+    assert {
+        "model.safetensors",
+        "last.pt",
+        "history.csv",
+        "provenance.json",
+        "train.log",
+        "code.patch",
+    } <= names
+    assert torch.load(project / "runs/train/1/last.pt", weights_only=True)["step"] == 38
+    metrics = project.json("results/metrics.json")
+    assert list(metrics) == ["val", "test", "noisy"]
+    assert metrics["test"]["accuracy"]["mean"] > metrics["noisy"]["accuracy"]["mean"] > 0.5
+    rows = list(csv.DictReader((project / "results/seeds.csv").read_text().splitlines()))
+    assert float(rows[1]["test/accuracy"]) == project.json("runs/eval/1/metrics.json")["test"]["accuracy"]
+    assert "noisy" in table
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"seeds": [4, 5]},
+        {"evaluate.batch_size": 3},
+        {"runtime.workers": 2, "runtime.checkpoint_steps": 1},
+        {"verify.tolerances": {"loss": 1}},
+        {"train.log_every": 1},
+    ],
+)
+def test_the_plan_ignores_what_cannot_change_the_weights(tiny, changes):
+    before = plan_of(tiny)
+    tiny.set(changes)
+    tiny.append("project/evaluation.py", "# a new metric\n")
+    tiny.write("project/__pycache__/models.pyc", "bytecode")
+    (tiny / "data/digits.csv").touch()
+    assert plan_of(tiny) == before
+
+
+@pytest.mark.parametrize("name", ["project/models.py", "data/digits.csv", "stages/train_wrapper.py"])
+def test_the_plan_follows_each_dependency(tiny, name):
+    before = plan_of(tiny)
+    tiny.append(name, "\n")
+    assert plan_of(tiny) != before
+
+
+def test_unchanged_data_is_read_for_hashing_once(tiny, monkeypatch):
+    read, digest = [], files._digest
+    monkeypatch.setattr(files, "_digest", lambda path: read.append(path.name) or digest(path))
+    tiny.set({"seeds": [0, 1]})
+    tiny.stages()
+    assert read.count("digits.csv") == 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"data.path": "data/digit.csv"}, "data/digit.csv does not exist. Did you mean 'digits.csv'?"),
+        ({"evaluate.target": "project.evaluation.noisy_digit"}, "Did you mean 'noisy_digits'?"),
+        ({"evaluate.target": "project.evaluatoin.f"}, "there is no project/evaluatoin.py"),
+        ({"evaluate.target": "project.evaluation.noisy_digits", "evaluate.params": {"nois": 1}}, "'noise'"),
+        ({"evaluate.path": "project"}, "Give evaluate.path a file or folder of its own"),
+        ({"train.init": {"path": "runs/train/0"}}, "Copy it to a folder"),
+        ({"train.init": {"path": "old/0.pt"}}, "Add the line `- old/0.pt` to the deps of prepare-run"),
+        ({"train.init": {"path": "old/{seed}.pt"}}, "Add the line `- old` to"),
+        ({"train.processes": 3, "runtime.nodes": 2}, "must be a multiple of runtime.nodes"),
+    ],
+)
+def test_prepare_run_names_a_mistake_and_writes_no_plan(tiny, changes, message):
+    tiny.write("old/0.pt", "")
+    tiny.set(changes)
+    with pytest.raises(UserError) as error:
+        plan_of(tiny)
+    assert message in str(error.value)
+    assert not (tiny / "runs/plan.json").exists()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.parametrize("changes", [{"train.device": "cuda"}, {"train.device": "auto", "runtime.gpus": [1]}])
+def test_an_absent_device_is_named(tiny, changes):
+    tiny.set(changes)
+    with pytest.raises(UserError, match="finds only: cpu"):
+        tiny.stages()
+
+
+def test_replacing_the_file_of_a_warm_start_changes_the_plan(tiny):
+    tiny.stages()
+    shutil.copytree(tiny / "runs/train/0", tiny / "old")
+    tiny.write("dvc.yaml", (tiny / "dvc.yaml").read_text().replace("- ${code}", "- ${code}\n      - old"))
+    tiny.set({"train.init": {"path": "old"}})
+    cold = float(next(csv.DictReader((tiny / "old/history.csv").read_text().splitlines()))["train/loss"])
+    tiny.stages()
+    assert expcore.Run(tiny / "runs/train/0", read_only=True).history()[0]["train/loss"] < cold / 2
+    before = plan_of(tiny)
+    shutil.copyfile(tiny / "runs/train/0/model.safetensors", tiny / "old/model.safetensors")
+    assert plan_of(tiny) != before
+
+
+@pytest.mark.parametrize("plan", ["{", '{"format": 99}', '{"format": 1}', None])
+def test_a_plan_that_cannot_be_used_is_removed_so_that_dvc_makes_it_again(tiny, plan):
+    plan_of(tiny)
+    tiny.write("runs/plan.json", plan) if plan else tiny.set({"optimizer.params.lr": 1})
+    with tiny.entered(), pytest.raises(UserError, match="Run `dvc repro` again"):
+        train_seed(0)
+    assert not (tiny / "runs/plan.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"data.target": "project.editor.edits_while_loading"},
+            "project/models.py changed while this stage ran",
+        ),
+        (
+            {"task.params": {"name": "data/digits.csv", "old": "0,0", "new": "0,1"}},
+            "digits.csv changed while",
+        ),
+        ({"task.params": {"name": "project/zoo.py", "old": "=0.2", "new": "=0.3"}}, "project/zoo.py: edited"),
+        ({"task.params": {"name": "params.yaml", "old": ": 0.05\n", "new": ": 1\n"}}, "optimizer.params.lr"),
+    ],
+)
+def test_an_edit_during_training_never_reaches_the_results(tiny, changes, message):
+    tiny.write("project/editor.py", EDITOR)
+    tiny.set(changes | ({"task.target": "project.editor.Edits"} if "task.params" in changes else {}))
+    with pytest.raises(UserError, match=message):
+        tiny.stages()
+    assert not (tiny / "results").exists()
+    assert not (tiny / "runs/plan.json").exists()
+
+
+def test_an_edit_to_the_evaluation_while_it_runs_is_refused(tiny):
+    source = "def more(task, data, directory):\n    with open(__file__, 'a') as f:\n        f.write('#')\n"
+    tiny.write("project/evaluation.py", source)
+    tiny.set({"evaluate.target": "project.evaluation.more"})
+    with pytest.raises(UserError, match="changed while this stage ran"):
+        tiny.stages()
+
+
+def test_weights_of_other_inputs_are_neither_scored_nor_summarized(tiny):
+    tiny.stages()
+    tiny.set({"train.epochs": 4})
+    for stage in (lambda: evaluate_seed(0), summarize_seeds):
+        with tiny.entered(), pytest.raises(UserError, match=r"since seed 0 was trained \(train\.epochs"):
+            stage()
+
+
+def test_imports_that_would_rerun_nothing_are_warned_of(tiny, caplog):
+    tiny.stages()
+    assert warnings_in(caplog) == []
+    tiny.write("stray_helpers.py", "WIDTH = 8\n")
+    tiny.append("project/zoo.py", "import stray_helpers\nimport project.evaluation\n")
+    tiny.stages()
+    said = "\n".join(warnings_in(caplog))
+    assert "add `- stray_helpers.py` to the deps of prepare-run" in said
+    assert "Training imports project/evaluation.py from evaluate.path" in said
+
+
+def test_load_needs_only_the_run_and_names_its_commit_after_an_edit(project, caplog):
+    project.stages()
+    commit = project.git("rev-parse", "HEAD")
+    for name in ("params.yaml", "runs/plan.json", "data/digits.csv"):
+        (project / name).unlink()
+    with project.entered():
+        task = expcore.load("runs/train/0")
+    assert not task.training
+    assert task(torch.zeros(2, 64)).shape == (2, 10)
+    assert warnings_in(caplog) == []
+    project.append("project/models.py", "# edited\n")
+    with project.entered():
+        expcore.load("runs/train/0")
+    assert commit in warnings_in(caplog)[0]
+
+
+def test_data_without_held_out_splits_goes_through(tiny):
+    tiny.set({"data.params": {"val": 0, "test": 0}, "train.monitor": None})
+    tiny.stages()
+    assert tiny.json("results/metrics.json") == {}
+    assert (tiny / "results/plots/curves.csv").read_text().count("train/loss") == 18
+
+
+@pytest.mark.dvc
+def test_the_light_stages_import_no_torch(tiny):
+    tiny.stages()
+    for command in (["-m", "stages.prepare_run"], ["-m", "stages.summarize"], ["-m", "expcore", "attempts"]):
+        imported = tiny.run("python", "-X", "importtime", *command).stderr
+        assert " expcore.errors\n" in imported
+        assert " torch\n" not in imported
