@@ -133,8 +133,8 @@ def little_disk(root: Path, least: int = _LITTLE_DISK) -> list[str]:
         existing = next((each for each in (folder, *folder.parents) if each.exists()), root)
         disks.setdefault(existing.stat().st_dev, existing)
     return [
-        f"Only {free / 1e6:.0f} MB are free on the disk of {folder}, so a checkpoint may fail. Free some with "
-        "`expcore clean` or `dvc gc`, or set EXPCORE_STATE_DIR to a folder on a larger disk."
+        f"Only {free / 1e6:.0f} MB are free on the disk of {folder}, so a checkpoint may fail. Free some "
+        "with `expcore clean` or `dvc gc`, or set EXPCORE_STATE_DIR to a folder on a larger disk."
         for folder in disks.values()
         if (free := shutil.disk_usage(folder).free) < least
     ]
