@@ -9,7 +9,7 @@ run: setup  ## Reproduce the pipeline
 	$(PY) -m dvc repro
 
 test: setup  ## Run the tests
-	$(PY) -m pytest -q -n auto --dist worksteal
+	$(PY) -m pytest -q -rs -n auto --dist worksteal
 
 setup: .venv/.installed  ## Make .venv
 
@@ -27,8 +27,13 @@ check: setup  ## Run the linter, the type checker and the import rules
 test-slurm: setup  ## Test the batch script on a one-node SLURM cluster (as root, with SLURM installed)
 	$(PY) -m pytest -q -m slurm
 
-bench: setup  ## Measure speed beside the peers, which go into .venv-peers
+bench: setup .venv-peers/.installed  ## Measure speed beside the peers
 	$(PY) -m benchmarks.run $(ARGS)
+
+.venv-peers/.installed: benchmarks/peers.txt constraints.txt
+	test -x .venv-peers/bin/python || $(PY) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet --constraint constraints.txt --requirement benchmarks/peers.txt
+	touch $@
 
 drill: setup  ## Kill runs at random times, and compare their bytes
 	$(PY) -m benchmarks.crash_drill $(ARGS)

@@ -1,0 +1,180 @@
+"""`make drill`: kills real pipelines at random times and fills their disk, then compares their bytes.
+
+Each run must end with the weights, history, evaluation and results/ of one that nothing interrupted.
+The full disk is a small tmpfs, which takes root to mount. `ARGS=--no-disk` leaves it out.
+"""
+
+import argparse
+import random
+import re
+import shutil
+import subprocess
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from tests import zoo
+from tests.harness import Workspace, wait_for
+
+BASE = {**zoo.PROJECT, "train.epochs": 40, "task.params": {"pause": 0.005}, "runtime.checkpoint_steps": 1}
+PLATEAU = {"target": "torch.optim.lr_scheduler.ReduceLROnPlateau", "params": {"patience": 1}}
+CONFIGURATIONS: dict[str, dict[str, Any]] = {
+    "dropout, BatchNorm and augmentation": {},
+    "EMA and a cosine schedule": {
+        "train.ema": {"decay": 0.9},
+        "scheduler": {"target": "expcore.schedules.WarmupCosine"},
+    },
+    "micro-batches, clipping and bf16": {
+        "train.micro_batches": 3,
+        "train.clip_norm": 1,
+        "train.precision": "bf16",
+    },
+    "two objectives": {"task.target": "project.zoo.Rivals"},
+    "a plateau schedule and early stopping": {
+        "scheduler": PLATEAU,
+        "train.patience": 25,
+        "train.eval_every": 4,
+    },
+    "weighted sampling of tensors, in steps": {
+        "data.params": {"augment": False, "weighted": True},
+        "train": {"steps": 200, "batch_size": 8, "device": "cpu", "log_every": 3, "keep_every": 50},
+    },
+    "large checkpoints": {"model.params": {"width": 40_000}, "train.epochs": 12, "task.params": {}},
+    "the user's own loop": {"train.loop": {"target": "project.zoo.own_loop"}, "runtime.checkpoint_steps": 7},
+    "two seeds": {"seeds": [0, 1], "train.epochs": 20},
+    "two processes": {"train.processes": 2},
+}
+REPRO = ("dvc", "repro")
+
+# Most of a short run is the import of torch, so each kill waits for a cue first: (cue, most seconds after).
+NEW_CHECKPOINT = "a new checkpoint"
+CUES = [("", 4.0), *[(NEW_CHECKPOINT, 0.4)] * 6, ("Trained ", 0.05), ("Trained |finished attempt", 0.6)]
+CUES += [("Running stage 'evaluate", 4.0), ("Running stage 'summarize", 1.0)]
+
+
+def cue_came(space: Workspace, process: Any, cue: str) -> Callable[[], bool]:
+    def saved() -> set[Path]:
+        with suppress(OSError):
+            return set(space.root.glob(".expcore/attempts/*/checkpoints/step-*.pt"))
+        return set()
+
+    before = saved()
+    if cue == NEW_CHECKPOINT:
+        return lambda: bool(saved() - before) or "Running stage 'evaluate" in process.log.read_text()
+    return lambda: bool(re.search(cue, process.log.read_text()))
+
+
+def start_and_wait(space: Workspace, rng: random.Random, cue: str, seconds: float) -> Any:
+    space.set({"runtime.workers": rng.choice([0, 0, 2])})
+    process = space.start(*REPRO)
+    came = cue_came(space, process, cue)
+    wait_for(lambda: process.poll() is not None or came(), 300)
+    time.sleep(rng.uniform(0, seconds))
+    return process
+
+
+def where(space: Workspace, log: str) -> str:
+    stage = (re.findall(r"Running stage '([\w-]+)", log) or ["DVC's start"])[-1]
+    latest = log.rpartition("Running stage")[2]
+    if stage != "train-wrapper":
+        return stage
+    if re.search("Trained |finished attempt", latest):
+        return "handing outputs to DVC"
+    if ", in the attempt" not in latest:
+        return "train-wrapper's start"
+    writing = any(space.root.glob(".expcore/attempts/*/checkpoints/**/.*"))
+    return "writing a checkpoint" if writing else "training"
+
+
+def reset(space: Workspace) -> None:
+    for name in ("runs", "results", ".expcore", ".dvc/cache"):
+        shutil.rmtree(space / name, ignore_errors=True)
+    (space / "dvc.lock").unlink(missing_ok=True)
+
+
+def finish(space: Workspace, expected: dict[str, bytes] | None) -> dict[str, bytes]:
+    space.run(*REPRO)
+    outcome = space.outcome()
+    if expected is not None and outcome != expected:
+        names = [name for name in expected | outcome if expected.get(name) != outcome.get(name)]
+        raise AssertionError(f"{names} differ in {space.root}")
+    reset(space)
+    return outcome
+
+
+def kill_at_random(folder: Path, name: str, kills: int, seed: int) -> Counter[str]:
+    rng, landed = random.Random(f"{seed} {name}"), Counter[str]()
+    with closing(Workspace.create(folder / "project", BASE | CONFIGURATIONS[name])) as space:
+        expected = finish(space, None)
+        while landed.total() < kills:
+            for cue, seconds in CUES:
+                process = start_and_wait(space, rng, cue, seconds)
+                space.kill(process)
+                log = process.log.read_text()
+                assert process.returncode <= 0, f"{name}: the command failed by itself:\n{log}"
+                if process.returncode:
+                    landed[where(space, log)] += 1
+            finish(space, expected)
+    print(f"{name}: the same bytes after {landed.total()} kills", flush=True)
+    return landed
+
+
+@contextmanager
+def small_disk(folder: Path) -> Iterator[Path]:
+    folder.mkdir(parents=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", folder], check=True)
+    try:
+        yield folder
+    finally:
+        subprocess.run(["umount", folder], check=True)
+
+
+def fill_at_random(folder: Path, fills: int, seed: int) -> None:
+    """The project, its attempts and DVC's cache all lie on the disk that fills."""
+    rng, changes = random.Random(seed), BASE | {"model.params": {"width": 4000}, "train.epochs": 100}
+    with small_disk(folder / "project") as disk, closing(Workspace.create(disk, changes)) as space:
+        expected, ballast = finish(space, None), disk / "ballast"
+        for _ in range(fills):
+            process = start_and_wait(space, rng, NEW_CHECKPOINT, 0.3)
+            with ballast.open("wb", buffering=0) as file:
+                while process.poll() is None:  # old checkpoints go, so keep taking what comes free
+                    with suppress(OSError):
+                        file.write(bytes(2**24))
+                    time.sleep(0.001)
+            log = process.log.read_text()
+            assert process.returncode and "No space left" in log and "Traceback" not in log, log
+            ballast.unlink()
+        finish(space, expected)
+    print(f"a full disk: a clear error {fills} times, then the same bytes")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=200, help="at least this many")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--no-disk", action="store_true")
+    args = parser.parse_args()
+    scratch, each = Path(tempfile.mkdtemp(prefix="drill-")), -(-args.kills // len(CONFIGURATIONS))
+    print(f"Working in {scratch}, which stays if the drill fails.", flush=True)
+    if not args.no_disk:
+        fill_at_random(scratch / "disk", 5, args.seed)
+    with ThreadPoolExecutor(args.jobs) as pool:
+        jobs = [
+            pool.submit(kill_at_random, scratch / str(index), name, each, args.seed)
+            for index, name in enumerate(CONFIGURATIONS)
+        ]
+    landed = sum((job.result() for job in jobs), Counter[str]())
+    print(f"{landed.total()} kills, and every run ended in the same bytes. They fell in:")
+    for place, number in landed.most_common():
+        print(f"{number:5} {place}")
+    shutil.rmtree(scratch)
+
+
+if __name__ == "__main__":
+    main()

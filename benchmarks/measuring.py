@@ -1,0 +1,63 @@
+"""Runs contenders in turn, and prints their medians, ranges and ratios."""
+
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.harness import REPOSITORY, Workspace
+
+PEERS = REPOSITORY / ".venv-peers/bin"
+
+Samples = Mapping[str, Sequence[float]]
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    megabytes: float
+    output: str
+
+
+def cost(space: Workspace, *command: str | Path, **env: str) -> Cost:
+    """A command's wall time and peak memory."""
+    with tempfile.TemporaryFile("w+") as log:
+        began = time.perf_counter()
+        process = subprocess.Popen(command, cwd=space.root, env=space.env | env, stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds, process.returncode = time.perf_counter() - began, os.waitstatus_to_exitcode(status)
+        log.seek(0)
+        output = log.read()
+    if process.returncode:
+        raise RuntimeError(f"{command} exited with {process.returncode}:\n{output}")
+    return Cost(seconds, usage.ru_maxrss * 1024 / 1e6, output)
+
+
+def interleaved(contenders: Mapping[str, Callable[[], float]], rounds: int) -> Samples:
+    """Each round runs every contender, so that a slow spell of the machine falls on all of them."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for number in range(rounds):
+        for name in reversed(samples) if number % 2 else samples:
+            samples[name].append(contenders[name]())
+    return samples
+
+
+def show(title: str, unit: str, samples: Samples) -> None:
+    """The ratio is to the first contender."""
+    print(f"\n{title}\n  {'':44}{'median':>10} {unit:3}{'range':>20}{'ratio':>9}")
+    for name, values in samples.items():
+        span = f"{min(values):.4g} to {max(values):.4g}" if len(values) > 1 else ""
+        share = ratio(samples, name, next(iter(samples)))
+        print(f"  {name:44}{statistics.median(values):10.4g}    {span:>20}{share:9.2f}", flush=True)
+
+
+def ratio(samples: Samples, name: str, base: str) -> float:
+    return statistics.median(samples[name]) / statistics.median(samples[base])
+
+
+def target(what: str, value: float, most: float) -> None:
+    print(f"  {'met   ' if value <= most else 'MISSED'} {what}: {value:.3g}, at most {most:.3g}", flush=True)

@@ -1,0 +1,117 @@
+"""Whole commands: the shipped pipeline, starting up, large unchanged data, and seeds side by side."""
+
+import os
+import shutil
+from functools import partial
+from pathlib import Path
+
+from benchmarks.measuring import PEERS, cost, interleaved, ratio, show, target
+from tests.harness import REPOSITORY, Workspace
+
+PREPARE = ("python", "-m", "stages.prepare_run")
+BYTES_READ = """
+import psutil
+from expcore.pipeline.plan import Inputs, Project
+project, before = Project.here(), psutil.Process().io_counters().read_chars
+Inputs(project)
+print(psutil.Process().io_counters().read_chars - before)
+"""
+BALLASTED = '''
+import torch
+from project.models import ConvNet
+
+def network(megabytes):
+    """Its outputs hold the ballast twice: in the selected weights and in the last state."""
+    model = ConvNet()
+    model.register_buffer("ballast", torch.rand(megabytes * 10**6 // 8))
+    return model
+'''
+
+
+def seconds(space: Workspace, *command: str | Path, **env: str) -> float:
+    return cost(space, *command, **env).seconds
+
+
+def shipped(folder: Path) -> Workspace:
+    space = Workspace.create(folder, {"train.device": "cpu"})
+    shutil.copytree(REPOSITORY / "expcore", space / "expcore")
+    shutil.copy(REPOSITORY / "dvc.yaml", space.root)
+    space.commit()
+    return space
+
+
+def pipeline(folder: Path, rounds: int) -> None:
+    ours, peer = shipped(folder / "ours"), Workspace.create(folder / "peer", {})
+    shutil.copytree(REPOSITORY / "benchmarks/lightning_pipeline", peer.root, dirs_exist_ok=True)
+    path = os.pathsep.join([str(PEERS), peer.env["PATH"]])
+    contenders = {
+        "Lightning and DVCLive": partial(seconds, peer, PEERS / "dvc", "repro", "--force", PATH=path),
+        "expcore": partial(seconds, ours, "dvc", "repro", "--force"),
+    }
+    show("The shipped pipeline, forced", "s", samples := interleaved(contenders, rounds))
+    target("over Lightning and DVCLive", ratio(samples, "expcore", "Lightning and DVCLive"), 0.6)
+
+
+def start(folder: Path, rounds: int) -> None:
+    space = shipped(folder / "project")
+    contenders = {
+        "import torch": partial(seconds, space, "python", "-c", "import torch"),
+        "prepare-run": partial(seconds, space, *PREPARE),
+        "expcore --help": partial(seconds, space, "expcore", "--help"),
+    }
+    show("Starting up", "s", samples := interleaved(contenders, 2 * rounds + 1))
+    for name in ("prepare-run", "expcore --help"):
+        target(f"{name} over import torch", ratio(samples, name, "import torch"), 1 / 3)
+
+
+def hashing(folder: Path, rounds: int) -> None:
+    """prepare-run scans the data twice, as the other stages do before they start to work."""
+    spaces = {}
+    for name, (files, size) in {
+        "a small file": (1, 4000),
+        "2 GB": (20, 10**8),
+        "50,000 files": (50_000, 4000),
+    }.items():
+        spaces[name] = space = Workspace.create(folder / str(files), {"data.path": "data/large"})
+        for index in range(files):
+            (space / f"data/large/{index // 1000}").mkdir(parents=True, exist_ok=True)
+            (space / f"data/large/{index // 1000}/{index}.bin").write_bytes(os.urandom(size // 1000) * 1000)
+    first = {name: [seconds(space, *PREPARE)] for name, space in spaces.items()}
+    show("prepare-run on new data", "s", first)
+    samples = interleaved({name: partial(seconds, space, *PREPARE) for name, space in spaces.items()}, rounds)
+    show("prepare-run on unchanged data", "s", samples)
+    for name in list(spaces)[1:]:
+        target(f"seconds that {name} add", min(samples[name]) - min(samples["a small file"]), 1.0)
+        held = sum(path.stat().st_size for path in (spaces[name] / "data/large").glob("*/*"))
+        read = int(cost(spaces[name], "python", "-c", BYTES_READ).output)
+        target(f"bytes that a stage reads, over those of {name}", read / held, 0.05)
+
+
+def parallel(folder: Path, rounds: int) -> None:
+    space = shipped(folder / "project")
+    space.write("project/ballasted.py", BALLASTED)
+    space.set({"seeds": [0, 1, 2, 3], "train.epochs": 200, "train.eval_every": 1000})
+
+    def afresh(*command: str) -> float:
+        for name in ("runs", "results", ".dvc/cache"):
+            shutil.rmtree(space / name, ignore_errors=True)
+        (space / "dvc.lock").unlink(missing_ok=True)
+        taken = seconds(space, *command)
+        outcomes.append([hash(frozenset(space.outcome(seed).items())) for seed in range(4)])
+        assert outcomes[-1] == outcomes[0], "the outputs differ"
+        return taken
+
+    contenders = {
+        "dvc repro": partial(afresh, "dvc", "repro"),
+        "expcore repro -j 2": partial(afresh, "expcore", "repro", "-j", "2"),
+    }
+    for megabytes in (0, 400):
+        outcomes: list[list[int]] = []
+        space.set({"model": {"target": "project.ballasted.network", "params": {"megabytes": megabytes}}})
+        show(
+            f"Four seeds, with {megabytes} MB more in each output", "s", samples := interleaved(contenders, 1)
+        )
+        each = space.json("runs/train/0/provenance.json")["seconds"]
+        target(
+            f"over dvc repro, at {each:.0f} s a seed", ratio(samples, "expcore repro -j 2", "dvc repro"), 0.6
+        )

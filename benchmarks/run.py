@@ -1,0 +1,36 @@
+"""`make bench`: measures expcore beside its peers. `make bench ARGS="steps start"` picks groups. Linux only."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import pipelines, scale, steps
+from benchmarks.measuring import cost
+from tests.harness import REPOSITORY, Workspace
+
+
+def saving(folder: Path, rounds: int) -> None:
+    (folder / "runs").mkdir()
+    command = (sys.executable, "-m", "benchmarks.saving", str(rounds))
+    print(cost(Workspace(folder / "runs"), *command, PYTHONPATH=str(REPOSITORY)).output, end="")
+
+
+GROUPS = {
+    group.__name__: group
+    for group in (
+        *(steps.steps, saving, pipelines.pipeline, pipelines.start),
+        *(pipelines.hashing, pipelines.parallel, scale.scale, steps.memory),
+    )
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)}; by default all")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    if unknown := set(args.groups) - GROUPS.keys():
+        parser.error(f"there is no group {min(unknown)}")
+    for name in args.groups or GROUPS:
+        with tempfile.TemporaryDirectory() as scratch:
+            GROUPS[name](Path(scratch), args.rounds)
