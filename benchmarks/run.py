@@ -1,4 +1,4 @@
-"""`make bench`: measures expcore beside its peers. `make bench ARGS="steps start"` picks groups. Linux only."""
+"""`make bench`: measures expcore beside its peers, on Linux. `ARGS="steps start"` picks groups."""
 
 import argparse
 import sys

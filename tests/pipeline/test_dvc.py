@@ -96,7 +96,9 @@ def test_a_killed_sweep_queued_again_continues_its_runs(queueing):
 
     try:
         tiny.dvc(*sweep, "-n", "a")
-        tiny.dvc("queue", "start", "-j", "2", env={"ZOO_TRIP": "loss:5:wait", "ZOO_FLAG": str(flag)})
+        # Not through a pipe, which the workers would hold open.
+        cue = {"ZOO_TRIP": "loss:5:wait", "ZOO_FLAG": str(flag)}
+        assert tiny.start("dvc", "queue", "start", "-j", "2", env=cue).wait() == 0
         wait_for(lambda: len(list((tiny / ".expcore").glob("attempts/*/checkpoints/step-*5.pt"))) == 2)
         tiny.dvc("queue", "stop", "--kill")
         flag.unlink()
