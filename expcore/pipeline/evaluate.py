@@ -32,7 +32,7 @@ def evaluate_seed(seed: int) -> None:
             ahead.with_name("unfinished").rename(ahead)
         return
     trained, output = project.root / TRAINED / str(seed), project.root / SCORED / str(seed)
-    provenance = require_current_weights(inputs, trained)
+    provenance = inputs.require_trained(trained)
     if ahead.is_dir() and provenance == read_record(attempt.folder / PROVENANCE, PROVENANCE_FORMAT):
         with writing(output):
             remove(output)
@@ -43,15 +43,6 @@ def evaluate_seed(seed: int) -> None:
     else:
         _release(attempt)
         _evaluate(project, inputs, settings, trained, output)
-
-
-def require_current_weights(inputs: Inputs, trained: Path) -> dict[str, object]:
-    """Returns their provenance."""
-    if not (trained / PROVENANCE).exists():
-        raise UserError(f"{trained} holds no trained run. Run `dvc repro`, or `dvc pull`.")
-    provenance = read_record(trained / PROVENANCE, PROVENANCE_FORMAT)
-    inputs.require(provenance["plan"], f"seed {provenance['seed']} was trained")
-    return provenance
 
 
 def _evaluate(project: Project, inputs: Inputs, settings: str, trained: Path, output: Path) -> None:

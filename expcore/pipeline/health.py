@@ -8,7 +8,7 @@ from pathlib import Path
 from expcore.errors import listing
 from expcore.git import git
 from expcore.pipeline.pin import installed_release, other_release, read_pin
-from expcore.pipeline.project import Project, dvc_root, state_folder, within
+from expcore.pipeline.project import Project, state_folder, within
 
 _LITTLE_DISK = 10**9
 _LARGE_FILE = 10**6
@@ -20,8 +20,7 @@ def before_planning(project: Project) -> list[str]:
     found = wrong_release(project.root)
     if "DVC_EXP_NAME" not in os.environ:
         return found + detached_head(project.root)
-    top = dvc_root(project.root)
-    workspace = Path(os.environ.get("DVC_ROOT") or top).resolve() / project.root.relative_to(top)
+    workspace = project.main_workspace()
     found += no_identity(workspace)
     if workspace == project.root.resolve():
         return found + raw_data(project)

@@ -12,6 +12,7 @@ from expcore.files.records import plain, read_record
 from expcore.files.secrets import redact_settings
 from expcore.pipeline.files import Stamps, combined, digests, scan
 from expcore.pipeline.project import PLAN, Project, within
+from expcore.runs.folder import PROVENANCE, PROVENANCE_FORMAT
 
 FORMAT = 1
 _MOST_LISTED = 200  # a dependency with more files has one digest in the plan
@@ -30,6 +31,8 @@ class Inputs:
         self._stamps = self._scan()
         self._digests = digests(project.root, self._stamps)
         self._loaded: set[str] | None = None
+        # DVC deletes a killed experiment's copy while its stage still finishes the step, to save it.
+        self._may_vanish = project.main_workspace() != project.root.resolve()
         config = project.params.training()
         inputs: dict[str, str] = {}
         for dependency in sorted(self.dependencies):
@@ -50,6 +53,14 @@ class Inputs:
             changes = f" ({listing(describe_changes(plan, self.plan))})" if plan else ""
             raise self._stale(f"The inputs have changed since {made}{changes}.")
 
+    def require_trained(self, folder: Path) -> dict[str, Any]:
+        """Fail unless the run in `folder` was trained from these inputs. Returns its provenance."""
+        if not (folder / PROVENANCE).exists():
+            raise UserError(f"{folder} holds no trained run. Run `dvc repro`, or `dvc pull`.")
+        provenance = read_record(folder / PROVENANCE, PROVENANCE_FORMAT)
+        self.require(provenance["plan"], f"seed {provenance['seed']} was trained")
+        return provenance
+
     def mark_loaded(self) -> None:
         """Check that nothing was edited while it was being read. Later edits to loaded code do no harm."""
         self.require_unchanged()
@@ -60,6 +71,8 @@ class Inputs:
         try:
             now = self._scan()
         except UserError as error:
+            if self._may_vanish:
+                return
             raise self._stale(str(error)) from None
         if now == self._stamps:
             return
@@ -69,7 +82,7 @@ class Inputs:
             for path, digest in digests(self._project.root, touched).items()
             if self._digests.get(path) != digest
         ]
-        changed = [*edited, *(self._stamps.keys() - now.keys())]
+        changed = [*edited, *(() if self._may_vanish else self._stamps.keys() - now.keys())]
         if self._loaded is not None:
             imported_since = self._imported() - self._loaded
             changed = [path for path in changed if path in imported_since or self._may_be_read_later(path)]

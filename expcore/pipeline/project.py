@@ -49,6 +49,11 @@ class Project:
         paths = (_filled(str(path), values) for path in listed if not str(path).startswith("runs/"))
         return list(dict.fromkeys(self.relative(path) for path in paths))
 
+    def main_workspace(self) -> Path:
+        """The project's own folder, which is not `root` in a queued or temporary experiment."""
+        top = dvc_root(self.root)
+        return Path(os.environ.get("DVC_ROOT") or top).resolve() / self.root.relative_to(top)
+
     def relative(self, path: str | Path) -> str:
         """One spelling of a path: from the root if it lies there, with forward slashes."""
         whole = Path(os.path.normpath(self.root / path))

@@ -4,7 +4,6 @@ from expcore.errors import UserError
 from expcore.files.atomic import writing
 from expcore.files.secrets import redact_settings
 from expcore.pipeline.attempts import remove
-from expcore.pipeline.evaluate import require_current_weights
 from expcore.pipeline.plan import Inputs
 from expcore.pipeline.project import SCORED, TRAINED, Project
 from expcore.results.summarize import summarize
@@ -15,7 +14,7 @@ def summarize_seeds() -> str:
     project = Project.here()
     seeds, inputs = project.params.seeds, Inputs(project)
     for seed in seeds:
-        require_current_weights(inputs, TRAINED / str(seed))
+        inputs.require_trained(TRAINED / str(seed))
     # DVC leaves them behind, and this stage depends on their parents. The run cache can bring them back.
     for folder in [*TRAINED.iterdir(), *SCORED.glob("*")]:
         if folder.name.isdecimal() and int(folder.name) not in seeds:

@@ -61,7 +61,7 @@ def _folded(inputs: Mapping[str, str]) -> dict[str, str]:
     folders: dict[str, dict[str, str]] = {}
     for path in sorted(inputs):
         folders.setdefault(path.partition("/")[0], {})[path] = inputs[path]
-    folded = {}
+    folded: dict[str, str] = {}
     for folder, files in folders.items():
         whole = hashlib.sha256(json.dumps(files).encode()).hexdigest()[:32]
         folded |= files if len(files) <= _MOST_FILES else {f"{folder}/": whole}

@@ -113,6 +113,7 @@ def _repository_problems(root: Path) -> list[str]:
     top = dvc_root(root)
     found = [] if (top / ".dvc").is_dir() else ["DVC is not set up here. Run `expcore init`."]
     found += [problem for name in _LOCKS for problem in _stale_lock(top / name)]
+    found += _accented_cache(top)
     if shutil.which("git") is None:
         return [*found, "There is no `git` on PATH. Install it."]
     if git("rev-parse", "--git-dir", cwd=root) is None:
@@ -128,6 +129,19 @@ def _repository_problems(root: Path) -> list[str]:
     if not any(map(_is_dvc, _holders(top / _LOCKS[0]) or ())):
         found += health.detached_head(root)
     return found
+
+
+def _accented_cache(top: Path) -> list[str]:
+    """DVC writes the cache's path into an experiment's copy as ASCII."""
+    if str(top).isascii() or not (top / ".dvc").is_dir():
+        return []
+    asked = subprocess.run([sys.executable, "-m", "dvc", "cache", "dir"], capture_output=True, check=False)
+    if asked.stdout.isascii():
+        return []
+    return [
+        "The path of DVC's cache is not plain ASCII, so queued and --temp experiments fail. Choose a FOLDER "
+        "whose path is, run `dvc cache dir --local FOLDER`, and move what .dvc/cache holds there."
+    ]
 
 
 def _stale_lock(path: Path) -> list[str]:

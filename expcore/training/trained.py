@@ -45,7 +45,8 @@ def load(folder: str | os.PathLike[str], *, device: str | torch.device = "cpu") 
         with _importing_from(_project_of(folder, params.code)), torch.random.fork_rng(devices=[]):
             task = restore_task(run, params)
     except UserError as error:
-        raise UserError(f"{error} {_origin(folder, provenance)}") from error
+        message = str(error).replace("params.yaml:", f"{folder / CONFIG}:")
+        raise UserError(f"{message} {_origin(folder, provenance)}") from error
     except Exception as error:
         error.add_note(_origin(folder, provenance))
         raise

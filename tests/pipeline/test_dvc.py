@@ -101,11 +101,12 @@ def test_a_killed_sweep_queued_again_continues_its_runs(queueing):
         assert tiny.start("dvc", "queue", "start", "-j", "2", env=cue).wait() == 0
         wait_for(lambda: len(list((tiny / ".expcore").glob("attempts/*/checkpoints/step-*5.pt"))) == 2)
         tiny.dvc("queue", "stop", "--kill")
+        wait_for(is_idle)  # DVC has deleted both copies, under the stages that still wait in step 6
         flag.unlink()
-        wait_for(is_idle)
+        wait_for(lambda: all(row["status"] != "running" for row in tiny.attempts()))
         cut = tiny.attempts()
         assert sorted(row["experiment"] for row in cut) == ["a-1", "a-2"]
-        assert all(row["status"] in ("stopped", "killed") and 5 <= row["step"] < 18 for row in cut)
+        assert all(row["status"] == "stopped" and 6 <= row["step"] < 18 for row in cut)
         tiny.dvc(*sweep, "-n", "b")
         tiny.dvc("exp", "run", "--run-all", "-j", "2")
     finally:
@@ -115,5 +116,5 @@ def test_a_killed_sweep_queued_again_continues_its_runs(queueing):
     ranking = tiny.expcore("compare").stdout
     assert ranking.index("b-2") < ranking.index("b-1")
     tiny.dvc("exp", "apply", "b-2")
-    assert tiny.starts()[1] >= 5
+    assert tiny.starts()[1] >= 6
     assert tiny.outcome() == tiny.uninterrupted()

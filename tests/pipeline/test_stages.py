@@ -167,7 +167,10 @@ def test_a_plan_that_cannot_be_used_is_removed_so_that_dvc_makes_it_again(tiny, 
             "digits.csv changed while",
         ),
         ({"task.params": {"name": "project/zoo.py", "old": "=0.2", "new": "=0.3"}}, "project/zoo.py: edited"),
-        ({"task.params": {"name": "params.yaml", "old": ": 0.05\n", "new": ": 1\n"}}, "optimizer.params.lr"),
+        (
+            {"task.params": {"name": "params.yaml", "old": "0.05\nsched", "new": "1\nsched"}},
+            "optimizer.params.lr",
+        ),
     ],
 )
 def test_an_edit_during_training_never_reaches_the_results(tiny, changes, message):
@@ -220,6 +223,9 @@ def test_load_needs_only_the_run_and_names_its_commit_after_an_edit(project, cap
     with project.entered():
         expcore.load("runs/train/0")
     assert commit in warnings_in(caplog)[0]
+    project.write("project/models.py", "")
+    with project.entered(), pytest.raises(UserError, match=f"config.yaml: model.*ConvNet.*{commit}"):
+        expcore.load("runs/train/0")
 
 
 def test_data_without_held_out_splits_goes_through(tiny):

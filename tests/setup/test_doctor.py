@@ -20,6 +20,7 @@ from tests.harness import wait_for
 @pytest.fixture(autouse=True)
 def started(space, command):
     command("init")
+    space.write(".dvc/config.local", f"[cache]\ndir = {space.root.with_name('cache')}\n")
     space.commit()
 
 
@@ -54,6 +55,14 @@ def test_a_new_project_is_well_and_the_devices_are_listed(space, command, caplog
 def test_a_gpu_that_is_not_there(space, command):
     space.set({"train.device": "cuda", "runtime.gpus": [99]})
     assert re.search(r"PROBLEM: .* torch .*finds only: cpu", command("doctor", code=1))
+
+
+def test_an_accent_in_the_path_of_the_cache(space, tmp_path):
+    (space / ".dvc/config.local").unlink()
+    assert "'ascii' codec" in space.dvc("exp", "run", "--temp", "prepare-run", code=255).output
+    follow(space, problem(space).replace("FOLDER", str(tmp_path / "plain")), "dvc cache dir")
+    assert problems(space) == []
+    space.dvc("exp", "run", "--temp", "prepare-run")
 
 
 def test_outside_a_project(space):
