@@ -50,9 +50,13 @@ def show(title: str, unit: str, samples: Samples) -> None:
     """The ratio is to the first contender."""
     print(f"\n{title}\n  {'':44}{'median':>10} {unit:3}{'range':>20}{'ratio':>9}")
     for name, values in samples.items():
-        span = f"{min(values):.4g} to {max(values):.4g}" if len(values) > 1 else ""
+        span = f"{_figure(min(values))} to {_figure(max(values))}" if len(values) > 1 else ""
         share = ratio(samples, name, next(iter(samples)))
-        print(f"  {name:44}{statistics.median(values):10.4g}    {span:>20}{share:9.2f}", flush=True)
+        print(f"  {name:44}{_figure(statistics.median(values)):>10}    {span:>20}{share:9.2f}", flush=True)
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def ratio(samples: Samples, name: str, base: str) -> float:

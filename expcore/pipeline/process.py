@@ -1,10 +1,11 @@
 """Setting up a stage's process before and after it imports torch."""
 
+import ctypes
 import gc
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,8 @@ HOLD = "EXPCORE_HOLD"
 """Set when a stage runs beside DVC, not under it. It leaves its outputs in the attempt."""
 LAUNCH = "EXPCORE_LAUNCH"
 """Names a launch's folder, in the processes that torchrun starts."""
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def usable_cores() -> list[int]:
@@ -44,6 +47,20 @@ def import_torch(threads: int) -> None:
         gc.freeze()
         gc.enable()
     torch.set_num_threads(threads)
+    _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each step's activations back to the system, and the next step pays to fault them in again.
+
+    Any malloc setting of the user's own turns this off.
+    """
+    tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
+    if sys.platform == "linux" and not tuned and not any(name.startswith("MALLOC_") for name in os.environ):
+        with suppress(AttributeError, OSError):  # another C library
+            mallopt = ctypes.CDLL(None).mallopt
+            if mallopt(_M_MMAP_THRESHOLD, 2**25):  # the most that it allows
+                mallopt(_M_TRIM_THRESHOLD, 2**28)
 
 
 @contextmanager
