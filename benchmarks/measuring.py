@@ -1,10 +1,7 @@
 """Runs contenders in turn, and prints their medians, ranges and ratios."""
 
-import os
 import statistics
-import subprocess
-import tempfile
-import time
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +9,15 @@ from pathlib import Path
 from tests.harness import REPOSITORY, Workspace
 
 PEERS = REPOSITORY / ".venv-peers/bin"
+
+# A child's peak memory starts at its parent's, so a small process starts the command.
+_LAUNCHER = """
+import os, sys, time
+began = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ), 0)
+print(time.perf_counter() - began, usage.ru_maxrss)
+sys.exit(status != 0)
+"""
 
 Samples = Mapping[str, Sequence[float]]
 
@@ -25,16 +31,9 @@ class Cost:
 
 def cost(space: Workspace, *command: str | Path, **env: str) -> Cost:
     """A command's wall time and peak memory."""
-    with tempfile.TemporaryFile("w+") as log:
-        began = time.perf_counter()
-        process = subprocess.Popen(command, cwd=space.root, env=space.env | env, stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.perf_counter() - began, os.waitstatus_to_exitcode(status)
-        log.seek(0)
-        output = log.read()
-    if process.returncode:
-        raise RuntimeError(f"{command} exited with {process.returncode}:\n{output}")
-    return Cost(seconds, usage.ru_maxrss * 1024 / 1e6, output)
+    *output, figures = space.run(sys.executable, "-S", "-c", _LAUNCHER, *command, env=env).stdout.splitlines()
+    seconds, kibibytes = map(float, figures.split())
+    return Cost(seconds, kibibytes * 1024 / 1e6, "\n".join(output))
 
 
 def interleaved(contenders: Mapping[str, Callable[[], float]], rounds: int) -> Samples:

@@ -90,7 +90,7 @@ def hashing(folder: Path, rounds: int) -> None:
 def parallel(folder: Path, rounds: int) -> None:
     space = shipped(folder / "project")
     space.write("project/ballasted.py", BALLASTED)
-    space.set({"seeds": [0, 1, 2, 3], "train.epochs": 200, "train.eval_every": 1000})
+    space.set({"seeds": [0, 1, 2, 3], "train.epochs": 270, "train.eval_every": 1000})
 
     def afresh(*command: str) -> float:
         for name in ("runs", "results", ".dvc/cache"):

@@ -13,7 +13,7 @@ from tests.harness import REPOSITORY, Workspace
 def saving(folder: Path, rounds: int) -> None:
     (folder / "runs").mkdir()
     command = (sys.executable, "-m", "benchmarks.saving", str(rounds))
-    print(cost(Workspace(folder / "runs"), *command, PYTHONPATH=str(REPOSITORY)).output, end="")
+    print(cost(Workspace(folder / "runs"), *command, PYTHONPATH=str(REPOSITORY)).output)
 
 
 GROUPS = {

@@ -113,7 +113,7 @@ class Workspace:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=600,
+            timeout=900,
         )
         done.output = done.stdout + done.stderr
         assert code is None or done.returncode == code, f"{command} exited {done.returncode}:\n{done.output}"

@@ -5,23 +5,26 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from expcore.errors import UserError
 from expcore.files.atomic import write_text
 from expcore.pipeline.project import dvc_root, keep_out_of_git, within
 
-Stamps = dict[str, list[int]]
+Stamps = dict[str, str]
 """Path -> size, and the times of the last change to its content and to its entry."""
 
 _NEVER = (".git", ".hg", ".dvc", "__pycache__")
 _MEMO = "digests-1.json"
 
 
-def scan(root: Path, dependency: str, without: str | None = None) -> Stamps:
-    """Every file at or under `dependency`, less those under `without` and those that .dvcignore lists."""
+def scan(root: Path, dependency: str, without: str | None = None, known: Container[str] = ()) -> Stamps:
+    """Every file at or under `dependency`, less those under `without` and those that .dvcignore lists.
+
+    `known` are paths that an earlier scan found, which need not be matched against .dvcignore again.
+    """
     if without is not None and within(dependency, without):
         return {}
     top = os.path.normpath(root / dependency)
@@ -34,48 +37,71 @@ def scan(root: Path, dependency: str, without: str | None = None) -> Stamps:
     folders = [""]
     while folders:
         folder = folders.pop()
-        with suppress(FileNotFoundError), os.scandir(f"{top}/{folder}") as entries:
+        prefix = f"{dependency}/{folder}"
+        with suppress(FileNotFoundError), _entries(f"{top}/{folder}") as entries:
             for entry in entries:
-                name = folder + entry.name
-                path = f"{dependency}/{name}"
-                if entry.name in _NEVER or path == without:
+                name = entry.name
+                path = prefix + name
+                if name in _NEVER or path == without:
                     continue
-                if entry.is_dir(follow_symlinks=False):
-                    folders += [] if ignored(name + "/") else [name + "/"]
-                elif entry.is_file() and not ignored(name):
-                    with suppress(FileNotFoundError):
-                        stamps[path] = _stamp(entry.stat())
+                if entry.is_file():
+                    try:
+                        if path in known or not ignored(folder + name):
+                            stamps[path] = _stamp(entry.stat())
+                    except FileNotFoundError:
+                        continue
+                elif entry.is_dir(follow_symlinks=False) and not ignored(f"{folder}{name}/"):
+                    folders.append(f"{folder}{name}/")
     return stamps
 
 
 def digests(root: Path, stamps: Stamps) -> dict[str, str]:
     """Through a memo, which is only a shortcut: without it the answer is the same."""
     memo_path = root / ".expcore" / _MEMO
-    memo: dict[str, list[int | str]] = {}
+    memo: dict[str, str] = {}  # path -> stamp=digest
     with suppress(OSError, ValueError):
         memo = json.loads(memo_path.read_bytes())
-    unknown = [path for path, stamp in stamps.items() if memo.get(path, [])[:3] != stamp]
-    _outwait_clock(stamps[path] for path in unknown)
-    for path in unknown:
-        memo[path] = [*stamps[path], _digest(root / path)]
+    found, unknown = {}, []
+    for path, stamp in stamps.items():
+        then, _, found[path] = memo.get(path, "").partition("=")
+        if then != stamp:
+            unknown.append(path)
     if unknown:
+        _outwait_clock(stamps[path] for path in unknown)
+        found |= {path: _digest(root / path) for path in unknown}
+        memo |= {path: f"{stamps[path]}={found[path]}" for path in unknown}
         kept = {path: entry for path, entry in memo.items() if path in stamps or (root / path).exists()}
         with suppress(UserError):
             write_text(keep_out_of_git(memo_path.parent) / _MEMO, json.dumps(kept), sync=False)
-    return {path: str(memo[path][3]) for path in stamps}
+    return found
 
 
 def combined(value: Mapping[str, object]) -> str:
-    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=16).hexdigest()
+    return text_digest(json.dumps(value, sort_keys=True))
 
 
-def _stamp(status: os.stat_result) -> list[int]:
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+def text_digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()
 
 
-def _outwait_clock(stamps: Iterable[list[int]]) -> None:
+@contextmanager
+def _entries(folder: str) -> Iterator[Iterator[os.DirEntry[str]]]:
+    """Through a descriptor where the system can, so that no `stat` walks the whole path again."""
+    with ExitStack() as stack:
+        place: str | int = folder
+        if os.scandir in os.supports_fd:
+            place = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, place)
+        yield stack.enter_context(os.scandir(place))
+
+
+def _stamp(status: os.stat_result) -> str:
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _outwait_clock(stamps: Iterable[str]) -> None:
     """A second edit within one tick of the file system's clock would leave the stamp as it is."""
-    newest = max((stamp[2] for stamp in stamps), default=0)
+    newest = max(int(stamp.split()[2]) for stamp in stamps)
     tick = 2.0 if newest % 10**9 == 0 else 0.02
     time.sleep(min(tick, max(0.0, newest / 1e9 + tick - time.time())))
 

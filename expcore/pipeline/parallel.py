@@ -7,6 +7,7 @@ that the run cache restores. So the first pass only notes the seeds, and the sec
 import logging
 import os
 import queue
+import re
 import subprocess
 import sys
 import tempfile
@@ -23,6 +24,8 @@ from expcore.runs.stopping import Stopper
 log = logging.getLogger("expcore")
 
 _DVC_REPRO = [sys.executable, "-m", "dvc", "repro", "--keep-going"]
+# Not DVC's own, about the stages that the first pass fails on purpose.
+_PREPARES_WARNING = re.compile(r"WARNING: (?!failed to run|Stages? .* skipped)")
 
 
 def reproduce(jobs: int) -> int:
@@ -43,7 +46,7 @@ def reproduce(jobs: int) -> int:
         if first.returncode and not seeds:
             sys.stderr.writelines(lines)
             return first.returncode
-        sys.stderr.writelines(line for line in lines if line.startswith("WARNING: ") and "repro" not in line)
+        sys.stderr.writelines(line for line in lines if _PREPARES_WARNING.match(line))
         codes = _side_by_side(project, seeds, min(jobs, len(seeds))) if seeds else {}
         last = subprocess.run(_DVC_REPRO, env=env, check=False)
     if failed := {seed: code for seed, code in codes.items() if code}:

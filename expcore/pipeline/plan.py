@@ -1,7 +1,7 @@
 """The plan: a fingerprint of all that can change the weights, and the checks that it still holds."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from expcore.config.values import differences
 from expcore.errors import UserError, listing
 from expcore.files.records import plain, read_record
 from expcore.files.secrets import redact_settings
-from expcore.pipeline.files import Stamps, combined, digests, scan
+from expcore.pipeline.files import Stamps, combined, digests, scan, text_digest
 from expcore.pipeline.project import PLAN, Project, within
 from expcore.runs.folder import PROVENANCE, PROVENANCE_FORMAT
 
@@ -28,23 +28,26 @@ class Inputs:
         self.evaluation = project.relative(project.params.evaluate.path)
         self.data = project.relative(project.params.data.path)
         self.dependencies = project.dependencies("prepare-run")
-        self._stamps = self._scan()
+        self._stamps = self._scan(known=())
         self._digests = digests(project.root, self._stamps)
         self._loaded: set[str] | None = None
         # DVC deletes a killed experiment's copy while its stage still finishes the step, to save it.
         self._may_vanish = project.main_workspace() != project.root.resolve()
         config = project.params.training()
         inputs: dict[str, str] = {}
+        under = {dependency: self._under(dependency) for dependency in {*self.dependencies, self.data}}
+        whole = {dependency: _one_digest(dependency, files) for dependency, files in under.items()}
         for dependency in sorted(self.dependencies):
-            files = self._under(dependency)
-            inputs |= files if len(files) <= _MOST_LISTED else {dependency: combined(files)}
-        data = {path.removeprefix(self.data): digest for path, digest in self._under(self.data).items()}
+            files = under[dependency]
+            inputs |= (
+                sorted(files.items()) if len(files) <= _MOST_LISTED else [(dependency, whole[dependency])]
+            )
         self.plan: Plan = {
             "format": FORMAT,
             "fingerprint": combined({"config": _sortable(config), "inputs": inputs}),
             "config": plain(redact_settings(_sortable(config))),
             "inputs": inputs,
-            "data": combined(data),
+            "data": whole[self.data],
         }
 
     def require(self, plan: Plan | None, made: str) -> None:
@@ -69,7 +72,7 @@ class Inputs:
     def require_unchanged(self) -> None:
         """Fail if this process may have read a file that is no longer as planned."""
         try:
-            now = self._scan()
+            now = self._scan(known=self._stamps)
         except UserError as error:
             if self._may_vanish:
                 return
@@ -107,14 +110,19 @@ class Inputs:
             if isinstance(file, str) and file.startswith(root) and "site-packages" not in file
         }
 
-    def _scan(self) -> Stamps:
+    def _scan(self, known: Container[str]) -> Stamps:
         stamps: Stamps = {}
         for dependency in self.dependencies:
-            stamps |= scan(self._project.root, dependency, without=self.evaluation)
+            stamps |= scan(self._project.root, dependency, self.evaluation, known)
         return stamps
 
     def _under(self, dependency: str) -> dict[str, str]:
-        return {path: self._digests[path] for path in sorted(self._digests) if within(path, dependency)}
+        folder = dependency + "/"
+        return {
+            path: each
+            for path, each in self._digests.items()
+            if path.startswith(folder) or path == dependency
+        }
 
     def _stale(self, what: str) -> UserError:
         # DVC may have recorded the edited files against the old plan. A missing plan is always made again.
@@ -139,6 +147,12 @@ def describe_changes(old: Plan, new: Plan) -> list[str]:
         if before.get(path) != after.get(path)
     ]
     return [*differences(old["config"], new["config"]), *files]
+
+
+def _one_digest(dependency: str, files: Mapping[str, str]) -> str:
+    """The same wherever the dependency lies. One text, since JSON would take long over many files."""
+    lines = sorted([f"{path[len(dependency) :]}\0{digest}" for path, digest in files.items()])
+    return text_digest("\0".join(lines))
 
 
 def _sortable(value: Any) -> Any:

@@ -76,7 +76,9 @@ def test_seeds_side_by_side_match_dvc_and_one_failure_discards_nothing(tiny):
     failed = tiny.expcore("repro", "-j", "2", code=1, env={"ZOO_TRIP": "loss:3:raise", "ZOO_SEED": "0"})
     assert "Not finished: seed 0" in failed.output
     assert "evaluate@1" in (tiny / "dvc.lock").read_text()
-    assert "Training seeds 0, 1 at a time" in tiny.expcore("repro", "-j", "2").output
+    mended = tiny.expcore("repro", "-j", "2").output
+    assert "Training seeds 0, 1 at a time" in mended
+    assert "WARNING" not in mended
     assert "Running stage" not in tiny.dvc("repro").output
     assert tiny.attempts() == []
     assert tiny.outcome() == tiny.uninterrupted()
