@@ -43,6 +43,7 @@ def shipped(folder: Path) -> Workspace:
 def pipeline(folder: Path, rounds: int) -> None:
     ours, peer = shipped(folder / "ours"), Workspace.create(folder / "peer", {})
     shutil.copytree(REPOSITORY / "benchmarks/lightning_pipeline", peer.root, dirs_exist_ok=True)
+    (peer / "stages.yaml").replace(peer / "dvc.yaml")
     path = os.pathsep.join([str(PEERS), peer.env["PATH"]])
     contenders = {
         "Lightning and DVCLive": partial(seconds, peer, PEERS / "dvc", "repro", "--force", PATH=path),

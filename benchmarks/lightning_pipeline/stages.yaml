@@ -1,3 +1,4 @@
+# The peer's dvc.yaml. Under that name, DVC would take it for part of this repository's pipeline.
 stages:
   prepare-run:
     cmd: python prepare_run.py
