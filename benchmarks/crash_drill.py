@@ -42,7 +42,7 @@ CONFIGURATIONS: dict[str, dict[str, Any]] = {
     },
     "weighted sampling of tensors, in steps": {
         "data.params": {"augment": False, "weighted": True},
-        "train": {"steps": 200, "batch_size": 8, "device": "cpu", "log_every": 3, "keep_every": 50},
+        **{"train.epochs": None, "train.steps": 200, "train.log_every": 3, "train.keep_every": 50},
     },
     "large checkpoints": {"model.params": {"width": 40_000}, "train.epochs": 12, "task.params": {}},
     "the user's own loop": {"train.loop": {"target": "project.zoo.own_loop"}, "runtime.checkpoint_steps": 7},

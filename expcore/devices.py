@@ -50,6 +50,19 @@ def claim_least_used(names: Sequence[str], folder: Path) -> tuple[int, BaseFileL
     raise AssertionError("count() never ends")
 
 
+def choose_device(
+    wanted: str | torch.device, gpus: Sequence[int] | None, *, make_current: bool
+) -> torch.device:
+    """Seeding and the saved random state reach only the current GPU."""
+    device = torch.device(device_kind(str(wanted)) if wanted in ("auto", "cpu", "cuda", "mps") else wanted)
+    if device.type == "cuda":
+        if device.index is None:
+            device = torch.device("cuda", allowed_gpus(gpus)[0] if gpus else torch.cuda.current_device())
+        if make_current:
+            torch.cuda.set_device(device)
+    return device
+
+
 def set_deterministic(mode: bool | str) -> None:
     """True warns of an operation that cannot repeat, "strict" fails on one, and False allows it."""
     if mode:

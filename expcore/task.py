@@ -45,9 +45,7 @@ class Task(nn.Module):
                 f"Use another name, such as self.{'criterion' if name == 'loss' else 'my_' + name}."
             )
         if name in _SET_BY_LOOP and isinstance(value, nn.Module | Tensor):
-            raise UserError(
-                f"{type(self).__name__} assigns self.{name}, which the loop sets. Use another name."
-            )
+            raise _taken(self, name)
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -69,9 +67,13 @@ class Task(nn.Module):
         """Tensors by name, with one row per example. A single number stands for the batch's mean."""
         if type(self).loss is not Task.loss or type(self).objectives is Task.objectives:
             result = self.loss(batch)
-            return result if isinstance(result, Mapping) else {"loss": result}
+            figures = result if isinstance(result, Mapping) else {"loss": result}
+            return {name: _scalar(value) for name, value in figures.items()}
         results = {name: loss(batch) for name, (_, loss) in self.objectives().items()}
-        losses = {name: each["loss"] if isinstance(each, Mapping) else each for name, each in results.items()}
+        losses = {
+            name: _scalar(each["loss"] if isinstance(each, Mapping) else each)
+            for name, each in results.items()
+        }
         return {"loss": sum(losses.values()), **{f"{name}/loss": loss for name, loss in losses.items()}}
 
     def metrics(self, outputs: Mapping[str, Tensor]) -> Mapping[str, Any]:
@@ -85,6 +87,23 @@ class Task(nn.Module):
 
     def artifacts(self, directory: Path) -> None:
         """Write samples, renders or any other files. The evaluate stage calls this once."""
+
+
+def require_free_names(task: Task) -> None:
+    """Call this on a new task. A count of steps that it keeps itself, from 0, equals the loop's."""
+    for name in _SET_BY_LOOP:
+        value = vars(task).get(name)
+        if value is not None and not (name == "step" and type(value) is int and value == 0):
+            raise _taken(task, name)
+
+
+def _taken(task: Task, name: str) -> UserError:
+    return UserError(f"{type(task).__name__} assigns self.{name}, which the loop sets. Use another name.")
+
+
+def _scalar(value: Any) -> Any:
+    """A mean of shape (1,) would pass for a single example's row."""
+    return value.reshape(()) if isinstance(value, Tensor) and value.numel() == 1 else value
 
 
 def _mean(values: Tensor, weight: Tensor | None) -> float:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import zlib
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -65,6 +66,12 @@ def plain_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     """Each parameter once, under its plain name."""
     parameters = dict(module.named_parameters())
     return {name: parameters[key] for key, name in _plain_names(module, parameters).items()}
+
+
+def saved_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """The buffers that the state dict holds. The others may be caches, of another size on each rank."""
+    saved = module.state_dict().keys()
+    return {name: buffer for name, buffer in module.named_buffers() if name in saved and not is_lazy(buffer)}
 
 
 def bare_name(key: str) -> str:
@@ -201,13 +208,17 @@ def _same_values(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first, second) or torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
 
 
+def require_savable(state: Mapping[str, Any], path: str | Path) -> None:
+    for name, value in state.items():
+        if problem := _unsavable(value):
+            raise UserError(f"Cannot save {name} in {path}: {problem}")
+
+
 def save_weights(path: str | Path, state: Mapping[str, Any]) -> None:
     """Write a safetensors file, whole or not at all. Equal values give equal bytes."""
     tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
     extra = {name: state[name] for name in sorted(state.keys() - tensors.keys())}
-    for name, value in state.items():
-        if problem := _unsavable(value):
-            raise UserError(f"Cannot save {name} in {path}: {problem}")
+    require_savable(state, path)
     header: dict[str, Any] = {"__metadata__": {_EXTRA_STATE: json.dumps(extra)}} if extra else {}
     # Widest first, so that every tensor is aligned.
     order = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
@@ -222,8 +233,16 @@ def save_weights(path: str | Path, state: Mapping[str, Any]) -> None:
     with replacing(Path(path)) as partial, partial.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in order:
-            dense = tensors[name].detach().cpu().resolve_conj().resolve_neg().contiguous()
-            file.write(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data)
+            file.write(_raw(tensors[name]))
+
+
+def checksums(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    return {name: zlib.crc32(_raw(tensor)) for name, tensor in tensors.items()}
+
+
+def _raw(tensor: Tensor) -> memoryview:
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
 def read_weights(path: str | Path) -> dict[str, Any]:

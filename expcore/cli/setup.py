@@ -36,7 +36,11 @@ def init(
     if outcome.written:
         move = [] if folder.resolve() == Path.cwd().resolve() else [f"cd {shlex.quote(str(folder))}"]
         steps = [*move, "dvc repro", "git add .", 'git commit -m "Start the project"']
-        lead = "Once those are merged" if outcome.kept else "Next"
+        lead = (
+            "Once those are merged"
+            if outcome.kept
+            else "Next, with the sample or with your own model in params.yaml"
+        )
         typer.echo(f"\n{lead}:" + "".join(f"\n    {step}" for step in steps))
 
 

@@ -49,8 +49,11 @@ class Reader(Dataset[list[Piece]]):
     ranks: int = 1
 
     def __getitem__(self, job: tuple[int, list[int]]) -> list[Piece]:
+        return self.pieces_of(job, None)  # a worker cannot use a GPU
+
+    def pieces_of(self, job: tuple[int, list[int]], device: torch.device | None) -> list[Piece]:
         number, indices = job
-        reseed(self.seed, self.stream, number, self.rank)
+        reseed(self.seed, self.stream, number, self.rank, device)
         return [Piece(self._read(part), examples) for part, examples in self.parts(indices)]
 
     def parts(self, indices: Any) -> list[tuple[Any, int]]:
@@ -77,7 +80,7 @@ def load(reader: Reader, jobs: Iterable[tuple[int, Tensor]], how: Loading) -> Ge
     elif how.workers:
         source = _in_workers(reader, listed, how)
     else:
-        source = _in_this_process(reader, listed)
+        source = _in_this_process(reader, listed, how.device)
     try:
         if sliceable and how.device.type == "cpu" and not how.channels_last:
             yield from source
@@ -127,16 +130,18 @@ def _sliced(
         ]
 
 
-def _in_this_process(reader: Reader, jobs: Iterable[tuple[int, list[int]]]) -> Generator[list[Piece]]:
+def _in_this_process(
+    reader: Reader, jobs: Iterable[tuple[int, list[int]]], device: torch.device
+) -> Generator[list[Piece]]:
     threads = torch.get_num_threads()
     for job in jobs:
         if threads == 1:
-            yield reader[job]
+            yield reader.pieces_of(job, device)
             continue
         # A worker has one thread, and the count changes the last bits of an augmentation's sums.
         torch.set_num_threads(1)
         try:
-            pieces = reader[job]
+            pieces = reader.pieces_of(job, device)
         finally:
             torch.set_num_threads(threads)
         yield pieces

@@ -13,6 +13,7 @@ def move(batch: Any, device: torch.device, channels_last: bool = False) -> Any:
         if channels_last and batch.dim() == 4:
             batch = batch.contiguous(memory_format=torch.channels_last)
         if device.type == "cuda" and batch.is_cpu and batch.layout == torch.strided:
+            batch = batch.contiguous() if 0 in batch.stride() else batch  # an expanded one cannot be pinned
             return batch.pin_memory().to(device, non_blocking=True)
         return batch.to(device)
     if isinstance(batch, list | tuple) and not hasattr(batch, "to"):

@@ -20,6 +20,16 @@ _SETTING = re.compile(
 )
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
 _URL_QUERY = re.compile(r"([?&][\w-]*(?:token|key|secret|password|sig|signature)=)[^&\s'\"]+", re.I)
+# In source text, where a name, a placeholder or an expression is no secret.
+_WRITTEN_OUT = re.compile(
+    r"://[^/\s{$<]+:[^/\s{$<]{8,}@"
+    r"|(token|password|passwd|secret|(api|access|secret)[-_]?key)[\"']?\s*[:=]\s*[\"']?(?=[\w+/-]*\d)[\w+/-]{16,}",
+    re.I,
+)
+
+
+def holds_secret(source: str) -> bool:
+    return bool(_WRITTEN_OUT.search(source)) or any(secret in source for secret in environment_secrets())
 
 
 def environment_secrets() -> list[str]:
@@ -45,7 +55,8 @@ def redact_settings(value: Any, name: str = "") -> Any:
     if isinstance(value, list | tuple):
         return [redact_settings(item, name) for item in value]
     if isinstance(value, str):
-        return HIDDEN if _SETTING.search(name) else redact(value)
+        is_word = name.lower() == "token" and re.fullmatch(r"\W?[a-zA-Z_]{1,12}\W?", value)  # cls, [SEP]
+        return HIDDEN if _SETTING.search(name) and not is_word else redact(value)
     return value
 
 

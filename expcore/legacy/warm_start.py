@@ -14,7 +14,7 @@ from expcore.errors import UserError, listing, suggestion
 from expcore.legacy.layouts import Reading, Weights, readings, under
 from expcore.legacy.reading import read_file, require_read
 from expcore.runs.checkpoints import read_checkpoint
-from expcore.runs.folder import saved_checkpoints
+from expcore.runs.folder import LAST, WEIGHTS, saved_checkpoints
 from expcore.weights import Fit, bare_name, compare_weights, load_weights, plain_names
 
 _MOST_LISTED = 50
@@ -78,7 +78,7 @@ def warm_start(
 def _open(path: Path, *, ema: bool, trust: bool) -> tuple[Path, Any, bool]:
     """The file, its content, and whether the EMA weights are still to be picked out of it."""
     if path.is_dir():
-        selected, last = path / "model.safetensors", path / "last.pt"
+        selected, last = path / WEIGHTS, path / LAST
         if selected.is_file():
             if ema and last.is_file() and "ema" not in _content(last, trust):
                 raise UserError(f"{path} was trained without EMA. Leave out `ema`.")

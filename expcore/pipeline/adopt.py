@@ -12,7 +12,6 @@ from pathlib import Path
 
 from expcore.errors import Stopped, UserError
 from expcore.files.atomic import writing
-from expcore.files.records import read_record
 from expcore.pipeline.attempts import Attempt, all_attempts, find_attempt, other_work, remove
 from expcore.pipeline.plan import Inputs, Plan, describe_changes
 from expcore.pipeline.prepare import check_project
@@ -39,7 +38,7 @@ class Work:
     def at(folder: Path, name: str) -> "Work":
         if not Attempt(folder).has_work:
             raise UserError(f"{name} has no checkpoint, so there is nothing to adopt.")
-        provenance = read_record(folder / layout.PROVENANCE, layout.PROVENANCE_FORMAT)
+        provenance = layout.read_provenance(folder)
         if "plan" not in provenance:
             raise UserError(f"{name} is a script's run, not the pipeline's. Start from it with train.init.")
         start = provenance["starts"][-1]
@@ -93,6 +92,9 @@ def _latest(inputs: Inputs, seed: int, scratch: Path) -> Work | None:
             "Seed %d already has the attempt %s for today's inputs, at step %d.", seed, own.name, own.step
         )
         return None
+    for attempt in all_attempts():
+        if attempt.record["seed"] == seed and not attempt.has_work and attempt.updated > latest.time:
+            log.warning("Passing over the newer attempt %s, which has no checkpoint.", attempt.name)
     return latest
 
 
@@ -117,6 +119,10 @@ def _adopt(project: Project, inputs: Inputs, work: Work) -> None:
     changes = describe_changes(work.plan, inputs.plan)
     log.info("Seed %d: adopting %s at step %d. What differs:", work.seed, work.name, work.attempt.step)
     log.info("%s", "\n".join(f"  {change}" for change in changes or ["nothing"]))
+    if _other_data(work, inputs):
+        log.warning(
+            "The data has changed, so the held-out splits may now hold examples that it was trained on."
+        )
     draft = Attempt(target.folder.with_name(f".{target.name}.adopting"))
     with target.held():
         try:
@@ -137,9 +143,7 @@ def _adopt(project: Project, inputs: Inputs, work: Work) -> None:
 def _fit(project: Project, inputs: Inputs, work: Work, draft: Attempt, changes: list[str]) -> int:
     """Returns the run's length under today's inputs."""
     source = work.attempt
-    threads = read_record(source.folder / layout.PROVENANCE, layout.PROVENANCE_FORMAT)["environment"][
-        "threads"
-    ]
+    threads = layout.read_provenance(source.folder)["environment"]["threads"]
     if work.plan["config"]["train"]["threads"] != project.params.train.threads:
         threads = thread_count(project.params)
     import_torch(threads)
@@ -162,12 +166,19 @@ def _fit(project: Project, inputs: Inputs, work: Work, draft: Attempt, changes: 
             assert provenance is not None
             if changes:
                 origin = {"fingerprint": work.plan["fingerprint"], "step": run.step, "differences": changes}
-                provenance.record["adopted"].append(origin)
+                provenance.record["adopted"].append(origin | {"other_data": _other_data(work, inputs)})
             raise Stopped(f"Adopted from {work.name}.")  # leaves the run unfinished
     finally:
         logging.disable(logging.NOTSET)
     inputs.require_unchanged()
     return steps
+
+
+def _other_data(work: Work, inputs: Inputs) -> bool:
+    then, now = work.plan, inputs.plan
+    return bool(
+        then["data"] != now["data"] or then["config"]["data"]["params"] != now["config"]["data"]["params"]
+    )
 
 
 def _set_aside(attempt: Attempt) -> None:

@@ -7,13 +7,12 @@ from pathlib import Path
 
 from expcore.errors import UserError
 from expcore.files.atomic import writing
-from expcore.files.records import read_record
 from expcore.pipeline.attempts import AHEAD, Attempt, Busy, link_or_copy, remove
 from expcore.pipeline.files import Stamps, combined, digests, scan
 from expcore.pipeline.plan import Inputs
 from expcore.pipeline.process import HOLD, collecting_rarely, import_torch
 from expcore.pipeline.project import SCORED, TRAINED, Project
-from expcore.runs.folder import PROVENANCE, PROVENANCE_FORMAT
+from expcore.runs.folder import read_provenance
 from expcore.runs.log import show_on_console
 
 log = logging.getLogger("expcore")
@@ -33,7 +32,7 @@ def evaluate_seed(seed: int) -> None:
         return
     trained, output = project.root / TRAINED / str(seed), project.root / SCORED / str(seed)
     provenance = inputs.require_trained(trained)
-    if ahead.is_dir() and provenance == read_record(attempt.folder / PROVENANCE, PROVENANCE_FORMAT):
+    if ahead.is_dir() and provenance == read_provenance(attempt.folder):
         with writing(output):
             remove(output)
             for path in filter(Path.is_file, ahead.rglob("*")):
@@ -46,7 +45,7 @@ def evaluate_seed(seed: int) -> None:
 
 
 def _evaluate(project: Project, inputs: Inputs, settings: str, trained: Path, output: Path) -> None:
-    import_torch(read_record(trained / PROVENANCE, PROVENANCE_FORMAT)["environment"]["threads"])
+    import_torch(read_provenance(trained)["environment"]["threads"])
     from expcore.pipeline.training import claim_device, warn_of_stray_imports
     from expcore.ranks import Ranks
     from expcore.training.evaluation import evaluate_run

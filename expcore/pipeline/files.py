@@ -20,10 +20,17 @@ _NEVER = (".git", ".hg", ".dvc", "__pycache__")
 _MEMO = "digests-1.json"
 
 
-def scan(root: Path, dependency: str, without: str | None = None, known: Container[str] = ()) -> Stamps:
+def scan(
+    root: Path,
+    dependency: str,
+    without: str | None = None,
+    known: Container[str] = (),
+    links: set[str] | None = None,
+) -> Stamps:
     """Every file at or under `dependency`, less those under `without` and those that .dvcignore lists.
 
     `known` are paths that an earlier scan found, which need not be matched against .dvcignore again.
+    `links` gains the links to folders, which DVC does not follow.
     """
     if without is not None and within(dependency, without):
         return {}
@@ -50,8 +57,11 @@ def scan(root: Path, dependency: str, without: str | None = None, known: Contain
                             stamps[path] = _stamp(entry.stat())
                     except FileNotFoundError:
                         continue
-                elif entry.is_dir(follow_symlinks=False) and not ignored(f"{folder}{name}/"):
-                    folders.append(f"{folder}{name}/")
+                elif entry.is_dir() and not ignored(f"{folder}{name}/"):
+                    if not entry.is_symlink():
+                        folders.append(f"{folder}{name}/")
+                    elif links is not None:
+                        links.add(path)
     return stamps
 
 

@@ -12,7 +12,7 @@ from expcore.files.records import plain, read_record
 from expcore.files.secrets import redact_settings
 from expcore.pipeline.files import Stamps, combined, digests, scan, text_digest
 from expcore.pipeline.project import PLAN, Project, within
-from expcore.runs.folder import PROVENANCE, PROVENANCE_FORMAT
+from expcore.runs.folder import PROVENANCE, read_provenance
 
 FORMAT = 1
 _MOST_LISTED = 200  # a dependency with more files has one digest in the plan
@@ -28,6 +28,7 @@ class Inputs:
         self.evaluation = project.relative(project.params.evaluate.path)
         self.data = project.relative(project.params.data.path)
         self.dependencies = project.dependencies("prepare-run")
+        self.linked_folders: set[str] = set()
         self._stamps = self._scan(known=())
         self._digests = digests(project.root, self._stamps)
         self._loaded: set[str] | None = None
@@ -60,7 +61,7 @@ class Inputs:
         """Fail unless the run in `folder` was trained from these inputs. Returns its provenance."""
         if not (folder / PROVENANCE).exists():
             raise UserError(f"{folder} holds no trained run. Run `dvc repro`, or `dvc pull`.")
-        provenance = read_record(folder / PROVENANCE, PROVENANCE_FORMAT)
+        provenance = read_provenance(folder)
         self.require(provenance["plan"], f"seed {provenance['seed']} was trained")
         return provenance
 
@@ -113,7 +114,7 @@ class Inputs:
     def _scan(self, known: Container[str]) -> Stamps:
         stamps: Stamps = {}
         for dependency in self.dependencies:
-            stamps |= scan(self._project.root, dependency, self.evaluation, known)
+            stamps |= scan(self._project.root, dependency, self.evaluation, known, self.linked_folders)
         return stamps
 
     def _under(self, dependency: str) -> dict[str, str]:

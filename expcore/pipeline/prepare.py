@@ -8,7 +8,7 @@ from pathlib import Path
 
 from expcore.config.params import override_traps
 from expcore.config.targets import unknown_argument
-from expcore.errors import UserError, suggestion
+from expcore.errors import UserError, listing, suggestion
 from expcore.files.records import write_json
 from expcore.pipeline.health import before_planning
 from expcore.pipeline.plan import Inputs
@@ -24,6 +24,12 @@ def prepare_run() -> Path:
         log.warning("%s", problem)
     check_project(project)
     inputs = Inputs(project)
+    if unseen := sorted(inputs.linked_folders - set(inputs.dependencies)):
+        log.warning(
+            "DVC does not follow links to folders, so a change under %s would not retrain. "
+            "Add a line such as `- %s` for each to the deps of prepare-run in dvc.yaml.",
+            *(listing(unseen), unseen[0]),
+        )
     write_json(project.root / PLAN, inputs.plan)
     # DVC records the files and params as they are when the stage ends.
     inputs.require_unchanged()

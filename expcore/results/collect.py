@@ -8,11 +8,11 @@ from typing import Any
 
 from expcore.config.values import flatten
 from expcore.errors import UserError
-from expcore.files.records import read_json, read_record
+from expcore.files.records import read_json
 from expcore.files.secrets import redact_settings
 from expcore.results.summary import Record, SeedRecord, Summary, in_order
+from expcore.runs.folder import WEIGHTS, read_provenance, read_task
 
-_RUN_FORMAT = 1
 _MOST_FILES = 20
 
 
@@ -41,8 +41,8 @@ def _figures(path: Path) -> dict[str, float | None]:
 
 def _record(root: Path, seeds: Sequence[int], evaluate: Mapping[str, Any] | None) -> Record:
     folders = {seed: root / train_folder(seed) for seed in seeds}
-    provenances = {seed: read_record(folders[seed] / "provenance.json", _RUN_FORMAT) for seed in seeds}
-    task = read_record(folders[seeds[0]] / "task.json", _RUN_FORMAT)
+    provenances = {seed: read_provenance(folders[seed]) for seed in seeds}
+    task = read_task(folders[seeds[0]])
     first = provenances[seeds[0]]
     params = {**first["plan"]["config"], **({} if evaluate is None else {"evaluate": evaluate})}
     return Record(
@@ -71,7 +71,7 @@ def _folded(inputs: Mapping[str, str]) -> dict[str, str]:
 def _seed_record(seed: int, folder: Path, provenance: Mapping[str, Any]) -> SeedRecord:
     return SeedRecord(
         seed=seed,
-        weights=_digest(folder / "model.safetensors"),
+        weights=_digest(folder / WEIGHTS),
         steps=provenance["steps"],
         best_step=(provenance["best"] or {}).get("step"),
         environment=provenance["environment"],

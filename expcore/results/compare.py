@@ -111,6 +111,6 @@ def _missing(side: Experiment, metric: str) -> str | None:
 
 def _untestable(gap: Difference) -> str:
     if gap.seeds < 2:
-        return "One seed cannot measure seed noise. Run at least 3 seeds each."
+        return "One seed cannot measure seed noise, whichever side has it. Run at least 3 seeds each."
     finding = f"Every seed differs by {number(gap.value, '+')}" if gap.value else "Every seed ties"
     return f"{finding}, so there is no variance to test against."

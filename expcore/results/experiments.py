@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from expcore.config.values import flatten
+from expcore.config.yaml12 import parse_yaml
 from expcore.errors import UserError, listing
 from expcore.files.secrets import HIDDEN, redact_settings
 from expcore.results.revisions import Revision, read_file, read_files, resolve
@@ -31,7 +32,7 @@ def load_named(root: Path, names: Sequence[str]) -> list[Experiment]:
     found, problems = load_all(root, [resolve(root, name) for name in dict.fromkeys(names)])
     if problems:
         raise UserError(problems[0])
-    return [_beside_params(root, each) for each in found]
+    return [beside_params(root, each) for each in found]
 
 
 def load_all(root: Path, revisions: Sequence[Revision]) -> tuple[list[Experiment], list[str]]:
@@ -50,10 +51,7 @@ def load_all(root: Path, revisions: Sequence[Revision]) -> tuple[list[Experiment
     return found, problems
 
 
-def _beside_params(root: Path, experiment: Experiment) -> Experiment:
-    # Imported here because a ranking, which must be quick, reads no YAML.
-    from expcore.config.yaml12 import parse_yaml
-
+def beside_params(root: Path, experiment: Experiment) -> Experiment:
     name, summary = experiment.name, experiment.summary
     try:
         params = parse_yaml(read_file(root, experiment.revision, "params.yaml") or b"", f"{name}:params.yaml")

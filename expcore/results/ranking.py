@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from expcore.errors import UserError, suggestion
-from expcore.results.experiments import Experiment, load_all
+from expcore.results.experiments import Experiment, beside_params, load_all
 from expcore.results.revisions import Revision, experiments, resolve
 from expcore.results.statistics import estimate
 from expcore.results.summary import in_order
@@ -37,6 +37,8 @@ def rank(root: Path, metric: str | None = None, *, every_commit: bool = False) -
     found, problems = load_all(root, [head, *_distinct(chosen)])
     if not found:
         raise UserError(problems[-1])
+    if found[0].revision is head:  # an experiment's results are always those of its params
+        problems += beside_params(root, found[0]).warnings
     metric = _default_metric(found) if metric is None else known_metric(metric, found)
     goal = Counter(goal for each in found if (goal := each.summary.goal(metric))).most_common(1)
     if not goal:

@@ -53,6 +53,10 @@ def training_caveats(summary: Summary) -> list[str]:
         for run in runs
         for change in run.adopted
     ]
+    if leaky := [run.seed for run in runs if any(change.get("other_data") for change in run.adopted)]:
+        notes.append(
+            f"The data changed under {seed_list(leaky)}, so held-out examples may have been trained on."
+        )
     if operations := sorted({name for run in runs for name in run.nondeterministic}):
         notes.append(f"Training used operations that are not deterministic: {listing(operations)}.")
     if any(run.environment != runs[0].environment for run in runs):

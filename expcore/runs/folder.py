@@ -29,6 +29,7 @@ SNAPSHOTS = "snapshots"
 LAST = "last.pt"
 WEIGHTS = "model.safetensors"
 TASK = "task.json"
+TASK_FORMAT = 1
 LOCK = ".lock"
 
 Status = Literal["running", "stopped", "failed", "finished"]
@@ -61,6 +62,14 @@ def read_status(folder: Path) -> dict[str, Any]:
     if not (folder / STATUS).exists():
         raise UserError(f"{folder} is not a run: it has no {STATUS}. Give a folder such as runs/train/0.")
     return read_record(folder / STATUS, FORMAT)
+
+
+def read_provenance(folder: Path) -> dict[str, Any]:
+    return read_record(folder / PROVENANCE, PROVENANCE_FORMAT)
+
+
+def read_task(folder: Path) -> dict[str, Any]:
+    return read_record(folder / TASK, TASK_FORMAT)
 
 
 def write_status(folder: Path, status: Status, step: int = 0, error: str | None = None) -> None:

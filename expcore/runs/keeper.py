@@ -15,6 +15,7 @@ from expcore.runs.states import (
     check_storable,
     frozen_places,
     keep_changed_settings,
+    replay,
     restore,
     settings_of,
     state_of,
@@ -29,6 +30,7 @@ class Keeper:
         self.checkpoints = Checkpoints(folder)
         self._folder = folder
         self._tracked: dict[str, Any] = {}
+        self._retuned: list[Optimizer] = []
         saved = (self.checkpoints.newest(tidy=writes) if resume else None) or {}
         self.resumed = bool(saved)
         self.step: int = saved.get("step", 0)
@@ -47,18 +49,12 @@ class Keeper:
         settings = {
             name: settings_of(thing) for name, thing in things.items() if isinstance(thing, Optimizer)
         }
-        for name, thing in things.items():
+        for name, thing in sorted(
+            things.items(), key=lambda item: item[0] not in settings
+        ):  # optimizers first
             check_storable(name, thing)
             if name in self.waiting:
-                restore(
-                    name,
-                    thing,
-                    self.waiting.pop(name),
-                    strict=True,
-                    source=f"the checkpoint in {self._folder}",
-                )
-                if name in settings:
-                    keep_changed_settings(name, thing, self.settings.get(name, []), settings[name])
+                self._restore(name, thing, settings.get(name))
             elif self.resumed and not may_be_new and self._tracked.get(name) is not thing:
                 raise UserError(
                     f"The checkpoint of step {self.step} in {self._folder} has no state named {name!r}, "
@@ -68,6 +64,14 @@ class Keeper:
         self.settings |= settings
         if self._random is not None:
             set_random_state(self._random)
+
+    def _restore(self, name: str, thing: Any, settings: list[dict[str, Any]] | None) -> None:
+        state = self.waiting.pop(name)
+        if getattr(thing, "optimizer", None) in self._retuned and replay(thing, state):
+            return
+        restore(name, thing, state, strict=True, source=f"the checkpoint in {self._folder}")
+        if settings is not None and keep_changed_settings(name, thing, self.settings.get(name, []), settings):
+            self._retuned.append(thing)
 
     def gather(self, step: int, *, with_random: bool = False) -> dict[str, Any]:
         """The whole state at `step`, not yet copied."""

@@ -17,10 +17,10 @@ from expcore.config.values import differences, leaves
 from expcore.devices import list_devices
 from expcore.errors import listing
 from expcore.files.atomic import write_bytes
-from expcore.files.records import read_record, write_json
+from expcore.files.records import write_json
 from expcore.files.secrets import redact_command
 from expcore.runs.environment import environment, installed_packages, module_digests
-from expcore.runs.folder import PROVENANCE, PROVENANCE_FORMAT
+from expcore.runs.folder import PROVENANCE, PROVENANCE_FORMAT, read_provenance
 from expcore.runs.source import describe_git, make_patch
 
 log = logging.getLogger("expcore")
@@ -32,10 +32,6 @@ class Sources:
 
     code: Sequence[str]
     data: Sequence[str]
-
-
-def read_provenance(folder: Path) -> dict[str, Any]:
-    return read_record(folder / PROVENANCE, PROVENANCE_FORMAT)
 
 
 class Provenance:

@@ -17,18 +17,18 @@ from expcore.config.sources import load_config
 from expcore.data.loading import Loading, Reader, load
 from expcore.data.order import Order, steps_per_epoch
 from expcore.data.splits import Data, check_data
-from expcore.devices import allowed_gpus, device_kind, set_deterministic
+from expcore.devices import choose_device, set_deterministic
 from expcore.errors import Stopped, UserError, suggestion
 from expcore.randomness import reseed
 from expcore.ranks import Ranks
 from expcore.runs import stats
-from expcore.runs.folder import CONFIG, HISTORY, read_status, step_name
+from expcore.runs.folder import CONFIG, HISTORY, read_provenance, read_status, step_name
 from expcore.runs.history import read_history
 from expcore.runs.images import image_grid, save_images
 from expcore.runs.keeper import Keeper
 from expcore.runs.log import RunLog, show_on_console
 from expcore.runs.opening import Owner, Request
-from expcore.runs.provenance import Provenance, Sources, read_provenance
+from expcore.runs.provenance import Provenance, Sources
 from expcore.runs.states import restore
 from expcore.runs.stepping import Stepper
 from expcore.runs.stopping import Stopper
@@ -79,7 +79,7 @@ class Run:
         self._owner: Owner | None = None
         self._refusal = "was opened with read_only=True" if read_only else None
         self._muted = self._ranks.rank > 0
-        self.device = _device(device, self._runtime)
+        self.device = choose_device(device, self._runtime.gpus, make_current=not read_only)
         show_on_console("warning" if self._muted else self._runtime.verbosity)
         if read_only:
             self.folder = Path(folder)
@@ -310,12 +310,3 @@ def muted(run: Run) -> Iterator[None]:
         yield
     finally:
         run._muted = before
-
-
-def _device(wanted: str | torch.device, runtime: RuntimeParams) -> torch.device:
-    if wanted not in ("auto", "cpu", "cuda", "mps"):
-        return torch.device(wanted)
-    kind = device_kind(str(wanted))
-    if kind == "cuda" and runtime.gpus:
-        torch.cuda.set_device(allowed_gpus(runtime.gpus)[0])
-    return torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from expcore.files.secrets import environment_secrets, redact
+from expcore.files.secrets import holds_secret, redact
 from expcore.git import git, git_bytes
 
 _LARGEST_NEW_FILE = 2**20
@@ -71,8 +71,7 @@ def make_patch(root: Path, paths: Sequence[str] | None) -> tuple[bytes, list[str
         options += [f":(top,literal,exclude){name}" for name in left_out]
         patch = git_bytes("diff", *options, cwd=root, env=env) or b""
     files = re.split(rb"(?m)^(?=diff --git )", patch)
-    secrets = [os.fsencode(secret) for secret in environment_secrets()]
-    leaking = [part for part in files if any(secret in part for secret in secrets) or _has_login(part)]
+    leaking = [part for part in files if holds_secret(os.fsdecode(part))]
     left_out += [os.fsdecode(part.partition(b"\n")[0].rpartition(b" b/")[2]) for part in leaking]
     return b"".join(part for part in files if part not in leaking), left_out
 
@@ -110,7 +109,3 @@ def _must_stay_out(path: Path, *, is_new: bool) -> bool:
     if any(fnmatch.fnmatch(path.name, pattern) for pattern in _PRIVATE):
         return True
     return is_new and (path.is_dir() or path.lstat().st_size > _LARGEST_NEW_FILE)
-
-
-def _has_login(part: bytes) -> bool:
-    return re.search(rb"://[^/\s{$<]+:[^/\s{$<]{8,}@", part) is not None

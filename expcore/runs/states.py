@@ -1,6 +1,7 @@
 """Named states: getting them out of objects, and putting them back."""
 
 import logging
+import warnings
 from collections.abc import Mapping
 from itertools import chain
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from expcore.errors import UserError
 from expcore.runs.copies import Place, storable
@@ -69,8 +71,9 @@ def restore(name: str, thing: Any, state: Mapping[str, Any], *, strict: bool, so
         elif isinstance(thing, torch.Generator):
             thing.set_state(state["generator"])
         elif isinstance(thing, dict):
+            placed = _placed(dict(state), thing)
             thing.clear()
-            thing.update(state)
+            thing.update(placed)
         else:
             thing.load_state_dict(state)
     except (KeyError, ValueError) as error:
@@ -91,13 +94,48 @@ def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
 
 def keep_changed_settings(
     name: str, optimizer: Optimizer, then: list[dict[str, Any]], now: list[dict[str, Any]]
-) -> None:
-    """Loading an optimizer brings back its old settings. Put in those that the user has changed since."""
-    for group, old, new in zip(optimizer.param_groups, then, now, strict=False):
+) -> bool:
+    """Loading an optimizer brings back its old settings. Put in those that the user has changed since.
+
+    Returns whether a learning rate is among them. Each scheduled group is then back at its start.
+    """
+    groups, retuned = list(zip(optimizer.param_groups, then, now, strict=False)), False
+    for group, old, new in groups:
         for key, value in new.items():
             if key in old and old[key] != value:
-                group[key] = value
+                group[key], retuned = value, retuned or key in ("lr", "initial_lr")
                 log.info("%s: %s is now %s, where the saved run began with %s.", name, key, value, old[key])
+    for group, old, new in groups if retuned else ():
+        if "initial_lr" in group or old["lr"] != new["lr"]:
+            group["lr"] = new["lr"]
+        if "initial_lr" in group:
+            group["initial_lr"] = new.get("initial_lr", new["lr"])
+    return retuned
+
+
+def replay(scheduler: Any, state: Mapping[str, Any]) -> bool:
+    """Step a new scheduler to where the saved one stood, whose state would bring back the old rate."""
+    if (
+        not isinstance(scheduler, LRScheduler)
+        or isinstance(scheduler, ReduceLROnPlateau)
+        or "last_epoch" not in state
+    ):
+        return False
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the optimizer has not stepped
+        for _ in range(state["last_epoch"]):
+            scheduler.step()
+    return True
+
+
+def _placed(saved: Any, live: Any) -> Any:
+    """`saved`, with each tensor on the device of the one that it replaces."""
+    if isinstance(saved, Tensor) and isinstance(live, Tensor):
+        return saved.to(live.device)
+    if type(saved) is dict and isinstance(live, dict):
+        return {key: _placed(value, live.get(key)) for key, value in saved.items()}
+    if type(saved) in (list, tuple) and isinstance(live, list | tuple) and live:
+        return type(saved)(_placed(value, live[min(at, len(live) - 1)]) for at, value in enumerate(saved))
+    return saved
 
 
 def _dense(value: Any) -> bool:

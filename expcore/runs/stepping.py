@@ -52,6 +52,7 @@ class Stepper:
         self._keeper, self._provenance, self._stopper, self._runtime = keeper, provenance, stopper, runtime
         self._log, self._seed, self._ranks, self._device = log, seed, ranks, device
         self._in_step = False
+        self._reached = -1  # the last step of the latest loop that ran to its end
         self._asked = self._keep = False
         self._due = self._next_due()
 
@@ -60,6 +61,11 @@ class Stepper:
         if self._in_step:
             raise UserError(
                 "run.steps and run.batches cannot be nested. Use one loop, and read run.epoch in it."
+            )
+        if last <= self._reached:
+            raise UserError(
+                f"This run has already taken {self.step} steps, so this loop would take none: steps and "
+                "epochs count from the run's start. Use one loop for all of them, and read run.epoch in it."
             )
         self.looped, self.stopped = True, None
         history, supervisor = self._keeper.history, self.supervisor
@@ -82,6 +88,7 @@ class Stepper:
                     progress.update(step, now)
                 # The pipeline writes its own final state.
                 self._between_steps(now, final=step == last and not supervisor)
+        self._reached = last
         reseed(self._seed, "after", last, self._ranks.rank, self._device)
 
     def save(self, step: int | None, *, keep: bool) -> None:

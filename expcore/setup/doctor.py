@@ -36,7 +36,7 @@ def find_problems() -> list[str]:
         found += override_traps(root / "params.yaml")
         found += _attempt(lambda: _project_problems(project))
         found += _attempt(lambda: _tracking_problems(project))
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(found)) or _unreadable_pipeline()
 
 
 def find_devices() -> tuple[list[str], list[str]]:
@@ -131,12 +131,26 @@ def _repository_problems(root: Path) -> list[str]:
     return found
 
 
+def _dvc(*args: str) -> subprocess.CompletedProcess[bytes]:
+    return subprocess.run([sys.executable, "-m", "dvc", *args], capture_output=True, check=False)
+
+
+def _unreadable_pipeline() -> list[str]:
+    """`dvc repro` reads every dvc.yaml of the repository, a stray one too."""
+    asked = _dvc("stage", "list", "--all", "--fail")
+    said = asked.stderr.decode(errors="replace").strip()
+    return (
+        [f"DVC cannot read the pipeline. Mend the file, or list it in .dvcignore. {said}"]
+        if asked.returncode
+        else []
+    )
+
+
 def _accented_cache(top: Path) -> list[str]:
     """DVC writes the cache's path into an experiment's copy as ASCII."""
     if str(top).isascii() or not (top / ".dvc").is_dir():
         return []
-    asked = subprocess.run([sys.executable, "-m", "dvc", "cache", "dir"], capture_output=True, check=False)
-    if asked.stdout.isascii():
+    if _dvc("cache", "dir").stdout.isascii():
         return []
     return [
         "The path of DVC's cache is not plain ASCII, so queued and --temp experiments fail. Choose a FOLDER "

@@ -1,27 +1,37 @@
 """Fits a checkpoint that other params, code or data made to today's."""
 
+import logging
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from expcore.config.schema import TrainingParams
+import torch
+
+from expcore.config.schema import Target, TrainingParams
+from expcore.config.targets import build
 from expcore.data.order import Order, steps_per_epoch
 from expcore.errors import UserError, listing
+from expcore.randomness import reseed
 from expcore.runs.checkpoints import PARTS, Checkpoints, read_checkpoint, write_checkpoint
-from expcore.runs.folder import CHECKPOINTS, HISTORY, LAST, WEIGHTS, step_name
+from expcore.runs.folder import CHECKPOINTS, HISTORY, LAST, WEIGHTS, read_task, step_name
 from expcore.runs.history import read_history
 from expcore.runs.run import Run, muted, workings
 from expcore.runs.states import restore, settings_of
 from expcore.task import Task
 from expcore.training.arithmetic import noting_nondeterminism
-from expcore.training.assembly import build_data
+from expcore.training.assembly import build_data, build_task
 from expcore.training.learner import Learner
 from expcore.training.loop import describe_task
 from expcore.training.objectives import Objective
 from expcore.training.preparation import prepare_task
 from expcore.training.supervisor import SELECTION, Supervisor
-from expcore.weights import load_weights, plain_state, read_weights
+from expcore.weights import checksums, compare_weights, load_weights, plain_state, read_weights, saved_buffers
+
+log = logging.getLogger("expcore")
+
+_WARM_START = "Undo that change, or start a new run from its weights with train.init."
 
 
 def copy_state(source: Path, destination: Path, *, finished: bool) -> None:
@@ -51,14 +61,19 @@ def refit(run: Run, params: TrainingParams) -> int:
     keeper.order = {"shift": position - run.step, "per_epoch": per_epoch}
     order = Order(run.seed, len(data.train), train.batch_size, per_epoch, shift=keeper.order["shift"])
     with noting_nondeterminism(lambda _: None), muted(run):
-        prepared = prepare_task(run, params, data)
+        prepared = prepare_task(run, params, data, lambda task: _refit_task(task, params))
         if train.loop is None:
             if run.step > prepared.total_steps:
-                raise UserError(
-                    f"It has trained {run.step} steps, and params.yaml asks for only {prepared.total_steps}. "
-                    "Raise train.epochs or train.steps."
+                done, asked = (
+                    (position // per_epoch, train.epochs) if train.epochs else (run.step, train.steps)
                 )
-            _refit_learner(Learner(prepared.task, params, prepared.total_steps, False), run, order)
+                unit = "epochs" if train.epochs else "steps"
+                raise UserError(
+                    f"It has trained {done} whole {unit}, and params.yaml asks for only {asked}. "
+                    f"Raise train.{unit}."
+                )
+            learner = Learner(prepared.task, params, prepared.total_steps, False)
+            _refit_learner(learner, run, order, params.optimizer)
         saved_ema = keeper.waiting.pop("ema", {})
         if train.ema is not None:
             keeper.waiting["ema"] = saved_ema
@@ -68,7 +83,37 @@ def refit(run: Run, params: TrainingParams) -> int:
     return prepared.total_steps
 
 
-def _refit_learner(learner: Learner, run: Run, order: Order) -> None:
+def _refit_task(task: Task, params: TrainingParams) -> None:
+    """Refuse weights that do not fit, and let an edit to a constant buffer, such as class weights, stand."""
+    run, keeper = task.run, workings(task.run).keeper
+    saved, record = keeper.waiting["task"], read_task(run.folder)
+    if faults := compare_weights(task, saved).faults():
+        raise UserError(f"Its weights do not fit {type(task).__name__}. {faults} {_WARM_START}")
+    built, first = saved_buffers(task), record["buffers"]
+    now = checksums(built)
+    edited = [name for name in built if name in saved and now[name] != first.get(name, now[name])]
+    if not edited:
+        return
+    # The weights were trained with the random numbers that were drawn then, so those stay.
+    reseed(run.seed, "another build", device=run.device)
+    again = checksums(saved_buffers(build_task(params, task.data.info, record["total_steps"])))
+    trained = checksums({name: saved[name] for name in edited})
+    taken = {
+        name: built[name].cpu()
+        for name in edited
+        if trained[name] == first[name] and again.get(name) == now[name]
+    }
+    saved.update(taken)
+    for part in keeper.checkpoints.needs if taken else ():
+        best = keeper.checkpoints.read_part(part)["task"] | taken
+        write_checkpoint(run.folder / CHECKPOINTS / PARTS / part, {"states": {"task": best}})
+    if taken:
+        log.warning("Taking today's value of %s, which training never changed.", listing(taken))
+    if kept := [name for name in edited if name not in taken]:
+        log.warning("Keeping the saved value of %s, though today's code builds another.", listing(kept))
+
+
+def _refit_learner(learner: Learner, run: Run, order: Order, spec: Target) -> None:
     keeper = workings(run).keeper
     states = learner.states()
     saved = {name: keeper.waiting.pop(name) for name in keeper.waiting.keys() - {"ema", "selection"}}
@@ -92,9 +137,26 @@ def _refit_learner(learner: Learner, run: Run, order: Order) -> None:
     for objective in learner.objectives:
         key = f"optimizer/{objective.name}"
         names = saved["optimized"][objective.name], states["optimized"][objective.name]
+        _require_same_kind(objective, spec, saved[key], began_with[key])
         _refit_optimizer(objective, saved[key], names, began_with[key], keeper.settings[key])
     if "scaler" in states and "scaler" in saved:
         states["scaler"].load_state_dict(saved["scaler"])
+
+
+def _require_same_kind(
+    objective: Objective, spec: Target, saved: Mapping[str, Any], then: list[dict[str, Any]]
+) -> None:
+    needed: set[str] = set()
+    with suppress(Exception):  # not every optimizer can take a trial step on a made-up parameter
+        probe = torch.zeros([2] * objective.parameters[0].dim(), requires_grad=True)
+        probe.grad = torch.ones_like(probe)
+        trial = build({"target": spec.target, "params": spec.params}, [probe])
+        trial.step()
+        needed = set(trial.state[probe])
+    held = saved["state"].get(0)
+    if not objective.optimizer.defaults.keys() <= then[0].keys() or (held and not needed <= held.keys()):
+        kind = type(objective.optimizer).__name__
+        raise UserError(f"Its optimizer's state is not that of a {kind} with these settings. {_WARM_START}")
 
 
 def _refit_optimizer(
@@ -105,8 +167,6 @@ def _refit_optimizer(
     now: list[dict[str, Any]],
 ) -> None:
     optimizer = objective.optimizer
-    if not optimizer.defaults.keys() <= then[0].keys():
-        raise UserError(f"Its optimizer's state is not that of a {type(optimizer).__name__}.")
     fresh = optimizer.state_dict()
     groups = zip(
         fresh["param_groups"], settings_of(optimizer), saved["param_groups"], then, now, strict=False

@@ -3,18 +3,18 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 
-from expcore.config.schema import TrainingParams, TrainParams
+from expcore.config.schema import Target, TrainingParams, TrainParams
 from expcore.config.targets import call
 from expcore.data.order import steps_per_epoch
 from expcore.data.splits import Data, check_data
 from expcore.errors import UserError
 from expcore.files.records import plain
 from expcore.randomness import reseed
-from expcore.task import Task
+from expcore.task import Task, require_free_names
 
 
 def build_data(params: TrainingParams) -> Data:
@@ -58,12 +58,22 @@ def build_task(params: TrainingParams, info: Mapping[str, Any], total_steps: int
     task = call(params.task.target, params.task.params, "task", *models, offers=given)
     if not isinstance(task, Task):
         raise UserError(f"params.yaml: task.target: {params.task.target} must subclass expcore.Task.")
+    require_free_names(task)
     for name, goal in task.goals.items():
         if goal not in ("min", "max"):
             raise UserError(
                 f'{type(task).__name__}.goals gives {name} the goal {goal!r}. Use "min" or "max".'
             )
     return task
+
+
+def raise_refusal(key: str, spec: Target, error: Exception) -> NoReturn:
+    """From one of torch's own classes it is a mistake in params.yaml. From others it may be a bug."""
+    if not spec.target.startswith("torch.optim."):
+        raise error
+    raise UserError(
+        f"params.yaml: {key}.params: {spec.target} refuses {dict(spec.params)}: {error}."
+    ) from error
 
 
 def describe_data(data: Data) -> dict[str, Any]:

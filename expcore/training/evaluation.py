@@ -14,16 +14,15 @@ from expcore.data.splits import Data, check_split_name
 from expcore.devices import set_deterministic
 from expcore.errors import UserError
 from expcore.files.atomic import writing
-from expcore.files.records import read_record, write_json
+from expcore.files.records import write_json
 from expcore.randomness import reseed
 from expcore.ranks import Ranks
 from expcore.runs import stats
-from expcore.runs.folder import TASK
+from expcore.runs.folder import read_task
 from expcore.runs.images import save_images
 from expcore.runs.run import Run
 from expcore.training.arithmetic import arrange
 from expcore.training.assembly import build_data, offers, require_same_data
-from expcore.training.loop import TASK_FORMAT
 from expcore.training.scoring import CONFUSION, Scorer, evaluating, numbers
 from expcore.training.trained import restore_task
 
@@ -58,10 +57,9 @@ def evaluate_run(
     train, artifacts = params.train, output / ARTIFACTS
     set_deterministic(train.deterministic)
     run = _FinishedRun(trained, artifacts, device)
-    record = read_record(trained / TASK, TASK_FORMAT)
+    record = read_task(trained)
     data = build_data(params)
     require_same_data(data, record, params)
-    reseed(run.seed, "build", device=device)
     task = restore_task(run, params)
     task.data = data
     arrange(task, train.model_copy(update={"compile": False}))

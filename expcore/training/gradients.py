@@ -56,7 +56,7 @@ class Gradients:
             # step, which would add in another order after a resume. The supervisor shares the buffers.
             module = _LossModule(task, wrap.loss)
             self._ddp = DistributedDataParallel(
-                module, find_unused_parameters=True, forward_sync_buffers=False
+                module, find_unused_parameters=True, forward_sync_buffers=False, init_sync=False
             )
 
     def compute(self, objective: Objective, pieces: Sequence[Piece]) -> Figures:
@@ -94,7 +94,15 @@ class Gradients:
             return {"loss": self._ddp(piece.batch), **self._ddp.module.figures}
 
     def _backward(self, loss: Tensor) -> None:
-        (loss if self._scaler is None else self._scaler.scale(loss)).backward()
+        try:
+            (loss if self._scaler is None else self._scaler.scale(loss)).backward()
+        except RuntimeError as error:
+            if self._ddp is None or "ready only once" not in str(error):
+                raise
+            raise UserError(
+                "With train.processes above 1, activation checkpointing needs use_reentrant=False. "
+                "Pass that to torch.utils.checkpoint.checkpoint."
+            ) from error
 
     def _weight(self, figures: Figures, piece: Piece) -> float:
         if self._ddp is not None and "weight" in figures:

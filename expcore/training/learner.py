@@ -140,8 +140,10 @@ class Learner:
             if len(self._unchecked) >= _CHECK_EVERY:
                 self.check_finite()
         elif not math.isfinite(value):
-            raise UserError(
-                f"The {what} became {value} at step {step}. Checkpoints from before it are kept. Lower "
-                "optimizer.params.lr, set train.clip_norm or mend the loss; "
-                "`expcore adopt` then continues from the last."
+            mend = "Lower optimizer.params.lr, set train.clip_norm or mend the loss"
+            then = (
+                f"Checkpoints from before it are kept. {mend}; `expcore adopt` then continues from the last."
+                if workings(self._run).keeper.step
+                else f"{mend}, and run `dvc repro`."
             )
+            raise UserError(f"The {what} became {value} at step {step}. {then}")

@@ -8,9 +8,9 @@ from expcore.config.schema import TrainingParams
 from expcore.config.targets import call, resolve
 from expcore.diagnostics import parameter_table
 from expcore.errors import UserError
-from expcore.files.records import read_record, write_json
+from expcore.files.records import write_json
 from expcore.runs.checkpoints import write_checkpoint
-from expcore.runs.folder import LAST, TASK, WEIGHTS
+from expcore.runs.folder import LAST, TASK, TASK_FORMAT, WEIGHTS, read_task
 from expcore.runs.log import FILE_ONLY
 from expcore.runs.run import Run, workings
 from expcore.task import Task
@@ -20,8 +20,6 @@ from expcore.training.learner import Learner
 from expcore.training.preparation import Prepared, prepare_task
 from expcore.training.supervisor import Supervisor
 from expcore.weights import save_weights
-
-TASK_FORMAT = 1
 
 
 def train(
@@ -35,7 +33,7 @@ def train(
     with noting_nondeterminism(lambda operation: _note_nondeterminism(run, operation)):
         data = build_data(params)
         if parts.keeper.resumed:
-            require_same_data(data, read_record(run.folder / TASK, TASK_FORMAT), params)
+            require_same_data(data, read_task(run.folder), params)
         prepared = prepare_task(run, params, data)
         task, total_steps = prepared.task, prepared.total_steps
         learner = None
@@ -66,6 +64,7 @@ def train(
         if learner is None or supervisor.selection["validated"] != run.step:
             supervisor.validate(run.step)
         supervisor.before_save()
+        supervisor.warn_of_idle_ema()
     if run.rank == 0:
         _write_outputs(run, supervisor)
 
@@ -75,7 +74,12 @@ def describe_task(prepared: Prepared, params: TrainingParams) -> None:
     task, run = prepared.task, prepared.task.run
     parts, table = workings(run), parameter_table(task)
     assert parts.provenance is not None
-    record = {"goals": task.goals, **describe_data(task.data), "total_steps": prepared.total_steps}
+    record = {
+        "goals": task.goals,
+        **describe_data(task.data),
+        "total_steps": prepared.total_steps,
+        "buffers": prepared.buffers,
+    }
     write_json(run.folder / TASK, {"format": TASK_FORMAT, **record})
     run.log.info("Parameters:\n%s", table, extra=FILE_ONLY)
     parts.provenance.record["parameters"] = [dataclasses.asdict(row) for row in table.rows]

@@ -13,6 +13,7 @@ from expcore.config.schema import Target
 from expcore.config.targets import call, resolve
 from expcore.errors import UserError
 from expcore.task import Loss, Task
+from expcore.training.assembly import raise_refusal
 
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW)
 _CHOICES = {"fused", "foreach", "differentiable", "capturable"}
@@ -50,11 +51,7 @@ def build_objectives(task: Task, spec: Target, offered: Mapping[str, Any]) -> li
         try:
             optimizer = call(spec.target, settings, "optimizer", given, offers=offered)
         except (ValueError, TypeError) as error:
-            if not spec.target.startswith("torch.optim."):
-                raise
-            raise UserError(
-                f"params.yaml: optimizer.params: {spec.target} refuses {dict(spec.params)}: {error}."
-            ) from error
+            raise_refusal("optimizer", spec, error)
         if not all(hasattr(optimizer, each) for each in ("param_groups", "step", "state_dict")):
             raise UserError(f"params.yaml: optimizer.target: {spec.target} does not return an optimizer.")
         closure = inspect.signature(optimizer.step).parameters.get("closure")

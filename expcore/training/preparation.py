@@ -1,6 +1,6 @@
 """Gets a task ready to train: built, shaped, placed, checked, and warm-started or restored."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +16,7 @@ from expcore.data.splits import Data
 from expcore.errors import UserError, listing
 from expcore.legacy.warm_start import warm_start
 from expcore.randomness import reseed
+from expcore.runs.folder import WEIGHTS
 from expcore.runs.run import Run, muted, workings
 from expcore.task import Task
 from expcore.training.arithmetic import arrange, autocast
@@ -24,6 +25,7 @@ from expcore.training.gradients import as_figures
 from expcore.training.schedule import watched_metric
 from expcore.training.scoring import evaluating
 from expcore.training.supervisor import require_metric, validator
+from expcore.weights import checksums, plain_state, require_savable, saved_buffers
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,13 @@ class Prepared:
     total_steps: int
     weighted: bool
     """Whether the loss gives a weight. Looked at only where there are several processes."""
+    buffers: dict[str, int]
+    """A checksum of each saved buffer as it was built, by which `adopt` tells an edit from training."""
 
 
-def prepare_task(run: Run, params: TrainingParams, data: Data) -> Prepared:
+def prepare_task(
+    run: Run, params: TrainingParams, data: Data, before_restoring: Callable[[Task], None] = lambda task: None
+) -> Prepared:
     train, parts = params.train, workings(run)
     total_steps = run_length(train, data, parts.keeper.order["shift"])
     reseed(run.seed, "build", device=run.device)
@@ -49,6 +55,9 @@ def prepare_task(run: Run, params: TrainingParams, data: Data) -> Prepared:
             f"{listing(names)} took no shape in a first pass, which runs in eval mode. "
             "Give that lazy layer its sizes, or use it in eval mode too."
         )
+    require_savable(plain_state(task), WEIGHTS)  # now, and not after the last step
+    buffers = checksums(saved_buffers(task))
+    before_restoring(task)
     if train.init is not None and not parts.keeper.resumed:
         warm_start(task, Path(train.init.path_for(run.seed)), **train.init.model_dump(exclude={"path"}))
     if train.sync_batchnorm and parts.ranks.size > 1:
@@ -59,8 +68,8 @@ def prepare_task(run: Run, params: TrainingParams, data: Data) -> Prepared:
     _check_monitors(task, params)
     run.track(task=task)
     task.step = run.step
-    parts.ranks.copy_first([*task.parameters(), *task.buffers()])
-    return Prepared(task, total_steps, weighted)
+    parts.ranks.copy_first([*task.parameters(), *saved_buffers(task).values()])
+    return Prepared(task, total_steps, weighted, buffers)
 
 
 def _unshaped(task: Task) -> list[str]:

@@ -9,9 +9,10 @@ from torch.optim import Optimizer
 from expcore.config.schema import SchedulerParams, TrainParams
 from expcore.config.targets import call, declares, resolve
 from expcore.errors import UserError
-from expcore.training.assembly import offers
+from expcore.training.assembly import offers, raise_refusal
 
 _COUNTS = ("epoch", "step", "t")
+_REFUSALS = (ValueError, TypeError, ZeroDivisionError)
 
 
 def wants_metric(scheduler: Any) -> bool:
@@ -44,7 +45,11 @@ class Schedule:
         offered = {**offers(info, lengths[self._interval]), "optimizer": optimizer}
         if metric and declares(resolve(spec.target, "params.yaml: scheduler"), "patience"):
             offered["mode"] = goals.get(metric.removeprefix("val/"), "min")
-        self._scheduler = call(spec.target, spec.params, "scheduler", optimizer, offers=offered)
+        self._spec = spec
+        try:
+            self._scheduler = call(spec.target, spec.params, "scheduler", optimizer, offers=offered)
+        except _REFUSALS as error:
+            raise_refusal("scheduler", spec, error)
         if not callable(getattr(self._scheduler, "step", None)):
             raise UserError(f"params.yaml: scheduler.target: what {spec.target} returns has no step method.")
         self._metric = metric if wants_metric(self._scheduler) else None
@@ -67,10 +72,13 @@ class Schedule:
         ):
             return
         self._ticks += 1
-        if self._metric is None:
-            self._scheduler.step(*([self._ticks] if self._counts else []))
-        elif self._value is not None:
-            self._scheduler.step(self._value)
+        try:
+            if self._metric is None:
+                self._scheduler.step(*([self._ticks] if self._counts else []))
+            elif self._value is not None:
+                self._scheduler.step(self._value)
+        except _REFUSALS as error:  # torch's check few of their arguments until they use them
+            raise_refusal("scheduler", self._spec, error)
 
     def state_dict(self) -> dict[str, Any]:
         if hasattr(self._scheduler, "state_dict"):

@@ -13,7 +13,7 @@ from expcore.task import Task
 from expcore.training.ema import Ema
 from expcore.training.learner import Learner
 from expcore.training.scoring import CONFUSION, Scorer
-from expcore.weights import plain_state, save_weights
+from expcore.weights import plain_state, save_weights, saved_buffers
 
 SELECTION = {"value": None, "step": None, "waited": 0, "validated": None}
 """The best value and its step, the validations since, and the step of the latest."""
@@ -45,6 +45,7 @@ class Supervisor:
             inputs_unchanged,
         )
         self._run, self._parts = task.run, workings(task.run)
+        self._saved = set(saved_buffers(task))
         self._scorer = validator(task, train)
         self.selection: dict[str, Any] = dict(SELECTION)
         self._ema = Ema(task, train.ema) if train.ema else None
@@ -55,8 +56,10 @@ class Supervisor:
     def after_step(self, step: int, last: bool) -> None:
         train, order = self._train, self._parts.stepper.order
         self._task.__dict__["step"] = step  # Module.__setattr__ is slow
-        if self._parts.ranks.size > 1:
-            self._parts.ranks.copy_first(self._task.buffers())  # only rank 0's are in a checkpoint
+        if self._parts.ranks.size > 1:  # only rank 0's buffers are in a checkpoint
+            self._parts.ranks.copy_first(
+                each for name, each in self._task.named_buffers() if name in self._saved
+            )
         if self._ema is not None:
             self._ema.after_step(step)
         ends_epoch = order is not None and order.ends_epoch(step)
@@ -77,8 +80,15 @@ class Supervisor:
         if self._run.rank == 0:
             self._inputs_unchanged()
 
+    def warn_of_idle_ema(self) -> None:
+        if self._ema and not self._ema_moved():
+            self._run.log.warning(
+                "train.ema was never updated, so the weights are not averaged. It needs at least "
+                "train.ema.every steps, taken from run.batches or run.steps."
+            )
+
     def averaged(self) -> AbstractContextManager[None]:
-        return self._ema.in_place() if self._ema else nullcontext()
+        return self._ema.in_place() if self._ema and self._ema_moved() else nullcontext()
 
     def measure(self) -> dict[str, float]:
         """The validation figures of the weights that the task holds now."""
@@ -127,6 +137,11 @@ class Supervisor:
                 self.selection["step"],
             )
             self.done = True
+
+    def _ema_moved(self) -> bool:
+        """Until then it holds the untrained weights."""
+        ema = self._train.ema
+        return ema is not None and self._parts.stepper.looped and self._run.step >= ema.every
 
     def _out_of_patience(self) -> bool:
         return self._train.patience is not None and self.selection["waited"] >= self._train.patience

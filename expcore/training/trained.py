@@ -12,19 +12,19 @@ import torch
 
 from expcore.config.params import validate
 from expcore.config.schema import TrainingParams
-from expcore.config.values import thaw
+from expcore.config.values import leaves, thaw
 from expcore.data.splits import Data
 from expcore.errors import UserError, listing
-from expcore.files.records import read_record
 from expcore.files.secrets import HIDDEN
+from expcore.randomness import random_state, reseed, set_random_state
 from expcore.runs.environment import source_digest
-from expcore.runs.folder import CONFIG, TASK, WEIGHTS
-from expcore.runs.provenance import read_provenance
+from expcore.runs.folder import CONFIG, WEIGHTS, read_provenance, read_task
 from expcore.runs.run import Run
 from expcore.task import Task
 from expcore.training.assembly import build_task
-from expcore.training.loop import TASK_FORMAT
 from expcore.weights import load_weights, read_weights
+
+log = logging.getLogger("expcore")
 
 
 def load(folder: str | os.PathLike[str], *, device: str | torch.device = "cpu") -> Task:
@@ -40,9 +40,14 @@ def load(folder: str | os.PathLike[str], *, device: str | torch.device = "cpu") 
         )
     run = Run(folder, read_only=True, device=device)
     params = validate(TrainingParams, _without_secrets(thaw(run.config)), str(folder / CONFIG))
+    if hidden := [
+        key for key, value in leaves(run.config) if value == HIDDEN and key.startswith(("model", "task"))
+    ]:
+        log.warning("%s was hidden as a secret, so its target's own default is used.", listing(hidden))
     provenance = read_provenance(folder)
+    callers = random_state()
     try:
-        with _importing_from(_project_of(folder, params.code)), torch.random.fork_rng(devices=[]):
+        with _importing_from(_project_of(folder, params.code)):
             task = restore_task(run, params)
     except UserError as error:
         message = str(error).replace("params.yaml:", f"{folder / CONFIG}:")
@@ -50,14 +55,19 @@ def load(folder: str | os.PathLike[str], *, device: str | torch.device = "cpu") 
     except Exception as error:
         error.add_note(_origin(folder, provenance))
         raise
+    finally:
+        set_random_state(callers)
     if changed := _changed_modules(provenance):
         message = f"The code has changed since this run: {listing(changed)}. {_origin(folder, provenance)}"
-        logging.getLogger("expcore").warning("%s", message)
+        log.warning("%s", message)
     return task
 
 
 def restore_task(run: Run, params: TrainingParams) -> Task:
-    record = read_record(run.folder / TASK, TASK_FORMAT)
+    record = read_task(run.folder)
+    reseed(
+        run.seed, "build", device=run.device
+    )  # what is random but not in the state dict must come out again
     task = build_task(params, record["info"], record["total_steps"])
     weights = read_weights(run.folder / WEIGHTS)
     load_weights(task, weights, source=str(run.folder / WEIGHTS))

@@ -17,6 +17,8 @@ class Tolerances:
 
     options: Mapping[str, float] = field(default_factory=dict)
     params: Mapping[str, float] = field(default_factory=dict)
+    rounding: bool = True
+    """Whether rounding could be the cause. It is not where the params differ and the environment does not."""
 
     def of(self, metric: str, goal: str | None, committed: float) -> float:
         for given in (self.options, self.params):
@@ -24,7 +26,7 @@ class Tolerances:
                 name = metric.partition("/")[2]
                 return given[max(patterns, key=lambda each: (each == metric, each == name, len(each)))]
         # A loss near zero moves by a good share of itself, but a quarter of an accuracy is no accident.
-        loose = _LOSS_SHARE * abs(committed)
+        loose = (_LOSS_SHARE if self.rounding else _SCORE_SHARE) * abs(committed)
         return loose if goal == "min" else min(loose, _SCORE_SHARE * max(1.0, abs(committed)))
 
 

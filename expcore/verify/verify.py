@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,9 @@ def verify(
     checked = list(seeds or dict.fromkeys([*before.seeds, *after.seeds]))
     # A subset has other means, so metrics.json is held to what the committed seeds add up to.
     metrics = again.metrics if seeds is None else aggregates(before.scores)
+    environment = findings.environment_changes(before, after)
+    params = findings.changes(before.record.params, after.record.params) if before.record.params else []
+    limits = replace(limits, rounding=bool(environment or not params))
     return Outcome(
         revision=name,
         commit=revision.commit,
@@ -69,8 +72,8 @@ def verify(
         ],
         other_weights=[seed for seed in checked if not _same_weights(before, after, seed)],
         departures=departures,
-        environment=findings.environment_changes(before, after),
-        params=findings.changes(before.record.params, after.record.params) if before.record.params else [],
+        environment=environment,
+        params=params,
         stale=stale,
         notes=_notes(before, after, checked, limits),
     )

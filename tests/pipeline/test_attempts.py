@@ -13,6 +13,7 @@ from expcore.cli.main import app
 from expcore.devices import claim_least_used
 from expcore.pipeline.adopt import adopt
 from expcore.pipeline.attempts import all_attempts
+from expcore.weights import read_weights
 
 WEIGHTS, HISTORY = "runs/train/0/model.safetensors", "runs/train/0/history.csv"
 
@@ -156,12 +157,58 @@ def test_the_work_of_a_users_own_loop_is_adopted(tiny):
     assert tiny.outcome()[WEIGHTS] == tiny.uninterrupted()[WEIGHTS]
 
 
+CONSTANTS = """
+import torch
+from project.zoo import Classifier
+
+class Constants(Classifier):
+    def __init__(self, model, level):
+        super().__init__(model)
+        self.register_buffer("constant", torch.tensor(level))
+        self.register_buffer("drawn", level * torch.rand(2))
+        self.model[1].running_mean.fill_(level)
+"""
+
+
+def test_adopting_applies_an_edited_constant_and_keeps_what_was_drawn_or_learned(tiny, caplog):
+    tiny.write("project/constants.py", CONSTANTS)
+    tiny.set({"task": {"target": "project.constants.Constants", "params": {"level": 1.0}}})
+    tiny.stages()
+    before = {name: each.tolist() for name, each in read_weights(tiny / WEIGHTS).items()}
+    tiny.set({"task.params.level": 50.0})
+    adopt_in(tiny)
+    tiny.stages()
+    after = {name: each.tolist() for name, each in read_weights(tiny / WEIGHTS).items()}
+    assert after == before | {"constant": 50.0}
+    assert "Keeping the saved value of drawn, model.1.running_mean" in caplog.text
+
+
+def test_adopting_across_other_data_warns_of_leaks_into_the_test_set(tiny, caplog):
+    tiny.stages()
+    tiny.set({"data.params": {"test": 12}})
+    adopt_in(tiny)
+    tiny.stages()
+    assert "held-out splits may now hold" in caplog.text
+    assert "held-out examples may have been trained on" in (tiny / "results/report.md").read_text()
+
+
+def test_divergence_before_any_checkpoint_does_not_lead_to_older_work_unawares(tiny, caplog):
+    tiny.stages()
+    tiny.set({"optimizer.params.lr": 1e38})
+    with pytest.raises(UserError, match=r"became .* and run `dvc repro`\.$"):
+        tiny.stages()
+    adopt_in(tiny)
+    assert f"Passing over the newer attempt {listed(tiny)[0]['name']}" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"model.params": {"width": 9}}, "model.0.weight"),
         ({"optimizer.target": "torch.optim.SGD"}, "not that of a SGD"),
-        ({"train.epochs": 1}, "asks for only 6"),
+        ({"optimizer.target": "torch.optim.Adamax"}, "not that of a Adamax"),
+        ({"optimizer.params.amsgrad": True}, "train.init"),
+        ({"train.epochs": 1}, "asks for only 1. Raise train.epochs"),
         ({"task.target": "project.zoo.Rivals"}, "critic"),
     ],
 )

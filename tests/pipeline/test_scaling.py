@@ -93,3 +93,19 @@ def test_two_gpus_with_shared_batch_norm_resume_to_the_same_bytes(tiny):
     tiny.run(*TRAIN, code=75, env={"ZOO_TRIP": "loss:7:SIGTERM", **RANK_1})
     tiny.run(*TRAIN)
     assert trained(tiny) == trained(whole)
+
+
+REENTRANT = """
+from torch.utils.checkpoint import checkpoint
+from project.zoo import Classifier
+
+class Reentrant(Classifier):
+    def loss(self, batch):
+        return checkpoint(self.model, batch[0].requires_grad_(), use_reentrant=True).square().mean()
+"""
+
+
+def test_reentrant_checkpointing_gets_its_mend(tiny):
+    tiny.write("project/reentrant.py", REENTRANT)
+    plan(tiny, {"task.target": "project.reentrant.Reentrant"})
+    assert "needs use_reentrant=False" in tiny.run(*TRAIN, code=2).output

@@ -242,3 +242,49 @@ def test_the_light_stages_import_no_torch(tiny):
         imported = tiny.run("python", "-X", "importtime", *command).stderr
         assert " expcore.errors\n" in imported
         assert " torch\n" not in imported
+
+
+FOURIER = """
+import torch
+
+class Fourier(torch.nn.Linear):
+    def __init__(self, token="mean", api_key=None):
+        super().__init__(6, 3)
+        self.token = token
+        self.register_buffer("basis", torch.randn(6, 6), persistent=False)
+
+    def forward(self, inputs):
+        torch.save(self.basis, "basis.pt") if self.training else None
+        return super().forward(inputs @ self.basis)
+"""
+
+
+def test_load_builds_the_model_that_was_trained(tiny, caplog):
+    tiny.write("project/fourier.py", FOURIER)
+    tiny.set({"model": {"target": "project.fourier.Fourier", "params": {"token": "last", "api_key": "k3y"}}})
+    tiny.stages()
+    state = torch.manual_seed(5).get_state()
+    with tiny.entered():
+        model = expcore.load("runs/train/0").model
+    assert torch.equal(model.basis, torch.load(tiny / "basis.pt"))
+    assert model.token == "last"
+    assert "model.params.api_key was hidden as a secret" in caplog.text
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_linked_folder_is_warned_of_until_it_is_a_dependency(tiny, tmp_path, caplog):
+    (tmp_path / "shard").mkdir()
+    (tmp_path / "shard/a.txt").write_text("a")
+    (tiny / "data/shard").symlink_to(tmp_path / "shard")
+    tiny.set({"data.path": "data"})
+    plan_of(tiny)
+    assert "`- data/shard`" in caplog.text
+    caplog.clear()
+    tiny.write(
+        "dvc.yaml", (tiny / "dvc.yaml").read_text().replace("deps:\n", "deps:\n      - data/shard\n", 1)
+    )
+    tiny.dvc("repro", "prepare-run")
+    (tmp_path / "shard/a.txt").write_text("b")
+    before = tiny.json("runs/plan.json")
+    assert "WARNING" not in tiny.dvc("repro", "prepare-run").output
+    assert tiny.json("runs/plan.json") != before

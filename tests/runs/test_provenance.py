@@ -67,6 +67,9 @@ def test_no_secret_reaches_an_output(space, monkeypatch):
     space.git("init", "-q")
     space.git("remote", "add", "origin", "https://me:hunter2@example.com/a.git?private_token=hunter2")
     space.write("code/leak.py", f"key = '{TOKEN}'\n")
+    space.write("code/settings.py", "api_key = 'sk-hunter2-0123456789'\n")
+    space.write("code/link.py", "url = 'https://example.com/a?token=hunter2hunter2hunter2'\n")
+    space.write("code/honest.py", "api_key = read_key_from_the_keyring()\n")
     config = {"hf_token": "hunter2", "pad_token": "<pad>", "url": "s3://me:hunter2@bucket/a"}
     with pytest.raises(ValueError, match="refused"), Run("a", config=config) as run:
         run.log.info("using %s", TOKEN)
@@ -79,6 +82,7 @@ def test_no_secret_reaches_an_output(space, monkeypatch):
         "python 'a b.py' --api-key",
         "<pad>",
         "+one = 1",
+        "+api_key = read_key",
         "code/leak.py",
     ):
         assert kept in written

@@ -65,6 +65,13 @@ def test_an_accent_in_the_path_of_the_cache(space, tmp_path):
     space.dvc("exp", "run", "--temp", "prepare-run")
 
 
+def test_a_stray_pipeline_that_dvc_cannot_read(space):
+    space.write("old/dvc.yaml", "stages: {a: {cmd: '${missing}'}}\n")
+    assert "old/dvc.yaml" in problem(space)
+    space.append(".dvcignore", "/old\n")
+    assert problems(space) == []
+
+
 def test_outside_a_project(space):
     (space / "params.yaml").unlink()
     assert "run `expcore init`" in problem(space)

@@ -3,7 +3,8 @@ import warnings
 import pytest
 import torch
 
-from expcore import Stopped, UserError
+from expcore import Run, Stopped, UserError
+from expcore.data.moving import move
 from tests.training.driving import column, outcome, train_in
 from tests.training.test_loop import PLAIN, SGD
 
@@ -48,3 +49,13 @@ def test_the_loop_does_not_wait_for_the_device_at_each_step(tmp_path):
 def test_divergence_names_its_step_though_it_is_seen_later(tmp_path):
     with pytest.raises(UserError, match="at step 11"):
         train_in(tmp_path, CUDA | {"task.target": "tests.training.test_loop.Diverging"})
+
+
+def test_an_expanded_batch_and_a_tracked_dict_reach_the_device(tmp_path):
+    assert move(torch.arange(3).expand(2, 3), torch.device("cuda")).is_cuda
+    for _ in range(2):
+        with Run(tmp_path, resume=True, device="cuda") as run:
+            totals = {"sum": torch.zeros(1, device=run.device)}
+            run.track(totals=totals)
+            run.save(1)
+            assert totals["sum"].is_cuda

@@ -28,6 +28,15 @@ class Weighted(Classifier):
         each = functional.cross_entropy(self.model(batch[0]), batch[1], reduction="none")
         return {"loss": (each * weight).sum() / weight.sum(), "weight": weight.sum()}
 
+class Caching(Classifier):
+    def loss(self, batch):
+        self.register_buffer("cache", batch[0].clone(), persistent=False)
+        return super().loss(batch)
+
+    def evaluate(self, batch):
+        self.loss(batch)
+        return super().evaluate(batch)
+
 class Counting(Classifier):
     def evaluate(self, batch):
         return {"loss": batch[0][:, 0], "one": batch[1] * 0 + 1}
@@ -104,3 +113,8 @@ def test_a_signal_to_any_rank_stops_all_at_one_step_and_changes_no_byte(tmp_path
     assert train_on(3, tmp_path / "cut", changes, ZOO_TRIP="loss:7:SIGUSR1", ZOO_RANK="2").step == 8
     train_on(3, tmp_path / "cut", changes)
     assert outcome(tmp_path / "cut") == outcome(tmp_path / "whole")
+
+
+def test_a_cache_may_have_another_size_on_each_rank(tmp_path):
+    cached = train_on(2, tmp_path / "cached", {"task.target": "rank_tasks.Caching"})
+    assert outcome(cached.folder) == outcome(train_on(2, tmp_path / "plain", {}).folder)

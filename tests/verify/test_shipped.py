@@ -28,3 +28,11 @@ def test_default_tolerances_pass_another_cpu_and_catch_a_tenth_of_the_learning_r
     project.set({"optimizer.params.lr": shipped.record.params["optimizer.params.lr"] / 10})
     beyond = {each.metric for each in moved_scores(shipped, results(), [2], Tolerances()) if not each.within}
     assert {"val/loss", "test/loss"} <= beyond
+
+
+def test_a_small_move_that_changed_params_explain_is_a_difference(tiny):
+    tiny.stages()
+    tiny.set({"optimizer.params.lr": 0.052})
+    tiny.commit()
+    answer = json.loads(tiny.expcore("verify", "--json", code=1).stdout)
+    assert all(abs(each["rerun"] / each["committed"] - 1) < 0.25 for each in answer["differences"])
