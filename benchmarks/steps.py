@@ -59,7 +59,7 @@ def steps(folder: Path, rounds: int) -> None:
         "plain loop": partial(peer, "plain", "dataset", 8000),
         "expcore": partial(ours, "dataset", 8000),
     }
-    show("A step of an MLP, on an ordinary Dataset", "µs", samples := interleaved(contenders, rounds))
+    show("A step of an MLP, on an ordinary Dataset", "µs", samples := interleaved(contenders, 3 * rounds))
     target("over the plain loop", ratio(samples, "expcore", "plain loop"), 1.0)
 
     contenders = {

@@ -9,9 +9,13 @@ import torch
 
 
 def move(batch: Any, device: torch.device, channels_last: bool = False) -> Any:
+    if type(batch) is list:  # the commonest, so first
+        return [move(item, device, channels_last) for item in batch]
     if isinstance(batch, torch.Tensor):
         if channels_last and batch.dim() == 4:
             batch = batch.contiguous(memory_format=torch.channels_last)
+        if batch.device == device:
+            return batch
         if device.type == "cuda" and batch.is_cpu and batch.layout == torch.strided:
             batch = batch.contiguous() if 0 in batch.stride() else batch  # an expanded one cannot be pinned
             return batch.pin_memory().to(device, non_blocking=True)

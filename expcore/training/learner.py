@@ -16,6 +16,7 @@ from expcore.runs.history import fetch
 from expcore.runs.run import workings
 from expcore.task import Task
 from expcore.training.assembly import offers
+from expcore.training.fused import step_directly
 from expcore.training.gradients import Figures, Gradients, norm_and_clip
 from expcore.training.objectives import Objective, build_objectives
 from expcore.training.schedule import Schedule
@@ -48,6 +49,8 @@ class Learner:
             for each in self.objectives
             if params.scheduler
         }
+        # Only a scheduler ever holds an optimizer, so only one of the user's could hook its step.
+        self._unhooked = not params.scheduler or params.scheduler.target.startswith(("torch.", "expcore."))
         # DDP wants one backward pass, a fixed set of trainable parameters, and weights known beforehand.
         fits_ddp = (
             len(self.objectives) == 1
@@ -120,6 +123,8 @@ class Learner:
                 return self._differentiate(objective, pieces)[0]["loss"]
 
             optimizer.step(closure)
+        elif self._scaler is None and objective.fused and self._unhooked:
+            step_directly(optimizer)
         elif self._scaler is None:
             optimizer.step()
         elif any(each.grad is not None for each in objective.parameters):

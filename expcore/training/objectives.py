@@ -5,18 +5,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from expcore.config.schema import Target
-from expcore.config.targets import call, resolve
+from expcore.config.targets import call
 from expcore.errors import UserError
 from expcore.task import Loss, Task
 from expcore.training.assembly import raise_refusal
-
-_FUSABLE = (torch.optim.Adam, torch.optim.AdamW)
-_CHOICES = {"fused", "foreach", "differentiable", "capturable"}
+from expcore.training.fused import fuses_safely
 
 
 @dataclass(frozen=True)
@@ -26,6 +23,8 @@ class Objective:
     optimizer: Optimizer
     parameters: list[Tensor]
     needs_closure: bool
+    fused: bool
+    """Whether expcore chose to fuse it."""
 
 
 def build_objectives(task: Task, spec: Target, offered: Mapping[str, Any]) -> list[Objective]:
@@ -44,7 +43,7 @@ def build_objectives(task: Task, spec: Target, offered: Mapping[str, Any]) -> li
                 f"{type(task).__name__} has no parameters for {name!r}. Keep its networks as attributes."
             )
         settings = dict(spec.params)
-        if _fuses_safely(spec, groups, parameters):
+        if fused := fuses_safely(spec, groups, parameters):
             settings["fused"] = True
         # Optimizers that are not torch's may take only a flat list.
         given = groups[0]["params"] if len(groups) == 1 and len(groups[0]) == 1 else groups
@@ -56,7 +55,7 @@ def build_objectives(task: Task, spec: Target, offered: Mapping[str, Any]) -> li
             raise UserError(f"params.yaml: optimizer.target: {spec.target} does not return an optimizer.")
         closure = inspect.signature(optimizer.step).parameters.get("closure")
         needs_closure = closure is not None and closure.default is closure.empty
-        objectives.append(Objective(name, pair[1], optimizer, parameters, needs_closure))
+        objectives.append(Objective(name, pair[1], optimizer, parameters, needs_closure, fused))
     return objectives
 
 
@@ -77,19 +76,3 @@ def _groups(given: Any) -> list[dict[str, Any]]:
 
 def _tensor(entry: Any) -> Tensor:
     return entry[1] if isinstance(entry, tuple) else entry  # type: ignore[no-any-return]  # named_parameters()
-
-
-def _fuses_safely(spec: Target, groups: list[dict[str, Any]], parameters: list[Tensor]) -> bool:
-    """One kernel for the whole update is about twice as quick. `fused: false` in the params turns it off."""
-    if resolve(spec.target, "params.yaml: optimizer") not in _FUSABLE:
-        return False
-    if any(_CHOICES & settings.keys() for settings in (spec.params, *groups)):
-        return False
-    return all(
-        type(each) is nn.Parameter
-        and each.dtype in (torch.float32, torch.float64)
-        and each.device.type in ("cpu", "cuda")
-        and each.layout == torch.strided
-        and (each.is_contiguous() or each.is_contiguous(memory_format=torch.channels_last))
-        for each in parameters
-    )
