@@ -1,4 +1,4 @@
-"""`make bench`: measures expcore beside its peers, on Linux. `ARGS="steps start"` picks groups."""
+"""`make bench`: measures expcore beside its peers, on Linux. `ARGS="mlp start"` picks groups."""
 
 import argparse
 import sys
@@ -19,7 +19,7 @@ def saving(folder: Path, rounds: int) -> None:
 GROUPS = {
     group.__name__: group
     for group in (
-        *(steps.steps, saving, pipelines.pipeline, pipelines.start),
+        *(steps.mlp, steps.dataset, steps.cnn, saving, pipelines.pipeline, pipelines.start),
         *(pipelines.hashing, pipelines.parallel, scale.scale, steps.memory),
     )
 }

@@ -40,9 +40,13 @@ def per_step(run: Any, *args: Any) -> float:
     return float(re.findall(r"microseconds per step: (\S+)", run(*args).output)[0])
 
 
-def steps(folder: Path, rounds: int) -> None:
+def timers(folder: Path) -> tuple[partial[float], partial[float]]:
     bench = Bench(folder)
-    ours, peer = partial(per_step, bench.expcore), partial(per_step, bench.peer)
+    return partial(per_step, bench.expcore), partial(per_step, bench.peer)
+
+
+def mlp(folder: Path, rounds: int) -> None:
+    ours, peer = timers(folder)
     contenders = {
         "plain loop": partial(peer, "plain", "mlp", 8000),
         "expcore": partial(ours, "mlp", 8000),
@@ -55,6 +59,9 @@ def steps(folder: Path, rounds: int) -> None:
     show("A step of an MLP, on tensors", "µs", samples := interleaved(contenders, rounds))
     target("over the plain loop", ratio(samples, "expcore", "plain loop"), 0.75)
 
+
+def dataset(folder: Path, rounds: int) -> None:
+    ours, peer = timers(folder)
     contenders = {
         "plain loop": partial(peer, "plain", "dataset", 8000),
         "expcore": partial(ours, "dataset", 8000),
@@ -62,6 +69,9 @@ def steps(folder: Path, rounds: int) -> None:
     show("A step of an MLP, on an ordinary Dataset", "µs", samples := interleaved(contenders, 3 * rounds))
     target("over the plain loop", ratio(samples, "expcore", "plain loop"), 1.0)
 
+
+def cnn(folder: Path, rounds: int) -> None:
+    ours, peer = timers(folder)
     contenders = {
         "plain loop": partial(peer, "plain", "cnn", 250),
         "expcore, channels_last": partial(ours, "cnn", 250, "channels_last"),
