@@ -50,6 +50,7 @@ CONFIGURATIONS: dict[str, dict[str, Any]] = {
     "two processes": {"train.processes": 2},
 }
 REPRO = ("dvc", "repro")
+LOCK = "DVC's rewriting of its lock, which then had to be deleted as `expcore doctor` says"
 
 # Most of a short run is the import of torch, so each kill waits for a cue first: (cue, most seconds after).
 NEW_CHECKPOINT = "a new checkpoint"
@@ -91,6 +92,16 @@ def where(space: Workspace, log: str) -> str:
     return "writing a checkpoint" if writing else "training"
 
 
+def mend_dvcs_lock(space: Workspace) -> bool:
+    """DVC rewrites its lock file in place. Cut short, that stops every command until the user deletes it."""
+    lock = space / ".dvc/tmp/rwlock"
+    if not lock.exists() or lock.read_bytes().endswith(b"}"):
+        return False
+    assert f"delete {lock}" in space.expcore("doctor", code=1).output
+    lock.unlink()
+    return True
+
+
 def reset(space: Workspace) -> None:
     for name in ("runs", "results", ".expcore", ".dvc/cache"):
         shutil.rmtree(space / name, ignore_errors=True)
@@ -118,7 +129,7 @@ def kill_at_random(folder: Path, name: str, kills: int, seed: int) -> Counter[st
                 log = process.log.read_text()
                 assert process.returncode <= 0, f"{name}: the command failed by itself:\n{log}"
                 if process.returncode:
-                    landed[where(space, log)] += 1
+                    landed[LOCK if mend_dvcs_lock(space) else where(space, log)] += 1
             finish(space, expected)
     print(f"{name}: the same bytes after {landed.total()} kills", flush=True)
     return landed
