@@ -1,12 +1,13 @@
 """Adam and AdamW in one kernel, called directly. A `fused` in optimizer.params leaves it to torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.adam import adam
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from expcore.config.schema import Target
 from expcore.config.targets import resolve
@@ -29,6 +30,15 @@ def fuses_safely(spec: Target, groups: Sequence[Mapping[str, Any]], parameters: 
         and (each.is_contiguous() or each.is_contiguous(memory_format=torch.channels_last))
         for each in parameters
     )
+
+
+def global_hooks() -> list[Sized]:
+    """torch's live tables of hooks on every optimizer. While one holds any, the real `step` must run."""
+    tables = []
+    for register in (register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
+        with register(lambda *_: None) as handle:
+            tables.append(handle.hooks_dict_ref())
+    return tables  # type: ignore[return-value]
 
 
 def step_directly(optimizer: Optimizer) -> None:

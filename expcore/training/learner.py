@@ -16,7 +16,7 @@ from expcore.runs.history import fetch
 from expcore.runs.run import workings
 from expcore.task import Task
 from expcore.training.assembly import offers
-from expcore.training.fused import step_directly
+from expcore.training.fused import global_hooks, step_directly
 from expcore.training.gradients import Figures, Gradients, norm_and_clip
 from expcore.training.objectives import Objective, build_objectives
 from expcore.training.schedule import Schedule
@@ -51,6 +51,7 @@ class Learner:
         }
         # Only a scheduler ever holds an optimizer, so only one of the user's could hook its step.
         self._unhooked = not params.scheduler or params.scheduler.target.startswith(("torch.", "expcore."))
+        self._global_hooks = global_hooks()
         # DDP wants one backward pass, a fixed set of trainable parameters, and weights known beforehand.
         fits_ddp = (
             len(self.objectives) == 1
@@ -123,7 +124,7 @@ class Learner:
                 return self._differentiate(objective, pieces)[0]["loss"]
 
             optimizer.step(closure)
-        elif self._scaler is None and objective.fused and self._unhooked:
+        elif self._scaler is None and objective.fused and self._unhooked and not any(self._global_hooks):
             step_directly(optimizer)
         elif self._scaler is None:
             optimizer.step()

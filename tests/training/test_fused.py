@@ -1,4 +1,6 @@
 import pytest
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tests import zoo
 from tests.training.driving import outcome, train_in
@@ -46,3 +48,16 @@ STEPS = []
 def test_a_hook_from_a_scheduler_of_the_users_sees_every_step(tmp_path):
     run = train_in(tmp_path, {"scheduler": {"target": f"{__name__}.hooking_scheduler"}})
     assert len(STEPS) == run.step == 18
+
+
+def test_a_hook_on_every_optimizer_sees_every_step(tmp_path):
+    steps = []
+    with register_optimizer_step_pre_hook(lambda *_: steps.append(None)):
+        train_in(tmp_path)
+    assert len(steps) == 18
+
+
+def test_without_hooks_only_the_first_step_goes_through_the_optimizer(tmp_path):
+    with torch.profiler.profile() as profile:
+        train_in(tmp_path)
+    assert [each.count for each in profile.key_averages() if each.key.startswith("Optimizer.step")] == [1]
