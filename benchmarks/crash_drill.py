@@ -50,7 +50,7 @@ CONFIGURATIONS: dict[str, dict[str, Any]] = {
     "two processes": {"train.processes": 2},
 }
 REPRO = ("dvc", "repro")
-LOCK = "DVC's rewriting of its lock, which then had to be deleted as `expcore doctor` says"
+LOCK = "DVC's rewriting of a lock file, which then had to be deleted as `expcore doctor` says"
 
 # Most of a short run is the import of torch, so each kill waits for a cue first: (cue, most seconds after).
 NEW_CHECKPOINT = "a new checkpoint"
@@ -93,13 +93,16 @@ def where(space: Workspace, log: str) -> str:
 
 
 def mend_dvcs_lock(space: Workspace) -> bool:
-    """DVC rewrites its lock file in place. Cut short, that stops every command until the user deletes it."""
-    lock = space / ".dvc/tmp/rwlock"
-    if not lock.exists() or lock.read_bytes().endswith(b"}"):
-        return False
-    assert f"delete {lock}" in space.expcore("doctor", code=1).output
-    lock.unlink()
-    return True
+    """DVC rewrites these two files in place. Left empty, either stops it until the user deletes it."""
+    emptied = [
+        path
+        for path in (space / ".dvc/tmp/rwlock", space / "dvc.lock")
+        if path.exists() and not path.stat().st_size
+    ]
+    for path in emptied:
+        assert f"delete {path}" in space.expcore("doctor", code=1).output
+        path.unlink()
+    return bool(emptied)
 
 
 def reset(space: Workspace) -> None:

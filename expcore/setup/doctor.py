@@ -113,7 +113,7 @@ def _repository_problems(root: Path) -> list[str]:
     top = dvc_root(root)
     found = [] if (top / ".dvc").is_dir() else ["DVC is not set up here. Run `expcore init`."]
     found += [problem for name in _LOCKS for problem in _stale_lock(top / name)]
-    found += _accented_cache(top)
+    found += _cut_record(root / "dvc.lock") + _accented_cache(top)
     if shutil.which("git") is None:
         return [*found, "There is no `git` on PATH. Install it."]
     if git("rev-parse", "--git-dir", cwd=root) is None:
@@ -155,6 +155,16 @@ def _accented_cache(top: Path) -> list[str]:
     return [
         "The path of DVC's cache is not plain ASCII, so queued and --temp experiments fail. Choose a FOLDER "
         "whose path is, run `dvc cache dir --local FOLDER`, and move what .dvc/cache holds there."
+    ]
+
+
+def _cut_record(path: Path) -> list[str]:
+    """DVC empties dvc.lock before it writes it again."""
+    if not path.is_file() or path.read_bytes().strip():
+        return []
+    return [
+        f"A kill left dvc.lock empty, so DVC cannot start. Restore it from git, or delete {path}. "
+        "DVC's cache still has the finished stages, so nothing is trained again."
     ]
 
 

@@ -72,6 +72,14 @@ def test_a_stray_pipeline_that_dvc_cannot_read(space):
     assert problems(space) == []
 
 
+def test_a_dvc_lock_that_a_kill_left_empty(space):
+    space.write("dvc.lock", "")
+    assert space.dvc("repro", "prepare-run", code=None).returncode
+    assert f"delete {space / 'dvc.lock'}" in problem(space)
+    (space / "dvc.lock").unlink()
+    assert problems(space) == []
+
+
 def test_outside_a_project(space):
     (space / "params.yaml").unlink()
     assert "run `expcore init`" in problem(space)
