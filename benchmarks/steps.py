@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measuring import PEERS, Cost, cost, interleaved, ratio, show, target
+from benchmarks.workloads import BATCH_SIZES
 from tests.harness import REPOSITORY, Workspace
-
-BATCH_SIZES = {"mlp": 32, "dataset": 32, "cnn": 64}
 
 
 class Bench:
