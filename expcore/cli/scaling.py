@@ -1,5 +1,6 @@
 """Commands that use more than one core or machine."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -15,8 +16,9 @@ def repro(
     Example: expcore repro -j 4
     """
     from expcore.pipeline.parallel import reproduce
+    from expcore.setup.init import has_shipped_stages
 
-    raise typer.Exit(reproduce(jobs))
+    raise typer.Exit(reproduce(jobs, may_fork=has_shipped_stages(Path.cwd())))
 
 
 def join(

@@ -8,6 +8,7 @@ from pathlib import Path
 from expcore.errors import UserError
 from expcore.files.atomic import writing
 from expcore.pipeline.attempts import AHEAD, Attempt, Busy, link_or_copy, remove
+from expcore.pipeline.board import EVALUATE, Board
 from expcore.pipeline.files import Stamps, combined, digests, scan
 from expcore.pipeline.plan import Inputs
 from expcore.pipeline.process import HOLD, collecting_rarely, import_torch
@@ -19,6 +20,8 @@ log = logging.getLogger("expcore")
 
 
 def evaluate_seed(seed: int) -> None:
+    if board := Board.given():
+        board.wait_for(EVALUATE, seed)
     project = Project.here()
     show_on_console(project.params.runtime.verbosity)
     inputs, settings = Inputs(project), _settings_digest(project)

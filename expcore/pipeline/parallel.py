@@ -1,24 +1,23 @@
-"""`expcore repro -j N`: trains the stale seeds side by side, between two passes of `dvc repro`.
+"""`expcore repro -j N`: trains the stale seeds side by side, while one `dvc repro` records them.
 
 Several `dvc repro` at once lose seeds to DVC's lock, and only a real pass tells a stale stage from one
-that the run cache restores. So the first pass only notes the seeds, and the second only collects them.
+that the run cache restores. So a first pass only notes the seeds. In the second, each stage waits for its
+worker and collects the outputs, so DVC hashes and caches one seed while others train.
 """
 
 import logging
-import os
 import queue
 import re
 import subprocess
 import sys
-import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 from expcore.errors import EXIT_STOPPED, Stopped, listing
-from expcore.pipeline.process import DEFER, HOLD, environment_with, stage_command, usable_cores
+from expcore.pipeline.board import BOARD, EVALUATE, TRAIN, Board, new_board
+from expcore.pipeline.process import environment_with, usable_cores
 from expcore.pipeline.project import Project
+from expcore.pipeline.worker import Worker
 from expcore.runs.stopping import Stopper
 
 log = logging.getLogger("expcore")
@@ -28,12 +27,11 @@ _DVC_REPRO = [sys.executable, "-m", "dvc", "repro", "--keep-going"]
 _PREPARES_WARNING = re.compile(r"WARNING: (?!failed to run|Stages? .* skipped)")
 
 
-def reproduce(jobs: int) -> int:
-    """Returns the exit code."""
+def reproduce(jobs: int, *, may_fork: bool) -> int:
+    """Returns the exit code. `may_fork` says that the stage scripts do nothing before torch is imported."""
     project = Project.here()
-    with tempfile.TemporaryDirectory() as scratch:
-        noted = Path(scratch) / "seeds"
-        env = environment_with(**{DEFER: str(noted)})
+    with new_board() as board:
+        env = environment_with(**{BOARD: str(board.folder)})
         first = subprocess.run(
             [*_DVC_REPRO, "train-wrapper"],
             env=env,
@@ -41,14 +39,27 @@ def reproduce(jobs: int) -> int:
             stderr=subprocess.STDOUT,
             check=False,
         )
-        seeds = [int(line) for line in noted.read_text().split()] if noted.exists() else []
-        lines = first.stdout.decode(errors="replace").splitlines(keepends=True)
+        seeds, lines = board.asked(), first.stdout.decode(errors="replace").splitlines(keepends=True)
         if first.returncode and not seeds:
             sys.stderr.writelines(lines)
             return first.returncode
         sys.stderr.writelines(line for line in lines if _PREPARES_WARNING.match(line))
-        codes = _side_by_side(project, seeds, min(jobs, len(seeds))) if seeds else {}
-        last = subprocess.run(_DVC_REPRO, env=env, check=False)
+        if not seeds:
+            return subprocess.run(_DVC_REPRO, env=env, check=False).returncode
+        for seed in seeds:
+            board.promise(TRAIN, seed)
+            board.promise(EVALUATE, seed)
+        workers = _workers(project, min(jobs, len(seeds)), may_fork)
+        # Before the stopper, so that DVC goes on ignoring the signals that the batch script ignores.
+        with subprocess.Popen(_DVC_REPRO, env=env) as last, Stopper() as stopper:
+            try:
+                codes = _side_by_side(workers, board, seeds, stopper)
+                while last.poll() is None and not stopper.reason:
+                    time.sleep(0.02)
+            finally:
+                board.close()  # DVC is not signalled, which could catch it with dvc.lock half written
+            if last.wait() and stopper.reason:
+                raise Stopped(f"Stopped by {stopper.reason}, with each seed's work saved.")
     if failed := {seed: code for seed, code in codes.items() if code}:
         log.error(
             "Not finished: seed %s. The others are recorded. `expcore attempts` says why.",
@@ -57,36 +68,49 @@ def reproduce(jobs: int) -> int:
     return min(failed.values(), default=last.returncode)
 
 
-def _side_by_side(project: Project, seeds: list[int], jobs: int) -> dict[int, int]:
-    log.info("Training seeds %s, %d at a time.", listing(seeds, 20), jobs)
-    slots: queue.SimpleQueue[list[int]] = queue.SimpleQueue()
-    for cores in _share_cores(project, jobs):
-        slots.put(cores)
-    running: set[subprocess.Popen[bytes]] = set()
+def _side_by_side(workers: list[Worker], board: Board, seeds: list[int], stopper: Stopper) -> dict[int, int]:
+    """Each seed's exit code. Evaluations come last, as in DVC, and fill the time that it needs to record."""
+    log.info("Training seeds %s, %d at a time.", listing(seeds, 20), len(workers))
+    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+    for worker in workers:
+        idle.put(worker)
 
-    def work(seed: int) -> int:
-        cores = slots.get()
+    def work(stage: str, seed: int) -> int:
+        worker = idle.get()
         try:
-            code = EXIT_STOPPED if stopper.reason else _run_stage("train_wrapper", seed, cores, running)
-            if code == 0 and not stopper.reason:
-                _run_stage("evaluate", seed, cores, running)  # if this fails, DVC runs it again and reports
-            return code if code >= 0 else 1
+            return EXIT_STOPPED if stopper.reason else worker.run(stage, seed)
         finally:
-            slots.put(cores)
+            idle.put(worker)
 
-    with Stopper() as stopper, ThreadPoolExecutor(jobs) as pool:
-        futures = {seed: pool.submit(work, seed) for seed in seeds}
+    codes = dict.fromkeys(seeds, 0)
+    with ThreadPoolExecutor(len(workers)) as pool:
+        pending = {pool.submit(work, TRAIN, seed): (TRAIN, seed) for seed in seeds}
         try:
-            while not all(future.done() for future in futures.values()):
-                for process in list(running) if stopper.reason else ():
-                    process.terminate()
-                time.sleep(0.05)
+            while pending:
+                if stopper.reason:
+                    board.close()
+                    for worker in workers:
+                        worker.stop()
+                for future in wait(pending, 0.05, FIRST_COMPLETED).done:
+                    (stage, seed), code = pending.pop(future), future.result()
+                    if stage == TRAIN and code == 0:
+                        pending[pool.submit(work, EVALUATE, seed)] = EVALUATE, seed
+                    elif stage == TRAIN:  # DVC runs a failed evaluation again, and reports it
+                        codes[seed] = code
+                        board.settle(EVALUATE, seed)
+                    board.settle(stage, seed)
         finally:
-            for process in list(running):
-                process.kill()
-        if stopper.reason:
-            raise Stopped(f"Stopped by {stopper.reason}, with each seed's work saved.")
-    return {seed: future.result() for seed, future in futures.items()}
+            pool.shutdown(wait=False, cancel_futures=True)
+            for worker in workers:
+                worker.kill()
+    return codes
+
+
+def _workers(project: Project, jobs: int, may_fork: bool) -> list[Worker]:
+    # NumPy fixes its thread count at import, and under `auto` each attempt may have its own.
+    threads = project.params.train.threads
+    forks = may_fork and sys.platform == "linux" and threads != "auto"
+    return [Worker(cores, int(threads) if forks else None) for cores in _share_cores(project, jobs)]
 
 
 def _share_cores(project: Project, jobs: int) -> list[list[int]]:
@@ -96,26 +120,3 @@ def _share_cores(project: Project, jobs: int) -> list[list[int]]:
     if train.threads == "auto" or each < train.threads * train.processes:
         return [[]] * jobs
     return [cores[job * each : (job + 1) * each] for job in range(jobs)]
-
-
-def _run_stage(stage: str, seed: int, cores: list[int], running: set[subprocess.Popen[bytes]]) -> int:
-    # With DVC_STAGE set, a stage saves and stops when its parent dies.
-    env = environment_with(**{HOLD: "1"}, DVC_STAGE=f"{stage.replace('_', '-')}@{seed}")
-    with subprocess.Popen(
-        stage_command(stage, seed),
-        env=env,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        start_new_session=True,
-    ) as process:
-        running.add(process)
-        if cores and hasattr(os, "sched_setaffinity"):
-            with suppress(OSError):
-                os.sched_setaffinity(process.pid, cores)
-        for line in process.stdout or ():
-            with suppress(OSError):
-                sys.stderr.write(f"[seed {seed}] {line.decode(errors='replace')}")
-                sys.stderr.flush()
-    running.discard(process)
-    return process.returncode

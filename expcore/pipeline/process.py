@@ -12,8 +12,6 @@ import psutil
 
 from expcore.config.schema import Params
 
-DEFER = "EXPCORE_DEFER"
-"""Names a file. train-wrapper collects a finished attempt, or else adds its seed there and fails."""
 HOLD = "EXPCORE_HOLD"
 """Set when a stage runs beside DVC, not under it. It leaves its outputs in the attempt."""
 LAUNCH = "EXPCORE_LAUNCH"
@@ -76,6 +74,10 @@ def collecting_rarely() -> Iterator[None]:
 
 def stage_command(stage: str, seed: int) -> list[str]:
     return [sys.executable, "-m", f"stages.{stage}", "--seed", str(seed)]
+
+
+def stage_name(stage: str, seed: int) -> str:
+    return f"{stage.replace('_', '-')}@{seed}"
 
 
 def environment_with(**values: str) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """train-wrapper: trains one seed in its attempt, or continues there, and hands the outputs to DVC."""
 
 import logging
+import math
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import Any
 from expcore.config.yaml12 import read_yaml
 from expcore.errors import Stopped, UserError, listing
 from expcore.pipeline.attempts import Attempt, other_work
+from expcore.pipeline.board import EVALUATE, TRAIN, Board
 from expcore.pipeline.health import before_training
 from expcore.pipeline.plan import Inputs, describe_changes, read_plan
-from expcore.pipeline.process import DEFER, HOLD, LAUNCH, import_torch, thread_count
+from expcore.pipeline.process import HOLD, LAUNCH, import_torch, thread_count
 from expcore.pipeline.project import TRAINED, Project
 from expcore.runs.folder import read_status, record_failure
 from expcore.runs.log import show_on_console
@@ -25,20 +27,21 @@ def train_seed(seed: int) -> None:
         from expcore.pipeline.launch import serve_as_rank
 
         serve_as_rank(Path(os.environ[LAUNCH]), seed)
+    if board := Board.given():
+        board.wait_for(TRAIN, seed)
     project = Project.here()
     show_on_console(project.params.runtime.verbosity)
     with Stopper(project.params.runtime.time_limit, watch_dvc()) as stopper:
         inputs = Inputs(project)
         inputs.require(read_plan(project.root), "prepare-run")
         attempt = Attempt.of(inputs.plan["fingerprint"], seed)
-        with attempt.held():
+        with attempt.held(math.inf) if board and board.promised(EVALUATE, seed) else attempt.held():
             if attempt.finished and _recorded_since_delivery(project, attempt, seed):
                 attempt.discard()  # DVC has it and asks again, so this is `dvc repro -f`
             if attempt.finished:
                 log.info("Seed %d: continuing from the finished attempt %s.", seed, attempt.name)
-            elif DEFER in os.environ:
-                with Path(os.environ[DEFER]).open("a") as seeds:
-                    seeds.write(f"{seed}\n")
+            elif board:
+                board.ask_for(seed)
                 raise Stopped(f"Seed {seed} is not trained yet.")
             else:
                 _train(project, inputs, attempt, seed, stopper)
