@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import statistics
 from functools import partial
 from pathlib import Path
 
@@ -89,30 +90,46 @@ def hashing(folder: Path, rounds: int) -> None:
 
 
 def parallel(folder: Path, rounds: int) -> None:
-    space = shipped(folder / "project")
-    space.write("project/ballasted.py", BALLASTED)
-    space.set({"seeds": [0, 1, 2, 3], "train.epochs": 270, "train.eval_every": 1000})
+    for megabytes in (0, 400):
+        space = shipped(folder / str(megabytes))
+        space.write("project/ballasted.py", BALLASTED)
+        model = {"target": "project.ballasted.network", "params": {"megabytes": megabytes}}
+        space.set({"model": model, "seeds": [0, 1, 2, 3], "train.eval_every": 1000})
+        space.set({"train.epochs": epochs_for(space, 20)})
+        side_by_side(space, f"Four seeds, with {megabytes} MB more in each output", (rounds + 1) // 2)
+        shutil.rmtree(space.root)
+
+
+def epochs_for(space: Workspace, wanted: float) -> int:
+    """How many make a seed take `wanted` seconds here and now, since a longer one flatters the ratio."""
+    taken = {}
+    for epochs in (10, 100):
+        space.set({"train.epochs": epochs})
+        space.run(*PREPARE)
+        space.run("python", "-m", "stages.train_wrapper", "--seed", "0")
+        taken[epochs] = space.json("runs/train/0/provenance.json")["seconds"]
+    return max(1, round(10 + 90 * (wanted - taken[10]) / (taken[100] - taken[10])))
+
+
+def side_by_side(space: Workspace, title: str, rounds: int) -> None:
+    outcomes, each = set(), []
 
     def afresh(*command: str) -> float:
-        for name in ("runs", "results", ".dvc/cache"):
+        for name in ("runs", "results", ".dvc/cache", ".expcore"):
             shutil.rmtree(space / name, ignore_errors=True)
         (space / "dvc.lock").unlink(missing_ok=True)
+        os.sync()  # so that no contender pays for the writes of the one before
         taken = seconds(space, *command)
-        outcomes.append([hash(frozenset(space.outcome(seed).items())) for seed in range(4)])
-        assert outcomes[-1] == outcomes[0], "the outputs differ"
+        outcomes.add(tuple(hash(frozenset(space.outcome(seed).items())) for seed in range(4)))
+        assert len(outcomes) == 1, "the outputs differ"
+        if command[0] == "dvc":
+            each.extend(space.json(f"runs/train/{seed}/provenance.json")["seconds"] for seed in range(4))
         return taken
 
     contenders = {
         "dvc repro": partial(afresh, "dvc", "repro"),
         "expcore repro -j 2": partial(afresh, "expcore", "repro", "-j", "2"),
     }
-    for megabytes in (0, 400):
-        outcomes: list[list[int]] = []
-        space.set({"model": {"target": "project.ballasted.network", "params": {"megabytes": megabytes}}})
-        show(
-            f"Four seeds, with {megabytes} MB more in each output", "s", samples := interleaved(contenders, 1)
-        )
-        each = space.json("runs/train/0/provenance.json")["seconds"]
-        target(
-            f"over dvc repro, at {each:.0f} s a seed", ratio(samples, "expcore repro -j 2", "dvc repro"), 0.6
-        )
+    show(title, "s", samples := interleaved(contenders, rounds))
+    what = f"over dvc repro, at {statistics.median(each):.0f} s a seed"
+    target(what, ratio(samples, "expcore repro -j 2", "dvc repro"), 0.6)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,8 @@ def _record(root: Path, seeds: Sequence[int], evaluate: Mapping[str, Any] | None
     task = read_task(folders[seeds[0]])
     first = provenances[seeds[0]]
     params = {**first["plan"]["config"], **({} if evaluate is None else {"evaluate": evaluate})}
+    with ThreadPoolExecutor() as pool:  # hashing large weights takes longer than all the rest
+        runs = tuple(pool.map(lambda seed: _seed_record(seed, folders[seed], provenances[seed]), seeds))
     return Record(
         goals=task["goals"],
         params=flatten(redact_settings(params)),
@@ -52,7 +55,7 @@ def _record(root: Path, seeds: Sequence[int], evaluate: Mapping[str, Any] | None
         data=first["plan"]["data"],
         sizes=task["sizes"],
         parameters=first["parameters"],
-        runs=tuple(_seed_record(seed, folders[seed], provenances[seed]) for seed in seeds),
+        runs=runs,
     )
 
 
