@@ -177,14 +177,14 @@ class Workspace:
         """The step at which each start of the finished run began."""
         return [start["step"] for start in self.json(f"runs/train/{seed}/provenance.json")["starts"]]
 
-    def uninterrupted(self):
+    def uninterrupted(self, seed=0):
         """The outcome of today's inputs, trained in one go in another folder."""
         other = self.copy(
             self.root.with_name("uninterrupted"), without=(".expcore", "runs", "results", "tmp")
         )
         try:
             other.stages()
-            return other.outcome()
+            return other.outcome(seed)
         finally:
             shutil.rmtree(other.root)
 

@@ -6,8 +6,9 @@ new process would have after its imports.
 
 import os
 import runpy
+import select
+import signal
 import sys
-import time
 import warnings
 from pathlib import Path
 
@@ -18,7 +19,6 @@ ENDED = b"\0stage ended: "
 
 
 def _serve(threads: int) -> None:
-    parent = os.getppid()
     import_torch(threads)
     for line in sys.stdin:
         stage, seed = line.split()
@@ -29,9 +29,9 @@ def _serve(threads: int) -> None:
             _become(stage, int(seed))
             return
         while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-            if os.getppid() != parent:
-                return  # and the stage, which watches this process, saves and stops
-            time.sleep(0.02)
+            if select.select([sys.stdin], [], [], 0.02)[0]:  # its end, so `expcore repro` was killed
+                os.kill(child, signal.SIGTERM)
+                return
         os.write(1, b"%s%d\n" % (ENDED, os.waitstatus_to_exitcode(ended[1])))
 
 

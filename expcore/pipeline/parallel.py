@@ -46,6 +46,7 @@ def reproduce(jobs: int, *, may_fork: bool) -> int:
         sys.stderr.writelines(line for line in lines if _PREPARES_WARNING.match(line))
         if not seeds:
             return subprocess.run(_DVC_REPRO, env=env, check=False).returncode
+        _warn_of_own_commands(project)
         for seed in seeds:
             board.promise(TRAIN, seed)
             board.promise(EVALUATE, seed)
@@ -70,7 +71,7 @@ def reproduce(jobs: int, *, may_fork: bool) -> int:
 
 def _side_by_side(workers: list[Worker], board: Board, seeds: list[int], stopper: Stopper) -> dict[int, int]:
     """Each seed's exit code. Evaluations come last, as in DVC, and fill the time that it needs to record."""
-    log.info("Training seeds %s, %d at a time.", listing(seeds, 20), len(workers))
+    log.info("Training seeds %s (%d at a time).", listing(seeds, 20), len(workers))
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
     for worker in workers:
         idle.put(worker)
@@ -104,6 +105,16 @@ def _side_by_side(workers: list[Worker], board: Board, seeds: list[int], stopper
             for worker in workers:
                 worker.kill()
     return codes
+
+
+def _warn_of_own_commands(project: Project) -> None:
+    for stage, module in (("train-wrapper", TRAIN), ("evaluate", EVALUATE)):
+        if not re.fullmatch(rf"python3? -m stages\.{module} --seed \S+", str(project.command(stage)).strip()):
+            log.warning(
+                "dvc.yaml gives %s a command of your own, but seeds side by side run only stages/%s.py, so "
+                "they may differ from those of `dvc repro`. Move what the command adds into that file.",
+                *(stage, module),
+            )
 
 
 def _workers(project: Project, jobs: int, may_fork: bool) -> list[Worker]:

@@ -36,18 +36,16 @@ class Project:
     def dependencies(self, stage: str) -> list[str]:
         """The paths that dvc.yaml lists for a stage, less those that other stages write under runs/."""
         pipeline = read_yaml(self.root / "dvc.yaml")
-        try:
-            definition = pipeline["stages"][stage]
-            listed = definition.get("do", definition)["deps"]
-        except (KeyError, TypeError, AttributeError):
-            raise UserError(
-                f"dvc.yaml has no stage {stage} with deps. Compare it with that of `expcore init`."
-            ) from None
+        listed = _field(pipeline, stage, "deps")
         values = flatten(self.params.model_dump())
         for inline in pipeline.get("vars", []):
             values |= flatten(inline) if isinstance(inline, dict) else {}
         paths = (_filled(str(path), values) for path in listed if not str(path).startswith("runs/"))
         return list(dict.fromkeys(self.relative(path) for path in paths))
+
+    def command(self, stage: str) -> Any:
+        """A stage's `cmd` as dvc.yaml writes it."""
+        return _field(read_yaml(self.root / "dvc.yaml"), stage, "cmd")
 
     def main_workspace(self) -> Path:
         """The project's own folder, which is not `root` in a queued or temporary experiment."""
@@ -80,6 +78,16 @@ def keep_out_of_git(folder: Path) -> Path:
     if not (folder / ".gitignore").exists():
         write_text(folder / ".gitignore", "*\n", sync=False)
     return folder
+
+
+def _field(pipeline: Any, stage: str, key: str) -> Any:
+    try:
+        definition = pipeline["stages"][stage]
+        return definition.get("do", definition)[key]
+    except (KeyError, TypeError, AttributeError):
+        raise UserError(
+            f"dvc.yaml has no stage {stage} with {key}. Compare it with that of `expcore init`."
+        ) from None
 
 
 def _filled(path: str, values: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""torchrun, several machines and seeds side by side. tests/training/test_ranks.py has the arithmetic."""
+"""torchrun and several machines. tests/training/test_ranks.py has the arithmetic."""
 
 import signal
 
@@ -69,19 +69,6 @@ def test_the_ranks_save_and_end_when_their_launcher_is_killed(tiny):
     process.go_on()
     wait_for(lambda: all(map(is_gone, family)))
     assert [(row["status"], row["step"] > 3) for row in tiny.attempts()] == [("stopped", True)]
-
-
-def test_seeds_side_by_side_match_dvc_and_one_failure_discards_nothing(tiny):
-    tiny.set({"seeds": [0, 1]})
-    failed = tiny.expcore("repro", "-j", "2", code=1, env={"ZOO_TRIP": "loss:3:raise", "ZOO_SEED": "0"})
-    assert "Not finished: seed 0" in failed.output
-    assert "evaluate@1" in (tiny / "dvc.lock").read_text()
-    mended = tiny.expcore("repro", "-j", "2").output
-    assert "Training seeds 0, 1 at a time" in mended
-    assert "WARNING" not in mended
-    assert "Running stage" not in tiny.dvc("repro").output
-    assert tiny.attempts() == []
-    assert tiny.outcome() == tiny.uninterrupted()
 
 
 @pytest.mark.cuda
