@@ -12,7 +12,7 @@ from pathlib import Path
 
 from expcore.errors import Stopped, UserError
 from expcore.files.atomic import writing
-from expcore.pipeline.attempts import Attempt, all_attempts, find_attempt, other_work, remove
+from expcore.pipeline.attempts import Attempt, all_attempts, attempts_at, find_attempt, other_work, remove
 from expcore.pipeline.plan import Inputs, Plan, describe_changes
 from expcore.pipeline.prepare import check_project
 from expcore.pipeline.process import import_torch, thread_count
@@ -92,8 +92,8 @@ def _latest(inputs: Inputs, seed: int, scratch: Path) -> Work | None:
             "Seed %d already has the attempt %s for today's inputs, at step %d.", seed, own.name, own.step
         )
         return None
-    for attempt in all_attempts():
-        if attempt.record["seed"] == seed and not attempt.has_work and attempt.updated > latest.time:
+    for attempt in attempts_at(seed):
+        if not attempt.has_work and attempt.updated > latest.time:
             log.warning("Passing over the newer attempt %s, which has no checkpoint.", attempt.name)
     return latest
 

@@ -178,19 +178,20 @@ def find_attempt(name: str) -> Attempt:
     return matches[0]
 
 
-def other_work(fingerprint: str, seed: int) -> list[Attempt]:
-    """This project's attempts at `seed` with saved work, less that of `fingerprint`, oldest first."""
-    own, found = Attempt.of(fingerprint, seed), []
+def attempts_at(seed: int) -> list[Attempt]:
+    """This project's, oldest first."""
+    found = []
     for attempt in all_attempts():
         with suppress(UserError):  # another process may be removing it
             record = attempt.record
-            if (
-                (record["seed"], record["project"]) == (seed, project_name())
-                and attempt != own
-                and attempt.has_work
-            ):
+            if (record["seed"], record["project"]) == (seed, project_name()):
                 found.append(attempt)
     return found
+
+
+def other_work(fingerprint: str, seed: int) -> list[Attempt]:
+    """Those with saved work, less that of `fingerprint`."""
+    return [each for each in attempts_at(seed) if each != Attempt.of(fingerprint, seed) and each.has_work]
 
 
 def project_name() -> str:

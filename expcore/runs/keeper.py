@@ -49,9 +49,8 @@ class Keeper:
         settings = {
             name: settings_of(thing) for name, thing in things.items() if isinstance(thing, Optimizer)
         }
-        for name, thing in sorted(
-            things.items(), key=lambda item: item[0] not in settings
-        ):  # optimizers first
+        optimizers_first = sorted(things.items(), key=lambda item: item[0] not in settings)
+        for name, thing in optimizers_first:
             check_storable(name, thing)
             if name in self.waiting:
                 self._restore(name, thing, settings.get(name))

@@ -201,6 +201,18 @@ def test_divergence_before_any_checkpoint_does_not_lead_to_older_work_unawares(t
     assert f"Passing over the newer attempt {listed(tiny)[0]['name']}" in caplog.text
 
 
+def test_adopt_does_not_speak_of_another_projects_attempt(tiny, caplog):
+    tiny.stages()
+    tiny.set({"optimizer.params.lr": 1e38})
+    with pytest.raises(UserError, match="became"):
+        tiny.stages()
+    with tiny.entered():
+        all_attempts()[-1].note(project="another")
+    adopt_in(tiny)
+    assert "adopting runs/train/0" in caplog.text
+    assert "Passing over" not in caplog.text
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
