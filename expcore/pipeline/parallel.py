@@ -109,7 +109,8 @@ def _side_by_side(workers: list[Worker], board: Board, seeds: list[int], stopper
 
 def _warn_of_own_commands(project: Project) -> None:
     for stage, module in (("train-wrapper", TRAIN), ("evaluate", EVALUATE)):
-        if not re.fullmatch(rf"python3? -m stages\.{module} --seed \S+", str(project.command(stage)).strip()):
+        command = project.command(stage)
+        if command and not re.fullmatch(rf"python3? -m stages\.{module} --seed \S+\s*", str(command)):
             log.warning(
                 "dvc.yaml gives %s a command of your own, but seeds side by side run only stages/%s.py, so "
                 "they may differ from those of `dvc repro`. Move what the command adds into that file.",

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,8 +45,10 @@ class Project:
         return list(dict.fromkeys(self.relative(path) for path in paths))
 
     def command(self, stage: str) -> Any:
-        """A stage's `cmd` as dvc.yaml writes it."""
-        return _field(read_yaml(self.root / "dvc.yaml"), stage, "cmd")
+        """A stage's `cmd` as dvc.yaml writes it, or None if it has no such stage."""
+        with suppress(UserError):
+            return _field(read_yaml(self.root / "dvc.yaml"), stage, "cmd")
+        return None
 
     def main_workspace(self) -> Path:
         """The project's own folder, which is not `root` in a queued or temporary experiment."""
