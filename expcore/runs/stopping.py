@@ -6,10 +6,13 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from types import FrameType
 from typing import Any, Self
 
 import psutil
+
+from expcore.errors import EXIT_STOPPED
 
 Watch = Callable[[], str | None]
 
@@ -78,6 +81,25 @@ class Stopper:
                     self.request(reason)
 
 
+def _around_fork(how: int, *, in_child: bool = False) -> None:
+    """A forked child must not inherit a stopper's SIGTERM, with which multiprocessing.Pool ends its workers.
+
+    The signal is blocked meanwhile, since one that reached the inherited handler would be lost.
+    """
+    if isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), Stopper):
+        if in_child:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.pthread_sigmask(how, {signal.SIGTERM})
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=partial(_around_fork, signal.SIG_BLOCK),
+        after_in_parent=partial(_around_fork, signal.SIG_UNBLOCK),
+        after_in_child=partial(_around_fork, signal.SIG_UNBLOCK, in_child=True),
+    )
+
+
 def watch_process(process: psutil.Process, name: str) -> Watch:
     def watch() -> str | None:
         with suppress(psutil.NoSuchProcess):
@@ -97,3 +119,15 @@ def watch_dvc() -> list[Watch]:
             if process.name() not in _SHELLS or "dvc" in " ".join(process.cmdline()[:3]):
                 break
     return watches
+
+
+def exit_after(watches: Sequence[Watch]) -> None:
+    """For a process with nothing to save."""
+
+    def follow() -> None:
+        while not any(watch() for watch in watches):
+            time.sleep(0.2)
+        os._exit(EXIT_STOPPED)
+
+    if watches:
+        threading.Thread(target=follow, daemon=True).start()

@@ -87,6 +87,27 @@ def test_a_second_ctrl_c_stops_at_once(planned):
     assert process.wait(60) == 130
 
 
+POOLED = """
+import multiprocessing, time
+from project.zoo import Classifier
+
+class Pooled(Classifier):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        for _ in range(20):
+            with multiprocessing.get_context("fork").Pool(2) as pool:
+                pool.apply_async(time.sleep, [600])
+"""
+
+
+def test_a_task_can_end_the_workers_of_its_own_pool(tiny):
+    tiny.write("project/pooled.py", POOLED)
+    tiny.set({"task.target": "project.pooled.Pooled"})
+    tiny.run("python", "-m", "stages.prepare_run")
+    process = tiny.start(*TRAIN, env={"ZOO_TRIP": "loss:3:SIGTERM"})
+    assert process.wait(90) == 75  # its own handler is still in place
+
+
 def test_a_mistake_exits_with_2_and_no_traceback(tiny):
     tiny.set({"train.epoch": 3})
     done = tiny.run("python", "-m", "stages.prepare_run", code=2)
