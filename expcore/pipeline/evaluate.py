@@ -15,6 +15,7 @@ from expcore.pipeline.process import HOLD, collecting_rarely, import_torch
 from expcore.pipeline.project import SCORED, TRAINED, Project
 from expcore.runs.folder import read_provenance
 from expcore.runs.log import show_on_console
+from expcore.runs.stopping import exit_after, watch_dvc
 
 log = logging.getLogger("expcore")
 
@@ -28,7 +29,10 @@ def evaluate_seed(seed: int) -> None:
     attempt = Attempt.of(inputs.plan["fingerprint"], seed)
     ahead = attempt.folder / AHEAD / settings
     if HOLD in os.environ:
+        exit_after(watch_dvc())
         with attempt.held():
+            if not attempt.finished:
+                raise UserError(f"The inputs have changed since seed {seed} was trained.")
             _evaluate(project, inputs, settings, attempt.folder, ahead.with_name("unfinished"))
             remove(ahead)
             ahead.with_name("unfinished").rename(ahead)

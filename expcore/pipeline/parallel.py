@@ -2,7 +2,8 @@
 
 Several `dvc repro` at once lose seeds to DVC's lock, and only a real pass tells a stale stage from one
 that the run cache restores. So a first pass only notes the seeds. In the second, each stage waits for its
-worker and collects the outputs, so DVC hashes and caches one seed while others train.
+worker and collects the outputs, so DVC hashes and caches one seed while others train. That pass ends at
+the first stage that fails, so a stop leaves no DVC behind. After a failure, a third records what it can.
 """
 
 import logging
@@ -14,15 +15,16 @@ import time
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 from expcore.errors import EXIT_STOPPED, Stopped, listing
-from expcore.pipeline.board import BOARD, EVALUATE, TRAIN, Board, new_board
-from expcore.pipeline.process import environment_with, usable_cores
+from expcore.pipeline.board import EVALUATE, TRAIN, Board, new_board
+from expcore.pipeline.process import usable_cores
 from expcore.pipeline.project import Project
 from expcore.pipeline.worker import Worker
 from expcore.runs.stopping import Stopper
 
 log = logging.getLogger("expcore")
 
-_DVC_REPRO = [sys.executable, "-m", "dvc", "repro", "--keep-going"]
+_DVC_REPRO = [sys.executable, "-m", "dvc", "repro"]
+_KEEP_GOING = [*_DVC_REPRO, "--keep-going"]
 # Not DVC's own, about the stages that the first pass fails on purpose.
 _PREPARES_WARNING = re.compile(r"WARNING: (?!failed to run|Stages? .* skipped)")
 
@@ -31,10 +33,9 @@ def reproduce(jobs: int, *, may_fork: bool) -> int:
     """Returns the exit code. `may_fork` says that the stage scripts do nothing before torch is imported."""
     project = Project.here()
     with new_board() as board:
-        env = environment_with(**{BOARD: str(board.folder)})
         first = subprocess.run(
-            [*_DVC_REPRO, "train-wrapper"],
-            env=env,
+            [*_KEEP_GOING, "train-wrapper"],
+            env=board.environment(),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             check=False,
@@ -44,33 +45,45 @@ def reproduce(jobs: int, *, may_fork: bool) -> int:
             sys.stderr.writelines(lines)
             return first.returncode
         sys.stderr.writelines(line for line in lines if _PREPARES_WARNING.match(line))
-        if not seeds:
-            return subprocess.run(_DVC_REPRO, env=env, check=False).returncode
-        _warn_of_own_commands(project)
-        for seed in seeds:
-            board.promise(TRAIN, seed)
-            board.promise(EVALUATE, seed)
-        workers = _workers(project, min(jobs, len(seeds)), may_fork)
-        # Before the stopper, so that DVC goes on ignoring the signals that the batch script ignores.
-        with subprocess.Popen(_DVC_REPRO, env=env) as last, Stopper() as stopper:
-            try:
-                codes = _side_by_side(workers, board, seeds, stopper)
-                while last.poll() is None and not stopper.reason:
-                    time.sleep(0.02)
-            finally:
-                board.close()  # DVC is not signalled, which could catch it with dvc.lock half written
-            if last.wait() and stopper.reason:
-                raise Stopped(f"Stopped by {stopper.reason}, with each seed's work saved.")
-    if failed := {seed: code for seed, code in codes.items() if code}:
+        failed, recorded = _train(project, board, seeds, jobs, may_fork) if seeds else ({}, False)
+        code = 0 if recorded else subprocess.run(_KEEP_GOING, env=board.environment(), check=False).returncode
+    if failed:
         log.error(
-            "Not finished: seed %s. The others are recorded. `expcore attempts` says why.",
+            "Not finished: seed %s. No other seed's work is lost. `expcore attempts` says why.",
             listing(failed, 20),
         )
-    return min(failed.values(), default=last.returncode)
+    return min(failed.values(), default=code)
+
+
+def _train(
+    project: Project, board: Board, seeds: list[int], jobs: int, may_fork: bool
+) -> tuple[dict[int, int], bool]:
+    """The exit code of each seed that failed, and whether DVC has recorded the whole pipeline."""
+    _warn_of_own_commands(project)
+    for seed in seeds:
+        board.promise(TRAIN, seed)
+        board.promise(EVALUATE, seed)
+    workers = _workers(project, min(jobs, len(seeds)), may_fork)
+    # Before the stopper, so that DVC goes on ignoring the signals that the batch script ignores.
+    with subprocess.Popen(_DVC_REPRO, env=board.environment()) as dvc:
+        try:
+            with Stopper() as stopper:
+                for worker in workers:
+                    worker.warm_up()
+                # Until then DVC may run a stage again that writes what training reads.
+                while not (board.reached() or dvc.poll() is not None or stopper.reason):
+                    time.sleep(0.02)
+                failed = _side_by_side(workers, board, seeds, stopper)
+                if stopper.reason:
+                    raise Stopped(f"Stopped by {stopper.reason}, with each seed's work saved.")
+        except BaseException:
+            board.close()  # DVC is not signalled, which could catch it with dvc.lock half written
+            raise
+    return failed, dvc.returncode == 0
 
 
 def _side_by_side(workers: list[Worker], board: Board, seeds: list[int], stopper: Stopper) -> dict[int, int]:
-    """Each seed's exit code. Evaluations come last, as in DVC, and fill the time that it needs to record."""
+    """Evaluations come last, as in DVC, and fill the time that it needs to record the last seeds."""
     log.info("Training seeds %s (%d at a time).", listing(seeds, 20), len(workers))
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
     for worker in workers:
@@ -83,7 +96,7 @@ def _side_by_side(workers: list[Worker], board: Board, seeds: list[int], stopper
         finally:
             idle.put(worker)
 
-    codes = dict.fromkeys(seeds, 0)
+    failed = {}
     with ThreadPoolExecutor(len(workers)) as pool:
         pending = {pool.submit(work, TRAIN, seed): (TRAIN, seed) for seed in seeds}
         try:
@@ -97,14 +110,14 @@ def _side_by_side(workers: list[Worker], board: Board, seeds: list[int], stopper
                     if stage == TRAIN and code == 0:
                         pending[pool.submit(work, EVALUATE, seed)] = EVALUATE, seed
                     elif stage == TRAIN:  # DVC runs a failed evaluation again, and reports it
-                        codes[seed] = code
+                        failed[seed] = code
                         board.settle(EVALUATE, seed)
                     board.settle(stage, seed)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             for worker in workers:
                 worker.kill()
-    return codes
+    return dict(sorted(failed.items()))
 
 
 def _warn_of_own_commands(project: Project) -> None:

@@ -1,7 +1,6 @@
 """train-wrapper: trains one seed in its attempt, or continues there, and hands the outputs to DVC."""
 
 import logging
-import math
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -35,7 +34,9 @@ def train_seed(seed: int) -> None:
         inputs = Inputs(project)
         inputs.require(read_plan(project.root), "prepare-run")
         attempt = Attempt.of(inputs.plan["fingerprint"], seed)
-        with attempt.held(math.inf) if board and board.promised(EVALUATE, seed) else attempt.held():
+        if board:  # its evaluation may have begun, and then holds it
+            board.wait_for(EVALUATE, seed, only_while=lambda: attempt.live)
+        with attempt.held():
             if attempt.finished and _recorded_since_delivery(project, attempt, seed):
                 attempt.discard()  # DVC has it and asks again, so this is `dvc repro -f`
             if attempt.finished:

@@ -18,13 +18,23 @@ class Worker:
         self._cores, self._threads = cores, threads
         self._process: subprocess.Popen[bytes] | None = None
 
+    def warm_up(self) -> None:
+        """Start to import torch, if it forks its stages."""
+        if self._threads is not None and (self._process is None or self._process.poll() is not None):
+            self._start([sys.executable, "-m", forker.__name__, str(self._threads)])
+
     def run(self, stage: str, seed: int) -> int:
         """Returns the exit code, which is 1 after a kill."""
         if self._threads is None:
-            # With DVC_STAGE set, a stage saves and stops when its parent dies.
+            # With DVC_STAGE set, a stage stops when its parent dies.
             process = self._start(stage_command(stage, seed), DVC_STAGE=stage_name(stage, seed))
         else:
-            process = self._ask_forker(stage, seed)
+            self.warm_up()
+            assert self._process is not None
+            assert self._process.stdin is not None
+            process = self._process
+            with suppress(BrokenPipeError):  # its output then ends too
+                os.write(self._process.stdin.fileno(), f"{stage} {seed}\n".encode())
         for line in process.stdout or ():
             text, ended, report = line.partition(forker.ENDED)
             if text:
@@ -55,15 +65,6 @@ class Worker:
                 process = psutil.Process(started.pid)
                 return [process] if self._threads is None else process.children()
         return []
-
-    def _ask_forker(self, stage: str, seed: int) -> subprocess.Popen[bytes]:
-        process = self._process
-        if process is None or process.poll() is not None:
-            process = self._start([sys.executable, "-m", forker.__name__, str(self._threads)])
-        assert process.stdin is not None
-        with suppress(BrokenPipeError):  # its output then ends too
-            os.write(process.stdin.fileno(), f"{stage} {seed}\n".encode())
-        return process
 
     def _start(self, command: list[str], **env: str) -> subprocess.Popen[bytes]:
         self._process = process = subprocess.Popen(

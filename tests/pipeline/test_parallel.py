@@ -71,6 +71,7 @@ def test_a_seed_is_recorded_while_another_trains_and_a_stop_leaves_no_process(ti
     assert process.wait(90) == (75 if name == "SIGINT" else -signal.SIGKILL)
     wait_for(lambda: all(map(is_gone, family)))
     assert "Traceback" not in process.log.read_text()
+    assert "Running stage 'evaluate" not in process.log.read_text()
     assert [row["status"] for row in tiny.attempts() if row["seed"] == 1] == ["stopped"]
     tiny.run(*REPRO)
     assert tiny.starts(0) == [0]
@@ -101,6 +102,32 @@ def test_recording_a_seed_waits_for_its_evaluation_however_long(tiny, tmp_path):
     time.sleep(13)  # past the wait for an attempt that a stranger holds
     (tmp_path / "evaluating-1").unlink()
     assert process.wait(90) == 0, process.log.read_text()
+
+
+def test_a_kill_during_an_evaluation_that_was_not_forked_leaves_no_process(tiny, tmp_path):
+    tiny.write("project/evaluation.py", SLOW_EVALUATION)
+    tiny.set({"seeds": [1], "evaluate.target": "project.evaluation.wait", "train.threads": "auto"})
+    process = tiny.start(*REPRO, env={"FLAGS": str(tmp_path)})
+    wait_for((tmp_path / "evaluating-1").exists)
+    family = process.children(recursive=True)
+    process.kill()
+    wait_for(lambda: all(map(is_gone, family)))
+    assert [row["status"] for row in tiny.attempts()] == ["finished"]
+
+
+FETCH = """stages:
+  fetch:
+    cmd: sleep 4 && cp data/digits.csv data/made.csv
+    always_changed: true
+    outs: [data/made.csv]
+"""
+
+
+def test_training_waits_for_a_stage_that_dvc_runs_every_time(tiny):
+    tiny.write("dvc.yaml", (tiny / "dvc.yaml").read_text().replace("stages:\n", FETCH, 1))
+    tiny.set({"data.path": "data/made.csv"})
+    tiny.run(*REPRO)
+    assert recorded(tiny, "summarize")
 
 
 def test_an_edited_stage_script_runs_before_torch_is_imported(tiny):
