@@ -1,6 +1,5 @@
 """Commands that use more than one core or machine."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,9 +15,8 @@ def repro(
     Example: expcore repro -j 4
     """
     from expcore.pipeline.parallel import reproduce
-    from expcore.setup.init import has_shipped_stages
 
-    raise typer.Exit(reproduce(jobs, may_fork=has_shipped_stages(Path.cwd())))
+    raise typer.Exit(reproduce(jobs))
 
 
 def join(

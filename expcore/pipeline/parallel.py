@@ -9,13 +9,16 @@ the first stage that fails, so a stop leaves no DVC behind. After a failure, a t
 import logging
 import queue
 import re
+import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, nullcontext
 
 from expcore.errors import EXIT_STOPPED, Stopped, listing
 from expcore.pipeline.board import EVALUATE, TRAIN, Board, new_board
+from expcore.pipeline.forker import has_plain_scripts, start_forker
 from expcore.pipeline.process import usable_cores
 from expcore.pipeline.project import Project
 from expcore.pipeline.worker import Worker
@@ -29,10 +32,10 @@ _KEEP_GOING = [*_DVC_REPRO, "--keep-going"]
 _PREPARES_WARNING = re.compile(r"WARNING: (?!failed to run|Stages? .* skipped)")
 
 
-def reproduce(jobs: int, *, may_fork: bool) -> int:
-    """Returns the exit code. `may_fork` says that the stage scripts do nothing before torch is imported."""
+def reproduce(jobs: int) -> int:
+    """Returns the exit code."""
     project = Project.here()
-    with new_board() as board:
+    with new_board() as board, _forker(project) as forker:
         first = subprocess.run(
             [*_KEEP_GOING, "train-wrapper"],
             env=board.environment(),
@@ -45,7 +48,7 @@ def reproduce(jobs: int, *, may_fork: bool) -> int:
             sys.stderr.writelines(lines)
             return first.returncode
         sys.stderr.writelines(line for line in lines if _PREPARES_WARNING.match(line))
-        failed, recorded = _train(project, board, seeds, jobs, may_fork) if seeds else ({}, False)
+        failed, recorded = _train(project, board, seeds, jobs, forker) if seeds else ({}, False)
         code = 0 if recorded else subprocess.run(_KEEP_GOING, env=board.environment(), check=False).returncode
     if failed:
         log.error(
@@ -56,20 +59,18 @@ def reproduce(jobs: int, *, may_fork: bool) -> int:
 
 
 def _train(
-    project: Project, board: Board, seeds: list[int], jobs: int, may_fork: bool
+    project: Project, board: Board, seeds: list[int], jobs: int, forker: socket.socket | None
 ) -> tuple[dict[int, int], bool]:
     """The exit code of each seed that failed, and whether DVC has recorded the whole pipeline."""
     _warn_of_own_commands(project)
     for seed in seeds:
         board.promise(TRAIN, seed)
         board.promise(EVALUATE, seed)
-    workers = _workers(project, min(jobs, len(seeds)), may_fork)
+    workers = [Worker(cores, forker) for cores in _share_cores(project, min(jobs, len(seeds)))]
     # Before the stopper, so that DVC goes on ignoring the signals that the batch script ignores.
     with subprocess.Popen(_DVC_REPRO, env=board.environment()) as dvc:
         try:
             with Stopper() as stopper:
-                for worker in workers:
-                    worker.warm_up()
                 # Until then DVC may run a stage again that writes what training reads.
                 while not (board.reached() or dvc.poll() is not None or stopper.reason):
                     time.sleep(0.02)
@@ -103,8 +104,8 @@ def _side_by_side(workers: list[Worker], board: Board, seeds: list[int], stopper
             while pending:
                 if stopper.reason:
                     board.close()
-                    for worker in workers:
-                        worker.stop()
+                    for process in filter(None, (worker.stage for worker in workers)):
+                        process.terminate()
                 for future in wait(pending, 0.05, FIRST_COMPLETED).done:
                     (stage, seed), code = pending.pop(future), future.result()
                     if stage == TRAIN and code == 0:
@@ -115,8 +116,8 @@ def _side_by_side(workers: list[Worker], board: Board, seeds: list[int], stopper
                     board.settle(stage, seed)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-            for worker in workers:
-                worker.kill()
+            for process in filter(None, (worker.stage for worker in workers)):
+                process.kill()
     return dict(sorted(failed.items()))
 
 
@@ -131,11 +132,13 @@ def _warn_of_own_commands(project: Project) -> None:
             )
 
 
-def _workers(project: Project, jobs: int, may_fork: bool) -> list[Worker]:
+def _forker(project: Project) -> AbstractContextManager[socket.socket | None]:
+    """It imports torch while the first pass runs."""
+    train = project.params.train
     # NumPy fixes its thread count at import, and under `auto` each attempt may have its own.
-    threads = project.params.train.threads
-    forks = may_fork and sys.platform == "linux" and threads != "auto"
-    return [Worker(cores, int(threads) if forks else None) for cores in _share_cores(project, jobs)]
+    if sys.platform == "linux" and train.threads != "auto" and has_plain_scripts(project.root):
+        return start_forker(int(train.threads), train.device)
+    return nullcontext()
 
 
 def _share_cores(project: Project, jobs: int) -> list[list[int]]:

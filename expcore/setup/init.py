@@ -49,22 +49,10 @@ class Outcome:
     notes: list[str]
 
 
-def template_folder() -> Path:
-    packaged = Path(__file__).with_name("template")
-    return packaged if packaged.is_dir() else Path(__file__).parents[2]
-
-
-def has_shipped_stages(root: Path) -> bool:
-    """Whether the stage scripts are as `expcore init` writes them, with no module added beside them."""
-
-    def scripts(project: Path) -> dict[str, list[bytes]]:
-        return {path.name: path.read_bytes().splitlines() for path in (project / "stages").glob("*.py")}
-
-    return scripts(root) == scripts(template_folder())
-
-
 def template_files(release: Release) -> dict[str, bytes]:
-    source, files = template_folder(), {}
+    packaged = Path(__file__).with_name("template")
+    source = packaged if packaged.is_dir() else Path(__file__).parents[2]
+    files = {}
     for name in SHIPPED:
         if not (source / name).exists():
             raise UserError(f"This install of expcore lacks {source / name}. Install it again.")

@@ -148,9 +148,23 @@ def test_what_the_stages_are_forked_from_has_not_asked_for_a_gpu(tiny):
     tiny.run(
         *(sys.executable, "-c"),
         "import torch; torch.cuda.is_available = torch.cuda.device_count = torch.cuda._lazy_init = None\n"
-        "import runpy; runpy.run_module('expcore.pipeline.forker', run_name='__main__')",
-        "1",
+        "torch.accelerator.current_accelerator = lambda: torch.device('cuda')\n"
+        "from expcore.pipeline.forker import _preload; _preload(1, 'auto')",
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its stages")
+def test_each_seed_keeps_to_its_core_and_the_forkers_death_fails_none(tiny):
+    tiny.set({"seeds": [0, 1, 2]})
+    process = tiny.start_until("loss:3", *REPRO, env={"ZOO_SEED": "0"})
+    assert len(process.trainer.cpu_affinity()) == max(1, len(process.cpu_affinity()) // 2)
+    forker = process.trainer.parent().parent()
+    assert "expcore.pipeline.forker" in forker.cmdline()
+    forker.kill()
+    wait_for(lambda: is_gone(forker))
+    process.go_on()
+    assert process.wait(90) == 0, process.log.read_text()
+    assert "[seed 0] test: " in process.log.read_text()
 
 
 @pytest.mark.cuda
