@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import yaml
 
 from expcore.config.params import override_traps
 from expcore.errors import UserError
@@ -159,11 +160,13 @@ def _accented_cache(top: Path) -> list[str]:
 
 
 def _cut_record(path: Path) -> list[str]:
-    """DVC empties dvc.lock before it writes it again."""
-    if not path.is_file() or path.read_bytes().strip():
-        return []
+    """DVC empties dvc.lock, and then writes it again piece by piece."""
+    with suppress(yaml.YAMLError):
+        if not path.is_file() or yaml.compose(path.read_bytes(), yaml.SafeLoader) is not None:
+            return []
     return [
-        f"A kill left dvc.lock empty, so DVC cannot start. Restore it from git, or delete {path}. "
+        "dvc.lock is empty or is not YAML, as a kill or Ctrl-C can leave it, so DVC cannot start. "
+        f"Restore it from git, or delete {path}. "
         "DVC's cache still has the finished stages, so nothing is trained again."
     ]
 

@@ -72,8 +72,9 @@ def test_a_stray_pipeline_that_dvc_cannot_read(space):
     assert problems(space) == []
 
 
-def test_a_dvc_lock_that_a_kill_left_empty(space):
-    space.write("dvc.lock", "")
+@pytest.mark.parametrize("left", ["", "schema: '2.0'\nstages:\n  prepare-run:\n    cmd: python\n    deps"])
+def test_a_dvc_lock_that_a_kill_left_empty_or_cut_short(space, left):
+    space.write("dvc.lock", left)
     assert space.dvc("repro", "prepare-run", code=None).returncode
     assert f"delete {space / 'dvc.lock'}" in problem(space)
     (space / "dvc.lock").unlink()
