@@ -191,7 +191,8 @@ def attempts_at(seed: int) -> list[Attempt]:
 
 def other_work(fingerprint: str, seed: int) -> list[Attempt]:
     """Those with saved work, less that of `fingerprint`."""
-    return [each for each in attempts_at(seed) if each != Attempt.of(fingerprint, seed) and each.has_work]
+    own = Attempt.of(fingerprint, seed)
+    return [each for each in attempts_at(seed) if each != own and each.has_work]
 
 
 def project_name() -> str:

@@ -4,7 +4,6 @@ It runs no tensor operation, no code of the project and nothing on a GPU, so a f
 new process would have after its imports.
 """
 
-import gc
 import json
 import os
 import runpy
@@ -20,7 +19,15 @@ from importlib import import_module
 from pathlib import Path
 
 from expcore.pipeline.files import text_digest
-from expcore.pipeline.process import HOLD, environment_with, import_torch, stage_command, stage_name
+from expcore.pipeline.process import (
+    HOLD,
+    environment_with,
+    import_torch,
+    keep_to_cores,
+    stage_command,
+    stage_name,
+    uncollected,
+)
 
 # Of the shipped scripts, which do nothing before torch is imported. An edited one might set a variable.
 _PLAIN_SCRIPTS = "f50a7714dfe5df34dd09096f5b8a1c43"
@@ -107,11 +114,8 @@ def _preload(threads: int, device: str) -> None:
 
     # The first optimizer imports this, in as long again. Only `import torch` promises to leave a GPU alone.
     if device == "cpu" or torch.accelerator.current_accelerator() is None:
-        gc.disable()
-        with suppress(ImportError):
+        with uncollected(), suppress(ImportError):
             import_module("torch._dynamo")
-        gc.freeze()
-        gc.enable()
 
 
 def _fork() -> int:
@@ -136,9 +140,7 @@ def _become(stage: str, seed: int, cores: list[int], *, output: int) -> None:
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.close(output)
-    if cores:
-        with suppress(OSError):
-            os.sched_setaffinity(0, cores)
+    keep_to_cores(os.getpid(), cores)
     os.environ["DVC_STAGE"] = stage_name(stage, seed)
     sys.orig_argv = stage_command(stage, seed)
     module, *sys.argv[1:] = sys.orig_argv[2:]

@@ -33,17 +33,30 @@ def thread_count(params: Params) -> int:
     return max(1, cores * params.runtime.nodes // params.train.processes)
 
 
-def import_torch(threads: int) -> None:
-    """With the collector paused, which saves a quarter of the time."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", str(threads))  # NumPy's sums depend on it as torch's do
+def keep_to_cores(pid: int, cores: list[int]) -> None:
+    """With no cores, or on a system that cannot, the process is left as it is."""
+    if cores and hasattr(os, "sched_setaffinity"):
+        with suppress(OSError):
+            os.sched_setaffinity(pid, cores)
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """For large imports, of whose time it saves a quarter."""
     gc.disable()
     try:
-        import torch
-
-        import expcore.training.trained  # noqa: F401
+        yield
     finally:
         gc.freeze()
         gc.enable()
+
+
+def import_torch(threads: int) -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", str(threads))  # NumPy's sums depend on it as torch's do
+    with uncollected():
+        import torch
+
+        import expcore.training.trained  # noqa: F401
     torch.set_num_threads(threads)
     _keep_freed_memory()
 

@@ -1,13 +1,12 @@
 """One job of `expcore repro -j`: runs stages beside DVC, one after another, and relays their output."""
 
-import os
 import socket
 import subprocess
 import sys
 from contextlib import suppress
 
 from expcore.pipeline.forker import Forked
-from expcore.pipeline.process import HOLD, environment_with, stage_command, stage_name
+from expcore.pipeline.process import HOLD, environment_with, keep_to_cores, stage_command, stage_name
 
 
 class Worker:
@@ -41,7 +40,5 @@ class Worker:
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-        if self._cores and hasattr(os, "sched_setaffinity"):
-            with suppress(OSError):
-                os.sched_setaffinity(process.pid, self._cores)
+        keep_to_cores(process.pid, self._cores)
         return process
