@@ -31,7 +31,8 @@ class Cost:
 
 def cost(space: Workspace, *command: str | Path, **env: str) -> Cost:
     """A command's wall time and peak memory."""
-    *output, numbers = space.run(sys.executable, "-S", "-c", _LAUNCHER, *command, env=env).stdout.splitlines()
+    done = space.run(sys.executable, "-S", "-c", _LAUNCHER, *command, env=env, timeout=None)
+    *output, numbers = done.stdout.splitlines()
     seconds, kibibytes = map(float, numbers.split())
     return Cost(seconds, kibibytes * 1024 / 1e6, "\n".join(output))
 

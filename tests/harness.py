@@ -112,7 +112,7 @@ class Workspace:
         """Set dotted keys in params.yaml."""
         self.write("params.yaml", to_yaml(with_changes(read_yaml(self / "params.yaml"), changes)))
 
-    def run(self, *command, code=0, env=None, stdin=""):
+    def run(self, *command, code=0, env=None, stdin="", timeout=900):
         """The finished process. `.output` has both its streams. `code=None` accepts any exit code."""
         done = subprocess.run(
             list(map(str, command)),
@@ -122,7 +122,7 @@ class Workspace:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=900,
+            timeout=timeout,
         )
         done.output = done.stdout + done.stderr
         assert code is None or done.returncode == code, f"{command} exited {done.returncode}:\n{done.output}"
