@@ -48,13 +48,17 @@ def pipeline(folder: Path, rounds: int) -> None:
     ours, peer = shipped(folder / "ours"), Workspace.create(folder / "peer", {})
     shutil.copytree(REPOSITORY / "benchmarks/lightning_pipeline", peer.root, dirs_exist_ok=True)
     (peer / "stages.yaml").replace(peer / "dvc.yaml")
+    native = shipped(folder / "native")
+    native.set({"train.portable": False})  # The peer has only the CPU's own kernels.
     path = os.pathsep.join([str(PEERS), peer.env["PATH"]])
     contenders = {
         "Lightning and DVCLive": partial(seconds, peer, PEERS / "dvc", "repro", "--force", PATH=path),
         "expcore": partial(seconds, ours, "dvc", "repro", "--force"),
+        "expcore, without train.portable": partial(seconds, native, "dvc", "repro", "--force"),
     }
     show("The shipped pipeline, forced", "s", samples := interleaved(contenders, rounds))
-    target("over Lightning and DVCLive", ratio(samples, "expcore", "Lightning and DVCLive"), 0.6)
+    for name in list(contenders)[1:]:
+        target(f"{name} over Lightning and DVCLive", ratio(samples, name, "Lightning and DVCLive"), 0.6)
 
 
 def start(folder: Path, rounds: int) -> None:
