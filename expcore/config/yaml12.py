@@ -1,6 +1,8 @@
 """Reads and writes YAML 1.2, as DVC does. PyYAML alone follows 1.1."""
 
 import re
+from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -120,6 +122,11 @@ _Loader.add_constructor(_TAG + "timestamp", lambda loader, node: Date(node.value
 
 
 def parse_yaml(content: bytes, name: str) -> Any:
+    return deepcopy(_parse(content, name))
+
+
+@lru_cache(maxsize=8)  # A stage reads params.yaml and dvc.yaml several times, to see whether they changed.
+def _parse(content: bytes, name: str) -> Any:
     if len(content) > MOST_BYTES:
         raise UserError(f"{name} is larger than 1 MB. Move bulky values into a data file.")
     try:

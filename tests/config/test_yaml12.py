@@ -115,3 +115,9 @@ def test_the_deepest_nesting_that_is_allowed():
 def test_another_encoding_is_named():
     with pytest.raises(UserError, match="Save it as UTF-8"):
         parse_yaml("a: café".encode("cp1252"), "params.yaml")
+
+
+def test_changing_what_was_read_does_not_change_the_next_reading():
+    content = b"train: {seeds: [0]}"
+    parse_yaml(content, "params.yaml")["train"]["seeds"].append(1)
+    assert parse_yaml(content, "params.yaml") == {"train": {"seeds": [0]}}
