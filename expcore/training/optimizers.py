@@ -14,6 +14,7 @@ from expcore.config.schema import Target, TrainingParams
 from expcore.config.targets import call, resolve
 from expcore.errors import UserError, listing
 from expcore.task import Loss, Task
+from expcore.training.fused_adam import FusedAdamStep
 from expcore.training.optimizer_modes import with_modes
 
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW)
@@ -27,6 +28,10 @@ class ObjectiveOptimizer:
     optimizer: Optimizer
     parameters: list[Tensor]
     needs_closure: bool
+    quicker_step: FusedAdamStep | None
+
+    def step(self) -> None:
+        (self.quicker_step or self.optimizer.step)()
 
     def step_with(self, closure: Callable[[], Any]) -> None:
         """Update the weights, whose gradient is there already. `closure` computes it again."""
@@ -70,7 +75,7 @@ def build_optimizers(
                 f"{type(task).__name__} has no parameters for {name!r}. Keep its networks as attributes."
             )
         settings = dict(spec.params)
-        if _can_fuse(spec, groups, parameters):
+        if fused := _can_fuse(spec, groups, parameters):
             settings["fused"] = True
         _require_matrices_for_muon(spec, task, parameters)
         # Optimizers that are not torch's may take only a flat list.
@@ -87,7 +92,8 @@ def build_optimizers(
             raise UserError(f"params.yaml: {spec.target} cannot work in fp16. Set train.precision to bf16.")
         for each in with_modes([optimizer]):
             each.train()  # It has no state yet, so this moves no weights. Checkpoints are in train mode too.
-        objectives.append(ObjectiveOptimizer(name, pair[1], optimizer, parameters, needs_closure))
+        quicker = FusedAdamStep(optimizer) if fused and all(each.is_cpu for each in parameters) else None
+        objectives.append(ObjectiveOptimizer(name, pair[1], optimizer, parameters, needs_closure, quicker))
     return objectives
 
 

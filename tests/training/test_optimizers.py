@@ -1,4 +1,5 @@
 import pytest
+from torch.autograd.profiler import profile
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tests import zoo
@@ -24,12 +25,15 @@ class Late(zoo.Classifier):
 @pytest.mark.parametrize(
     "params", [{}, {"weight_decay": 0.1, "amsgrad": True, "maximize": True, "betas": [0.5, 0.9]}]
 )
-def test_adam_is_fused_by_default(tmp_path, name, params):
+@pytest.mark.parametrize(
+    "scheduler", [None, {"target": "torch.optim.lr_scheduler.OneCycleLR", "params": {"max_lr": 0.1}}]
+)
+def test_adam_is_fused_by_default(tmp_path, name, params, scheduler):
     def trained(folder, **more):
         changes = {
             "task.target": f"{__name__}.Late",
             "optimizer": {"target": f"torch.optim.{name}", "params": params | more},
-            "scheduler": {"target": "torch.optim.lr_scheduler.OneCycleLR", "params": {"max_lr": 0.1}},
+            "scheduler": scheduler,
         }
         return outcome(train_in(tmp_path / folder, changes).folder)
 
@@ -41,11 +45,19 @@ def hooking_scheduler(optimizer):
     return type("Still", (), {"step": lambda self: None})()
 
 
+def wrapping_scheduler(optimizer):
+    step = optimizer.step
+    optimizer.step = lambda: (step(), STEPS.append(None))
+    return type("Still", (), {"step": lambda self: None})()
+
+
 STEPS = []
 
 
-def test_a_hook_from_a_scheduler_of_the_users_sees_every_step(tmp_path):
-    run = train_in(tmp_path, {"scheduler": {"target": f"{__name__}.hooking_scheduler"}})
+@pytest.mark.parametrize("scheduler", ["hooking_scheduler", "wrapping_scheduler"])
+def test_a_hook_from_a_scheduler_of_the_users_sees_every_step(tmp_path, scheduler):
+    STEPS.clear()
+    run = train_in(tmp_path, {"scheduler": {"target": f"{__name__}.{scheduler}"}})
     assert len(STEPS) == run.step == 18
 
 
@@ -54,3 +66,10 @@ def test_a_hook_on_every_optimizer_sees_every_step(tmp_path):
     with register_optimizer_step_pre_hook(lambda *_: steps.append(None)):
         train_in(tmp_path)
     assert len(steps) == 18
+
+
+@pytest.mark.parametrize(("params", "calls"), [({}, 1), ({"fused": True}, 18)])
+def test_adam_goes_past_its_step_method_unless_the_user_chose_its_kind(tmp_path, params, calls):
+    with profile() as profiler:
+        train_in(tmp_path, {"optimizer": {"target": "torch.optim.Adam", "params": params}})
+    assert sum(event.name == "Optimizer.step#Adam.step" for event in profiler.function_events) == calls
