@@ -1,8 +1,10 @@
 """A folder of images with no code: Fashion-MNIST as PNG files. It needs Debian's dataset-fashion-mnist."""
 
 import gzip
+import re
+import shutil
 import time
-from functools import partial
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,13 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
-from benchmarks.measuring import interleaved, ratio, show, target
+from benchmarks.measuring import cost, interleaved, ratio, show, target
 from expcore.models import CNN
 from tests.harness import Workspace
 
 SOURCE = Path("/usr/share/datasets/fashion-mnist")
 EPOCHS = 4
+PLAIN = "a DataLoader with PIL"
 
 
 def write_pngs(folder: Path) -> None:
@@ -55,8 +58,14 @@ def plain_epoch(files: list[Path], info: dict[str, Any]) -> float:
     return time.perf_counter() - began
 
 
+def training_seconds(log: str) -> float:
+    """The time from the table of parameters, which comes just before the first step, to the end."""
+    began, ended = map(datetime.fromisoformat, re.findall(r"^(.+) INFO (?:Parameters:|Trained )", log, re.M))
+    return (ended - began).total_seconds()
+
+
 def images(folder: Path, rounds: int) -> None:
-    """expcore's epoch includes validation and its share of starting up. The plain loop's has neither."""
+    """expcore's epoch includes validation, and the plain loop's does not. Its start decodes every image."""
     write_pngs(folder / "fashion")
     changes = {
         "seeds": [0],
@@ -67,18 +76,23 @@ def images(folder: Path, rounds: int) -> None:
         **{"train.epochs": EPOCHS, "train.device": "cpu"},
     }
     space = Workspace.create(folder / "project", changes)
-    space.dvc("repro")
-    seconds, task = (
-        space.json("runs/train/0/provenance.json")["seconds"],
-        space.json("runs/train/0/task.json"),
-    )
-    files = sorted(folder.glob("fashion/train/*/*.png"), key=lambda path: int(path.stem))[
-        : task["sizes"]["train"]
-    ]
-    contenders = {
-        "a DataLoader with PIL": partial(plain_epoch, files, task["info"]),
-        "expcore": lambda: seconds / EPOCHS,
-    }
-    show("An epoch of Fashion-MNIST", "s", samples := interleaved(contenders, 1))
-    target("over the plain loop", ratio(samples, "expcore", "a DataLoader with PIL"), 1.0)
+    with_start = []
+
+    def ours() -> float:
+        for name in ("runs", ".expcore"):
+            shutil.rmtree(space / name, ignore_errors=True)
+        cost(space, "dvc", "repro", "--force")
+        with_start.append(space.json("runs/train/0/provenance.json")["seconds"] / EPOCHS)
+        return training_seconds((space / "runs/train/0/train.log").read_text()) / EPOCHS
+
+    def plain() -> float:
+        files = sorted(folder.glob("fashion/train/*/*.png"), key=lambda path: int(path.stem))
+        task = space.json("runs/train/0/task.json")
+        return plain_epoch(files[: task["sizes"]["train"]], task["info"])
+
+    measured = interleaved({"expcore": ours, PLAIN: plain}, (rounds + 1) // 2)
+    samples = {PLAIN: measured[PLAIN], **measured, "expcore, with a share of the start": with_start}
+    show("An epoch of Fashion-MNIST", "s", samples)
+    for name in list(samples)[1:]:
+        target(f"{name} over the plain loop", ratio(samples, name, PLAIN), 1.0)
     target("test error", 1 - space.json("results/metrics.json")["test"]["accuracy"]["mean"], 0.1)
