@@ -4,11 +4,12 @@ vars:
 stages:
   prepare-run:
     cmd: python -m stages.prepare_run
-    # Everything that training reads. Add a line for each other file or folder that it needs.
+    # Every file that a run reads. `expcore doctor --fix` adds the lines that are missing.
     deps:
       - ${code}
       - ${data.path}
       - ${evaluate.path}
+      - params.yaml
       - stages/prepare_run.py
       - stages/train_wrapper.py
       - expcore

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from expcore.runs.run import Run
     from expcore.task import Task
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Data",
     "Experiment",

@@ -11,8 +11,9 @@ import pandas as pd
 from expcore.errors import UserError, suggestion
 from expcore.files.cells import unguard
 from expcore.files.layout import HISTORY, examples_file
-from expcore.results.revisions import WORKSPACE, load_named
+from expcore.results.revisions import WORKSPACE
 from expcore.results.run_files import Files, RunFiles
+from expcore.results.staleness import load_current, stale_notes
 from expcore.text import seed_list
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class Experiment:
         root = next((each for each in (here, *here.parents) if (each / "dvc.yaml").exists()), None)
         if root is None:
             raise UserError("There is no dvc.yaml in this folder or above it. Go to the project's folder.")
-        self._root, (self._result,) = root, load_named(root, [name])
+        self._root, (self._result,) = root, load_current(root, [name], anyway=True)
         self._files = RunFiles(root, self._result)
         self.name, self.seeds = name, list(self._result.summary.seeds)
         self.params: dict[str, Any] = _Params(seeds=list(self.seeds))
@@ -56,8 +57,10 @@ class Experiment:
             node[last] = value
             if last == "target":
                 node.setdefault("params", {})
-        for warning in self._result.warnings:
-            logging.getLogger("expcore").warning("%s", warning)
+        self.stale = list(self._result.stale)
+        """This lists what has changed since the results were made. All that they give is still their own."""
+        for note in stale_notes([self._result]):
+            logging.getLogger("expcore").warning("%s", note)
 
     def __repr__(self) -> str:
         return f"Experiment({self.name!r})"

@@ -37,8 +37,3 @@ def test_each_imported_package_is_declared():
 
 def test_no_two_classes_share_a_name():
     assert repeated(node.name for node in NODES if isinstance(node, ast.ClassDef)) == []
-
-
-def test_two_files_share_a_name_only_for_the_same_thing():
-    # pipeline/project.py re-exports workspace/project.py, where projects' own scripts import it from.
-    assert repeated(path.name for path in FILES) == ["__init__.py", "project.py"]

@@ -2,7 +2,7 @@
 
 ZOO_TRIP="<where>:<step>:<what>" trips at that step, in `loss`, `evaluate` or `metrics`. <what> is `raise`, a
 signal's name, or `wait`, which touches ZOO_FLAG and waits until that file is gone. ZOO_RANK picks the rank,
-and ZOO_SEED the seed.
+and ZOO_SEED the seed. The cues are read from a copy of the environment, so no run records them.
 """
 
 import os
@@ -26,17 +26,18 @@ class Tripped(Exception):
 
 
 def trip(where, task):
-    cue, _, what = os.environ.get("ZOO_TRIP", "").rpartition(":")
-    if cue != f"{where}:{task.step}" or task.run.rank != int(os.environ.get("ZOO_RANK", "0")):
+    cues = {name: value for name, value in os.environ.items() if name.startswith("ZOO_")}
+    cue, _, what = cues.get("ZOO_TRIP", "").rpartition(":")
+    if cue != f"{where}:{task.step}" or task.run.rank != int(cues.get("ZOO_RANK", "0")):
         return
-    if task.run.seed != int(os.environ.get("ZOO_SEED", task.run.seed)):
+    if task.run.seed != int(cues.get("ZOO_SEED", task.run.seed)):
         return
     if what == "raise":
         raise Tripped(f"tripped at {cue}")
     if what != "wait":
         os.kill(os.getpid(), getattr(signal, what))
         return
-    flag = Path(os.environ["ZOO_FLAG"])
+    flag = Path(cues["ZOO_FLAG"])
     flag.write_text(str(os.getpid()))
     while flag.exists():
         time.sleep(0.01)

@@ -42,9 +42,6 @@ def init(
     pin: Annotated[
         bool, typer.Option("--pin", help="Only pin the installed release, after an upgrade. This retrains.")
     ] = False,
-    upgrade: Annotated[
-        bool, typer.Option("--upgrade", help="Add what is new to an older project, and keep your edits.")
-    ] = False,
 ) -> None:
     """Start a project, with git and DVC set up. It overwrites nothing, and says what to merge.
 
@@ -52,13 +49,8 @@ def init(
     """
     from expcore.commands.init import init_project, move_pin
 
-    if upgrade:
-        from expcore.commands.upgrade import upgrade_project
-
-        typer.echo("\n".join(upgrade_project(folder)))
     if pin:
         typer.echo("\n".join(move_pin(folder)))
-    if upgrade or pin:
         return
     outcome = init_project(folder)
     tops = dict.fromkeys("".join(name.partition("/")[:2]) for name in outcome.written)
@@ -81,7 +73,9 @@ def init(
 
 @app.command()
 def doctor(
-    fix: Annotated[bool, typer.Option("--fix", help="First repair DVC's lock files, after a kill.")] = False,
+    fix: Annotated[
+        bool, typer.Option("--fix", help="First repair DVC's lock files, and add missing deps to dvc.yaml.")
+    ] = False,
 ) -> None:
     """Look for what trips people in this environment, repository and params.yaml, and list the devices.
 
@@ -89,11 +83,10 @@ def doctor(
 
     Example: expcore doctor
     """
-    from expcore.commands.doctor import find_devices, find_problems
-    from expcore.workspace.repair import repair_damage
+    from expcore.commands.doctor import find_devices, find_problems, fix_problems
 
     if fix:
-        for repaired in repair_damage(Path.cwd()):
+        for repaired in fix_problems():
             typer.echo(repaired)
     problems = find_problems()
     devices, device_problems = find_devices()
@@ -175,6 +168,7 @@ def sweep(
 def ui(
     port: Annotated[int, typer.Option(min=0, max=65535, help="By default, any free port.")] = 0,
     no_browser: Annotated[bool, typer.Option("--no-browser", help="Only print the page's URL.")] = False,
+    anyway: results.Anyway = False,
 ) -> None:
     """Open a live page with every run, variant, experiment and sweep. It only reads.
 
@@ -182,7 +176,7 @@ def ui(
     """
     from expcore.commands.ui.server import serve
 
-    serve(results.project_folder(), port, browser=not no_browser)
+    serve(results.project_folder(), port, browser=not no_browser, anyway=anyway)
 
 
 @app.command()
@@ -225,6 +219,9 @@ def adopt(
             help="Attempts, experiments, or folders such as runs/train/0. By default, the workspace's own."
         ),
     ] = None,
+    anyway: Annotated[
+        bool, typer.Option("--anyway", help="Adopt even if the data has changed, and mark the results.")
+    ] = False,
 ) -> None:
     """Carry work over to changed params, code or data. The next `dvc repro` continues from it.
 
@@ -232,7 +229,7 @@ def adopt(
     """
     from expcore.commands.adopt import adoption
 
-    adoption.adopt(names or [])
+    adoption.adopt(names or [], anyway=anyway)
 
 
 @app.command()
@@ -241,7 +238,7 @@ def clean(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Remove without asking.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
 ) -> None:
-    """Remove attempts, to free their space. One that is running is never touched.
+    """Remove attempts, to free their space. It spares running work, and finished work that DVC lacks.
 
     Example: expcore clean --yes
     """

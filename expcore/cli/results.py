@@ -15,6 +15,12 @@ from expcore.errors import EXIT_MISTAKE, UserError, suggestion
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 AsMarkdown = Annotated[bool, typer.Option("--md", help="Print Markdown.")]
+Anyway = Annotated[
+    bool,
+    typer.Option(
+        "--anyway", help="Go on despite stale results or differing environments, and mark the output."
+    ),
+]
 
 
 def verify(
@@ -50,7 +56,7 @@ def verify(
 ) -> None:
     """Rerun a revision from nothing, and check that its committed results come out again.
 
-    Exits with 0 if they hold, 1 if they differ, and 2 if it could not run.
+    Exits with 0 if they hold, 1 if they differ or are stale, and 2 if it could not run.
 
     Example: expcore verify HEAD --seeds 0 --tolerance test/accuracy=0.005
     """
@@ -99,8 +105,9 @@ def compare(
     ] = None,
     as_json: AsJson = False,
     as_markdown: AsMarkdown = False,
+    anyway: Anyway = False,
 ) -> None:
-    """Say whether experiments differ by more than seed noise.
+    """Say whether experiments differ by more than the luck of their seeds and examples.
 
     With no names, ranks the experiments on HEAD. With one, compares the workspace with it.
 
@@ -112,7 +119,10 @@ def compare(
     if names and every_commit:
         raise UserError("--all ranks every experiment, so it takes no names. Give one or the other.")
     root = project_folder()
-    answer = compare_named(root, names, metric) if names else rank(root, metric, every_commit=every_commit)
+    if names:
+        answer = compare_named(root, names, metric, anyway=anyway)
+    else:
+        answer = rank(root, metric, every_commit=every_commit, anyway=anyway)
     show(*answer, as_json, as_markdown)
 
 
@@ -127,6 +137,7 @@ def report(
     metric: Annotated[
         list[str] | None, typer.Option(help="A curve to draw in an SVG or PDF figure. Repeatable.")
     ] = None,
+    anyway: Anyway = False,
 ) -> None:
     """Write one HTML file with tables, curves, samples and provenance, which needs no network.
 
@@ -140,13 +151,13 @@ def report(
     if output.is_dir():
         raise UserError(f"--output: {output} is a folder. Name a file, such as {output / 'report.html'}.")
     if output.suffix.lower() in figure.SUFFIXES:
-        figure.write_figure(project_folder(), names or [], metric or [], output)
+        figure.write_figure(project_folder(), names or [], metric or [], output, anyway=anyway)
     elif metric:
         raise UserError(
             "--metric chooses the curves of a figure. Give an --output that ends in .svg or .pdf."
         )
     else:
-        page.write_report(project_folder(), names or [], output)
+        page.write_report(project_folder(), names or [], output, anyway=anyway)
     print(f"Wrote {output}")
 
 
@@ -173,13 +184,14 @@ def table(
         typer.Option(metavar="OLD=NEW", help="Show a key or value as other text. Repeatable."),
     ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The file to write.")] = None,
+    anyway: Anyway = False,
 ) -> None:
     """Lay out variants or experiments as a table for a paper, with the best of each row marked.
 
     Example: expcore table --rows data.path --columns model.target --metric test/accuracy -o paper/table.tex
     """
     from expcore.files.atomic import write_text
-    from expcore.results.revisions import load_study
+    from expcore.results.staleness import load_current
     from expcore.results.table.formats import FORMATS
     from expcore.results.table.grid import make_grid
 
@@ -194,7 +206,8 @@ def table(
         raise UserError("--label takes the old text and the new, as in project.models.ConvNet=CNN.")
     labels = {old: new for old, _, new in (each.rpartition("=") for each in label or ())}
     row_keys, column_keys = (option.replace(",", " ").split() for option in (rows, columns))
-    grid = make_grid(load_study(project_folder(), names or []), row_keys, column_keys, metric, labels)
+    found = load_current(project_folder(), names or [], anyway=anyway)
+    grid = make_grid(found, row_keys, column_keys, metric, labels, anyway=anyway)
     for warning in grid.warnings:
         print(f"WARNING: {text.printable(warning)}", file=sys.stderr)
     if output is None:

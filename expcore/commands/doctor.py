@@ -14,6 +14,7 @@ from expcore.errors import UserError, listing
 from expcore.git import git
 from expcore.pipeline.checks import check_project
 from expcore.workspace import health
+from expcore.workspace.declaring import declare_inputs, require_declared, require_no_left_over
 from expcore.workspace.dvc_internals import (
     DVC,
     RWLOCKS,
@@ -22,8 +23,9 @@ from expcore.workspace.dvc_internals import (
     is_dvc,
     rwlock_holders,
 )
+from expcore.workspace.plan import Inputs
 from expcore.workspace.project import Project
-from expcore.workspace.repair import find_damage
+from expcore.workspace.repair import find_damage, repair_damage
 from expcore.workspace.stage_definition import require_tracked_keys
 
 
@@ -43,6 +45,14 @@ def find_problems() -> list[str]:
         found += override_traps(root / "params.yaml")
         found += _catching(_project_problems, project) + _catching(_tracking_problems, project)
     return list(dict.fromkeys(found)) or _unreadable_pipeline()
+
+
+def fix_problems() -> list[str]:
+    """Repair DVC's lock files, and add what dvc.yaml lacks. Return a sentence for each change."""
+    done = repair_damage(Path.cwd())
+    with suppress(UserError):  # `find_problems` reports it.
+        done += declare_inputs(Project.here())
+    return done
 
 
 def find_devices() -> tuple[list[str], list[str]]:
@@ -79,16 +89,20 @@ def _project_problems(project: Project) -> list[str]:
         check_project(project)
     except SyntaxError as error:
         return [f"{error.filename}, line {error.lineno}: {error.msg}. Fix that line."]
-    hidden = [
+    require_no_left_over(project)
+    found = [
         f"{path} has new content with its old size and mtime, so DVC takes it for unchanged. "
         f"Run `touch {shlex.quote(path)}`."
         for path in health.edits_hidden_from_dvc(project)
     ]
-    return hidden + [
+    found += [
         f"dvc.yaml: the dependency {path} does not exist. Fix the path, or fetch it with `dvc pull`."
         for path in project.dependencies("prepare-run")
         if not (project.root / path).exists()
     ]
+    if not found:
+        require_declared(project, [Inputs(each) for each in project.configurations])
+    return found
 
 
 def _tracking_problems(project: Project) -> list[str]:
@@ -142,7 +156,7 @@ def _git_problems(root: Path) -> list[str]:
     if git("rev-parse", "--verify", "--quiet", "HEAD", cwd=root) is None:
         found += ["There is no commit yet, and `dvc exp run` needs one. Run `git add -A` and `git commit`."]
     if not any(map(is_dvc, rwlock_holders(dvc_root(root) / RWLOCKS[0]) or ())):
-        found += health.detached_head(root) + health.undone_staging(root)
+        found += health.stashed_edits(root) + health.detached_head(root) + health.undone_staging(root)
     return found
 
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from expcore.errors import UserError
@@ -30,9 +31,14 @@ def clean(
     names: Sequence[str], *, dry_run: bool, confirm: Callable[[], bool], say: Callable[[str], None]
 ) -> None:
     rows = _rows(map(find_attempt, names) if names else all_attempts())
-    idle = {attempt: row for attempt, row in rows.items() if row["status"] != "running"}
-    for attempt in rows.keys() - idle.keys():
-        say(f"Leaving {attempt.name}, which is running.")
+    idle = {}
+    for attempt, row in rows.items():
+        if row["status"] == "running":
+            say(f"Leaving {attempt.name}, which is running.")
+        elif row["status"] == "finished" and not names and not attempt.is_recorded(Path.cwd()):
+            say(f"Leaving {attempt.name}, which is finished and not yet recorded. Name it to remove it.")
+        else:
+            idle[attempt] = row
     if not dry_run:
         remove_leftovers()
     if not idle:

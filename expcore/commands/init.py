@@ -37,7 +37,7 @@ _LINE_LISTS = (".dvc/.gitignore", ".dvcignore", ".gitattributes", ".gitignore", 
 _MERGE_HINTS = {
     ".dvc/config": "to keep DVC offline, set core.analytics and core.check_update to false with `dvc config`",
     "data/README.md": "if you keep data/digits.csv, add the credit that its licence asks for",
-    "dvc.yaml": "it needs expcore's stages and plots. In an older project, run `expcore init --upgrade`",
+    "dvc.yaml": "it needs expcore's stages and plots",
     "params.yaml": "it needs expcore's keys, and no others at the top level unless they start with x-",
     PIN: "`expcore init --pin` moves it to the installed release",
 }

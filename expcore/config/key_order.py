@@ -27,7 +27,7 @@ def key_orders(sections: Mapping[str, Any], takes_kwargs: Callable[[str], bool])
     return dict(visit(sections, "", is_argument=False))
 
 
-def reordered(then: KeyOrders, sections: Mapping[str, Any]) -> list[str]:
+def reordered(then: Mapping[str, list[str]], sections: Mapping[str, Any]) -> list[str]:
     """List the mappings whose keys `sections` gives in another order. Added and removed keys do not count."""
     now = key_orders(sections, lambda target: True)
     return [

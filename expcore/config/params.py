@@ -1,7 +1,7 @@
 """Loads params.yaml, and says in the user's words what is wrong with it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -13,6 +13,7 @@ from expcore.config.values import leaves, thaw
 from expcore.config.variants import merge_variant
 from expcore.config.yaml12 import Date, read_yaml
 from expcore.errors import UserError, closest, suggestion
+from expcore.files.secrets import is_secret_setting
 
 S = TypeVar("S", bound=Section)
 
@@ -64,6 +65,17 @@ def validate(section: type[S], values: Mapping[str, Any], name: str, prefix: str
             key=lambda each: ("_target_" not in each["loc"], each["type"] != "extra_forbidden"),
         )
         raise UserError(f"{name}: {_explain(section, first, prefix)}") from None
+
+
+def require_no_secret(settings: Iterable[tuple[str, Any]], prefix: str = "") -> None:
+    """Fail if a setting is a password or a token, since DVC would copy it into dvc.lock and experiments."""
+    for key, value in settings:
+        if is_secret_setting(key, value):
+            raise UserError(
+                f"{prefix}{key} looks like a secret, and DVC and git would store it. Put it in an "
+                "environment variable, and write {target: os.getenv, params: {key: NAME}} in its place, or "
+                "read that variable in your code. If it is no secret, give the argument another name."
+            )
 
 
 def override_traps(path: Path) -> list[str]:

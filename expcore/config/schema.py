@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import PurePosixPath, PureWindowsPath
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -13,8 +13,6 @@ from pydantic import (
     Field,
     PlainSerializer,
     PlainValidator,
-    SerializerFunctionWrapHandler,
-    model_serializer,
     model_validator,
 )
 
@@ -115,28 +113,9 @@ Location = Annotated[str, AfterValidator(_location)]
 Monitor = Annotated[str, AfterValidator(_monitor)]
 Name = Annotated[str, AfterValidator(_target)]
 
-T = TypeVar("T")
-_ADDED = object()
-Added = Annotated[T, _ADDED]
-"""This marks a key that the first release lacked, as in `warmup: Added[bool] = False`.
-
-At its default, such a key is left out of every dump. So it changes no fingerprint and no stored file of a
-project that does not use it.
-"""
-
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid", defer_build=True)
-
-    @model_serializer(mode="wrap")
-    def _without_unused_additions(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        values: dict[str, Any] = dump(self)
-        for name, field in type(self).model_fields.items():
-            if _ADDED not in field.metadata:
-                continue
-            if getattr(self, name) == field.get_default(call_default_factory=True):
-                values.pop(name, None)
-        return values
 
 
 class Target(Section):
@@ -147,7 +126,7 @@ class Target(Section):
 class DataParams(Target):
     path: Location
     target: Name = "expcore.data.table"
-    folds: Added[Annotated[int, Field(ge=2)] | None] = None
+    folds: Annotated[int, Field(ge=2)] | None = None
 
 
 class SchedulerParams(Target):
@@ -158,7 +137,7 @@ class SchedulerParams(Target):
 class EmaParams(Section):
     decay: Annotated[float, Field(ge=0, lt=1)] = 0.999
     every: Count = 1
-    warmup: Added[bool] = False
+    warmup: bool = True
 
     def decay_at(self, step: int) -> float:
         """Return the decay of the update at `step`. The ramp is 1/10, 2/11, 3/12 and so on."""
@@ -212,11 +191,11 @@ class TrainParams(Section):
     keep_every: Count | None = None
     init: InitParams | None = None
     loop: Target | None = None
-    track_code: Added[Literal["folder", "imports"]] = "folder"
-    portable: Added[bool] = False
-    tf32: Added[bool | None] = None
-    save: Added[Literal["all", "trainable"]] = "all"
-    shuffle_buffer: Added[Count | None] = None
+    track_code: Literal["folder", "imports"] = "imports"
+    portable: bool = False
+    tf32: bool | None = None
+    save: Literal["all", "trainable"] = "all"
+    shuffle_buffer: Count | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -248,7 +227,7 @@ class RuntimeParams(Section):
     time_limit: Annotated[Positive, BeforeValidator(_seconds)] | None = None
     slice_tensors: bool = True
     tensorboard: bool = False
-    loggers: Added[Annotated[tuple[Target, ...], BeforeValidator(_tuple)]] = ()
+    loggers: Annotated[tuple[Target, ...], BeforeValidator(_tuple)] = ()
     verbosity: Literal["debug", "info", "warning"] = "info"
 
 
@@ -284,6 +263,6 @@ class Params(TrainingParams):
     evaluate: EvaluateParams = Field(default_factory=EvaluateParams)
     runtime: RuntimeParams = Field(default_factory=RuntimeParams)
     verify: VerifyParams = Field(default_factory=VerifyParams)
-    variants: Added[Annotated[Config, PlainValidator(_variants), PlainSerializer(thaw)]] = Field(
+    variants: Annotated[Config, PlainValidator(_variants), PlainSerializer(thaw)] = Field(
         default_factory=Config
     )

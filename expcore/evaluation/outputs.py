@@ -3,7 +3,9 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from expcore.config.targets import call
 from expcore.data.datasets import Data, check_split_name
 from expcore.devices import set_deterministic, set_tf32, use_channels_last
 from expcore.errors import UserError
+from expcore.evaluation.blocks import block_deviations
 from expcore.evaluation.loading import restore_task
 from expcore.evaluation.per_example import write_examples
 from expcore.evaluation.scoring import CONFUSION, Scorer, as_floats
@@ -27,8 +30,8 @@ from expcore.runs.context import RunContext
 from expcore.runs.images import save_images
 from expcore.runs.metadata import TaskRecord
 from expcore.runs.recorder import file_name, save_stats
-from expcore.runs.run import run_handle
-from expcore.task import evaluating
+from expcore.runs.run import Run, run_handle
+from expcore.task import Task, evaluating
 from expcore.workspace.chain import METRICS
 
 ARTIFACTS = "artifacts"
@@ -59,8 +62,8 @@ class Evaluation:
     metrics: dict[str, dict[str, Any]]
     examples: dict[str, dict[str, str]]
     """These are the digests of each held-out split. A trial on a few batches has none."""
-    means: list[str]
-    """Each of these metrics is the plain mean of its column in examples/."""
+    blocks: dict[str, list[float]]
+    """These say how each metric varies over blocks of the examples."""
 
 
 def write_evaluation(
@@ -80,11 +83,16 @@ def write_evaluation(
     record = TaskRecord.read(trained)
     data = build_data(params, run.seed)
     require_same_data(data, record, params)
-    task = restore_task(run, params)
-    task.data = data
+
+    def trained_task(handle: Run) -> Task:
+        task = restore_task(handle, params)
+        task.data = data
+        if train.memory_format == "channels_last":
+            use_channels_last(task)
+        return task
+
+    task = trained_task(run)
     on_loaded()
-    if train.memory_format == "channels_last":
-        use_channels_last(task)
     with writing(artifacts):
         artifacts.mkdir(parents=True, exist_ok=True)
 
@@ -92,13 +100,12 @@ def write_evaluation(
     scorer = Scorer(
         task, run.seed, batch_size, train.precision, options, Ranks(), max_batches, keeps_examples=True
     )
-    metrics, means = {}, []
+    metrics, scores = {}, {}
     for split, examples in data.held_out().items():
-        scores = scorer.score(split, examples)
-        metrics[split] = scores.metrics
+        scores[split] = scorer.score(split, examples)
+        metrics[split] = dict(scores[split].metrics)
         if max_batches is None:
-            names = write_examples(output / examples_file(split), task, examples, scores)
-            means += [f"{split}/{name}" for name in names]
+            write_examples(output / examples_file(split), task, examples, scores[split])
     reseed(run.seed, "artifacts", device=device)
     with evaluating(task, "test"):
         task.artifacts(artifacts)
@@ -114,8 +121,21 @@ def write_evaluation(
     for folder in sorted([artifacts, *artifacts.rglob("*")], reverse=True):
         if folder.is_dir() and not any(folder.iterdir()):
             folder.rmdir()
-    # The digests come last, so that reading a dataset with a state of its own changes no result.
-    return Evaluation(metrics, example_digests(data) if max_batches is None else {}, means)
+    if max_batches is not None:
+        return Evaluation(metrics, {}, {})
+    # The rest comes last, so that no state in a dataset or the task changes a result.
+    blocks: dict[str, list[float]] = {}
+    with TemporaryDirectory() as discarded:
+        task.run = run_handle(context, train, recorder=_ArtifactRecorder(Path(discarded)))
+
+        @cache
+        def fresh_task() -> Task:
+            task.to("cpu")  # The device may have room for only one.
+            return trained_task(task.run)
+
+        for split, examples in data.held_out().items():
+            blocks |= block_deviations(scorer, split, examples, scores[split], fresh_task)
+    return Evaluation(metrics, example_digests(data), blocks)
 
 
 def _add(metrics: dict[str, dict[str, Any]], more: object, source: str) -> None:

@@ -1,8 +1,6 @@
 """Saves the outputs of `Task.evaluate` that have one value for each example, as a Parquet file."""
 
 import json
-import math
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +18,7 @@ from expcore.task import Task
 from expcore.tasks import example_columns
 
 
-def write_examples(path: Path, task: Task, examples: Split, scores: Scores) -> list[str]:
-    """Write the file, and return the names of the metrics that are the plain mean of their column."""
+def write_examples(path: Path, task: Task, examples: Split, scores: Scores) -> None:
     columns = example_columns(task, scores.per_example) | scores.per_example
     arrays = {"index": array_of(np.arange(scores.examples))}
     if isinstance(examples, HeldOutRows) and examples.groups is not None:
@@ -33,10 +30,6 @@ def write_examples(path: Path, task: Task, examples: Split, scores: Scores) -> l
     table = pa.Table.from_arrays(list(arrays.values()), list(arrays), metadata={"expcore": json.dumps(about)})
     with replacing(path, sync=False) as partial:
         parquet.write_table(table, partial)
-    plain = {name: values for name, values in columns.items() if name != "index" and name in arrays}
-    if scores.weighted:
-        plain = {name: values for name, values in plain.items() if name not in scores.per_example}
-    return [name for name, metric in scores.metrics.items() if _is_mean(metric, plain.get(name))]
 
 
 def _array(values: Tensor | list[Any]) -> pa.Array | None:
@@ -45,11 +38,3 @@ def _array(values: Tensor | list[Any]) -> pa.Array | None:
     if values.is_complex():
         return None
     return array_of((values.to(torch.int8) if values.dtype == torch.bool else values).contiguous().numpy())
-
-
-def _is_mean(metric: Any, values: Tensor | list[Any] | Mapping[str, Any] | None) -> bool:
-    if not isinstance(values, Tensor) or not isinstance(metric, float):
-        return False
-    return math.isfinite(metric) and math.isclose(
-        metric, values.double().mean().item(), rel_tol=1e-5, abs_tol=1e-9
-    )

@@ -31,7 +31,8 @@ class Scores:
     """These are floats, and the confusion matrix if the task has one."""
     per_example: dict[str, Any]
     """These outputs of `Task.evaluate` have one value of its own for each example."""
-    weighted: bool
+    row_shapes: dict[str, torch.Size] | None
+    """If the metrics follow from `per_example` alone, these are the shapes in which they take its rows."""
     examples: int
 
 
@@ -84,6 +85,8 @@ class Scorer:
                 )
             outputs = _joined([each.outputs for each in batches])
             per_example = _per_example(batches, outputs) if self.keeps_examples else {}
+            shapes = {name: each.shape[1:] for name, each in outputs.items() if isinstance(each, Tensor)}
+            is_whole = per_example.keys() == outputs.keys() and not stateful
             del by_rank, batches
             stateful.release_unused()
             reseed(self.seed, f"metrics/{split}", device=self.options.device)
@@ -91,7 +94,7 @@ class Scorer:
                 metrics = self.task.metrics(dict(outputs))
         # Every rank must come to the same decisions.
         agreed = self.ranks.gather(as_floats(metrics, f"{type(self.task).__name__}.metrics"))[0]
-        return Scores(agreed, per_example, "weight" in outputs, total)
+        return Scores(agreed, per_example, shapes if is_whole else None, total)
 
     def _batches(
         self, split: str, examples: Split, most: int | None, ranks: Ranks

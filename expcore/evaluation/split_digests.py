@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, TensorDataset
 
 from expcore.data.datasets import Data, HeldOutRows, Split
 from expcore.data.streams import chunks
@@ -16,40 +16,40 @@ from expcore.randomness import random_state, reseed, set_random_state
 
 log = logging.getLogger("expcore")
 
-SAMPLE_SIZE = 256
+_CHUNK = 256
 
 
 def example_digests(data: Data) -> dict[str, dict[str, str]]:
-    """Map each split to the digest of a `sample` of its examples and, for a table, of all its `rows`."""
+    """Map each split to a digest of all its `rows` as the table has them, or else of `all` its examples."""
     found: dict[str, dict[str, str]] = {}
     state = random_state()
     for split, examples in data.held_out().items():
-        found[split] = {"rows": examples.digest} if isinstance(examples, HeldOutRows) else {}
         try:
-            found[split]["sample"] = _sample_digest(examples)
+            found[split] = {"rows": examples.digest} if isinstance(examples, HeldOutRows) else {}
+            found[split]["all"] = _digest(examples)
         except Exception as error:  # An example can be any object, and the metrics do not need its digest.
             log.debug("The examples of %s have no digest: %r", split, error)
     set_random_state(state)
     return found
 
 
-def _sample_digest(examples: Split) -> str:
-    """A stream cannot skip, so all of it is hashed."""
-    if isinstance(examples, IterableDataset):
-        digest = hashlib.sha256()
-        for _, chunk in chunks(examples, SAMPLE_SIZE, 0, "examples"):
-            for part in _parts(chunk):
-                digest.update(len(part).to_bytes(8) + part)
-        return digest.hexdigest()[:32]
-    size = len(examples)
-    count = min(size, SAMPLE_SIZE)
-    digest = hashlib.sha256(str(size).encode())
-    for place in range(count):
-        index = place * (size - 1) // max(count - 1, 1)
-        reseed(0, "examples", index)  # A random transform must give every seed the same digest.
-        for part in _parts(examples[index]):
+def _digest(examples: Split) -> str:
+    digest = hashlib.sha256()
+    for chunk in _chunks(examples):
+        for part in _parts(chunk):
             digest.update(len(part).to_bytes(8) + part)
     return digest.hexdigest()[:32]
+
+
+def _chunks(examples: Split) -> Iterator[Any]:
+    """Yield all the examples, seeded so that a random transform gives every run the same."""
+    if isinstance(examples, IterableDataset):
+        yield from (example for _, chunk in chunks(examples, _CHUNK, 0, "examples") for example in chunk)
+    elif isinstance(examples, TensorDataset) and type(examples).__getitem__ is TensorDataset.__getitem__:
+        yield examples.tensors
+    else:
+        reseed(0, "examples")
+        yield from (examples[index] for index in range(len(examples)))
 
 
 def _parts(value: Any) -> Iterator[bytes]:

@@ -51,6 +51,13 @@ def write_text(path: Path, text: str, *, sync: bool = True) -> None:
     write_bytes(path, text.encode("utf-8", "backslashreplace"), sync=sync)
 
 
+def keep_out_of_git(folder: Path) -> Path:
+    """Make the folder, with a .gitignore for all of it, and return it."""
+    if not (folder / ".gitignore").exists():
+        write_text(folder / ".gitignore", "*\n", sync=False)
+    return folder
+
+
 def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)

@@ -4,6 +4,7 @@ A hidden setting is lost to `expcore.load` and changes the bytes of results. So 
 ordinary settings, as `*_key` and `*_token` are, the value must look like a credential too.
 """
 
+import hashlib
 import os
 import re
 import shlex
@@ -98,6 +99,21 @@ def environment_secrets() -> list[str]:
     values = [text for name, text in os.environ.items() if _is_secret_variable(name, text)]
     values += _secret_arguments(sys.argv).values()
     return sorted((value for value in values if len(value) >= _SHORTEST), key=len, reverse=True)
+
+
+def recordable_value(name: str, value: str | None) -> str | None:
+    """Return a variable's value, or for a secret a hash that is slow to guess and tells two values apart."""
+    if not value or not (_is_secret_variable(name, value) or redact(value) != value):
+        return value
+    return "hash:" + hashlib.pbkdf2_hmac("sha256", os.fsencode(value), os.fsencode(name), 200_000, 8).hex()
+
+
+def is_secret_setting(key: str, value: Any) -> bool:
+    """Tell whether a setting is a secret. A URL's login is one only if it has a password or a token."""
+    if not isinstance(value, str) or not value:
+        return False
+    shown = re.sub(r"(?<=://)[\w.-]{1,24}@", "", value)
+    return bool(redact_settings(shown, re.sub(r"\[\d+\]", "", key)) != shown)
 
 
 def redact(text: str) -> str:

@@ -1,11 +1,12 @@
 """Opens an attempt as a run in this process, and trains it. Import this after `import_torch`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from expcore.config.key_order import key_orders
 from expcore.config.targets import takes_kwargs
 from expcore.devices import unused_gpu
+from expcore.errors import Stopped
 from expcore.launch.gpus import claim_device
 from expcore.launch.process import collecting_rarely
 from expcore.launch.pruning import reporting_to_sweep
@@ -14,24 +15,19 @@ from expcore.ranks import Ranks
 from expcore.runs.context import RunContext
 from expcore.runs.provenance import DeclaredPaths
 from expcore.runs.stopping import Stopper
+from expcore.sources.written import loading
 from expcore.training.build import build_trainer, open_training
 from expcore.workspace.attempts import PlannedRun
-from expcore.workspace.health import stray_imports
+from expcore.workspace.packages import used_packages
 from expcore.workspace.project import state_folder, within
+from expcore.workspace.run_id import TRAIN
+from expcore.workspace.stage_watch import watching
 
 
 def train_in_process(run: PlannedRun, stopper: Stopper, not_portable: str | None) -> None:
     """`not_portable` is what `import_torch` returned."""
-    inputs, warned = run.inputs, set[str]()
-    watch, forbidden = run.execution_watch, None if inputs.code else inputs.evaluation
-    with watch.active() if watch else nullcontext(), open_attempt(run, stopper) as context:
-
-        def warn_of_stray_imports() -> None:
-            for problem in stray_imports(run.project, "prepare-run", inputs.dependencies, forbidden):
-                if context.ranks.rank == 0 and problem not in warned:
-                    context.log.warning("%s", problem)
-                    warned.add(problem)
-
+    inputs, watch = run.inputs, run.watch
+    with watching(watch, run.project, TRAIN), open_attempt(run, stopper) as context:
         context.log.info("Seed %s on %s, in the attempt %s.", run.id.label, context.device, run.attempt.name)
         if (
             context.ranks.rank == 0
@@ -45,25 +41,31 @@ def train_in_process(run: PlannedRun, stopper: Stopper, not_portable: str | None
             context.log.warning(
                 "train.portable does not apply, since %s. The last bits are this machine's.", not_portable
             )
-        with collecting_rarely():
+        with collecting_rarely(), loading(run.project.root):
             trainer = build_trainer(context, run.project.params)
         if on_step := step_limit(stopper):
             trainer.on_step_start = [lambda trainer, batch: on_step(context.loop.step)]
         if context.ranks.rank == 0 and (report := reporting_to_sweep(run, stopper)):
             trainer.on_validation = [report]
         if context.provenance:
-            context.provenance.record.key_orders = key_orders(run.project.params.training(), takes_kwargs)
+            record, sections = context.provenance.record, run.project.params.training()
+            record.key_orders = key_orders(sections, takes_kwargs)
+            record.packages = record.packages or used_packages(inputs.used.sources, sections)
             inputs.mark_loaded()
-        warn_of_stray_imports()
+        if any(context.ranks.gather(bool(watch.unplanned()))):
+            raise Stopped("Stopped by a file outside the plan.")
         trainer.train()
         trainer.finish()
-        warn_of_stray_imports()
+        if context.provenance:
+            context.provenance.record.variables = watch.variables()
 
 
 @contextmanager
 def open_attempt(run: PlannedRun, stopper: Stopper) -> Iterator[RunContext]:
     params, inputs, ranks = run.project.params, run.inputs, Ranks.current()
-    inside = [path for path in inputs.dependencies if not path.startswith(("/", "../")) and ":" not in path]
+    inside = [
+        path for path in inputs.used.dependencies if not path.startswith(("/", "../")) and ":" not in path
+    ]
     data = [path for path in inside if within(path, inputs.data)]
     code = [path for path in inside if path not in data]
     declared = DeclaredPaths([*code, "params.yaml"], [*data, "dvc.yaml"])

@@ -8,27 +8,29 @@ the first stage that fails, so a stop leaves no DVC behind. After a failure, a t
 
 import logging
 import queue
-import re
 import subprocess
 import sys
 import time
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from itertools import product
 from subprocess import PIPE, STDOUT
 
 from expcore.errors import EXIT_STOPPED, Stopped, UserError, listing
+from expcore.files.atomic import keep_out_of_git
 from expcore.launch.handoff import Handoff, new_handoff
 from expcore.launch.jobs import JobSlot, forked_variants, start_fork_server
 from expcore.launch.process import environment_with, usable_cores
 from expcore.runs.stopping import Stopper
+from expcore.workspace.attempts import all_attempts
+from expcore.workspace.declaring import declare_inputs
 from expcore.workspace.digests import digests
 from expcore.workspace.dvc_internals import DVC
-from expcore.workspace.health import edits_hidden_from_dvc
-from expcore.workspace.project import Project, keep_out_of_git, state_folder
+from expcore.workspace.health import edits_hidden_from_dvc, stage_with_own_command
+from expcore.workspace.plan import Inputs, read_plan
+from expcore.workspace.project import Project, state_folder
 from expcore.workspace.repair import repair_damage
-from expcore.workspace.run_id import EVALUATE, TRAIN, RunId, Stage
+from expcore.workspace.run_id import EVALUATE, PLAN, TRAIN, RunId, Stage
 
 log = logging.getLogger("expcore")
 
@@ -43,12 +45,47 @@ def _relay(run: RunId, lines: Iterable[bytes]) -> None:
 
 
 def reproduce(jobs: int) -> int:
-    """Return the exit code."""
+    """Tell DVC of each input, reproduce the pipeline, and return the exit code."""
     project = Project.here()
     if forked := forked_variants(project):
         start_fork_server()
-    with suppress(UserError):  # DVC and the stages name what is wrong with dvc.yaml.
-        digests(project.root, edits_hidden_from_dvc(project))  # This touches them, so that DVC sees them.
+    _declare_inputs(project)
+    while True:
+        project, began = Project.here(), time.time()
+        with suppress(UserError):  # DVC and the stages name what is wrong with dvc.yaml.
+            _show_changes_to_dvc(project)
+        if stage := stage_with_own_command(project):
+            log.info("dvc.yaml gives %s a command of your own, so DVC runs the runs one by one.", stage)
+            code = subprocess.run(_KEEP_GOING, env=environment_with()).returncode
+        else:
+            code = _reproduce(project, jobs, forked)
+        # A run finds out only as it goes that it reads another file.
+        if code in (0, EXIT_STOPPED) or not _declare_inputs(project):
+            return code
+        if any(each.has_work and each.has_notes and each.updated > began for each in all_attempts()):
+            log.info("Run `expcore adopt` to keep the work so far, and then `expcore repro`.")
+            return code
+
+
+def _declare_inputs(project: Project) -> bool:
+    """Add the lines that dvc.yaml lacks, and return whether there were any."""
+    with suppress(UserError):  # prepare-run reports it.
+        if added := declare_inputs(project):
+            log.info("%s", "\n".join(added))
+            return True
+    return False
+
+
+def _show_changes_to_dvc(project: Project) -> None:
+    """Make DVC see an edit that kept a file's size and time, and any other change that outdates a plan."""
+    digests(project.root, edits_hidden_from_dvc(project))  # This touches them.
+    for each in project.configurations:
+        plan = read_plan(project.root, each.variant)
+        if plan and plan.fingerprint != Inputs(each).plan.fingerprint:
+            (project.root / PLAN).unlink(missing_ok=True)
+
+
+def _reproduce(project: Project, jobs: int, forked: set[str | None]) -> int:
     with new_handoff(keep_out_of_git(state_folder())) as handoff:
         env = environment_with(**handoff.variables())
         first = _request_stale_runs(project, env)
@@ -67,7 +104,6 @@ def reproduce(jobs: int) -> int:
         failed: dict[RunId, int] = {}
         recorded = False
         if runs:
-            _warn_of_own_commands(project)
             slots = [JobSlot(cores, forked, _relay) for cores in _share_cores(project, runs, jobs)]
             failed, recorded = _train_and_record(slots, handoff, runs)
         code = 0 if recorded else subprocess.run(_KEEP_GOING, env=env).returncode
@@ -78,8 +114,7 @@ def reproduce(jobs: int) -> int:
 
 
 def _request_stale_runs(project: Project, env: dict[str, str]) -> subprocess.CompletedProcess[bytes]:
-    has_variants = project.params.variants and project.pipeline.has_plans
-    targets = [TRAIN.name, TRAIN.variant_name] if has_variants else [TRAIN.name]
+    targets = [TRAIN.name, TRAIN.variant_name] if project.params.variants else [TRAIN.name]
     return subprocess.run([*_KEEP_GOING, *targets], env=env, stdout=PIPE, stderr=STDOUT)
 
 
@@ -154,18 +189,6 @@ def _run_workers(
                     slot.signal(kill=True)
                 time.sleep(0.05)
     return failed
-
-
-def _warn_of_own_commands(project: Project) -> None:
-    for stage, variant in product((TRAIN, EVALUATE), (None, *list(project.params.variants)[:1])):
-        command = project.command(stage.name_for(variant))
-        shipped = rf"python3? -m {re.escape(stage.module)}( --variant \S+)? --seed \S+\s*"
-        if command and not re.fullmatch(shipped, str(command)):
-            log.warning(
-                "dvc.yaml gives %s a command of your own, but seeds side by side run only %s.py, so they may "
-                "differ from those of `dvc repro`. Move what the command adds into that file.",
-                *(stage.name_for(variant), stage.module.replace(".", "/")),
-            )
 
 
 def _share_cores(project: Project, runs: list[RunId], jobs: int) -> list[list[int]]:

@@ -1,11 +1,16 @@
 """Finds the mistakes in a project that show without importing the user's code."""
 
+import os
 from pathlib import Path
 
+from expcore.config.params import require_no_secret
+from expcore.config.values import leaves
 from expcore.errors import UserError, closest, suggestion
 from expcore.pipeline.signatures import check_arguments, check_evaluation_target
-from expcore.workspace.project import Project, within
-from expcore.workspace.run_id import EVALUATE, PREPARE, TRAIN, VARIANT_RUNS, RunId
+from expcore.workspace.declaring import require_declared
+from expcore.workspace.project import Project, within, within_any
+from expcore.workspace.run_id import EVALUATE, PREPARE, RUN_FOLDERS
+from expcore.workspace.scope import training_paths
 
 _TABLE = "expcore.data.table"
 
@@ -13,14 +18,8 @@ _TABLE = "expcore.data.table"
 def check_project(project: Project) -> None:
     """Check the base and every variant."""
     if project.base.params.variants:
-        _require_variant_stages(project.base)
+        _require_same_evaluation(project.base)
     for each in project.configurations:
-        if each.params.train.track_code == "imports" and not project.pipeline.has_plans:
-            raise UserError(
-                f"params.yaml: {each.key('train.track_code')} is imports, but in this older dvc.yaml an "
-                "edit to the evaluation's code could go unseen. Run `expcore init --upgrade`, or set it to "
-                "folder."
-            )
         _check_paths(each)
         _check_folds(each)
         if each.params.train.processes % each.params.runtime.nodes:
@@ -32,16 +31,12 @@ def check_project(project: Project) -> None:
         check_evaluation_target(each)
         if each.variant:  # The base finds these as it starts, but a variant would start hours later.
             check_arguments(each)
+    for name in (PREPARE, EVALUATE.name, EVALUATE.variant_name):
+        require_no_secret(leaves(project.stage(name).other_params()))
+    require_declared(project)
 
 
-def _require_variant_stages(base: Project) -> None:
-    upgrade = "Run `expcore init --upgrade`."
-    if not base.pipeline.has_plans:
-        raise UserError(f"params.yaml has variants, and dvc.yaml has no stages for them. {upgrade}")
-    for stage in (TRAIN, EVALUATE):
-        script = base.root.joinpath(*stage.module.split(".")).with_suffix(".py")
-        if script.is_file() and b"variant" not in script.read_bytes():
-            raise UserError(f"{base.relative(script)} takes no --variant. {upgrade}")
+def _require_same_evaluation(base: Project) -> None:
     ours, theirs = EVALUATE.name, EVALUATE.variant_name
     lacking = {
         "deps": set(base.dependencies(ours)) - set(base.dependencies(theirs)),
@@ -57,46 +52,26 @@ def _require_variant_stages(base: Project) -> None:
 
 
 def _check_paths(project: Project) -> None:
-    params = project.params
+    params, evaluation = project.params, project.relative(project.params.evaluate.path)
     paths = {"code": params.code, "data.path": params.data.path, "evaluate.path": params.evaluate.path}
     for key, path in paths.items():
         _require_exists(project, key, path)
-        if key != "evaluate.path" or project.pipeline.has_plans:
-            _require_declared(project, key, path, line=path if project.variant else f"${{{key}}}")
-    if (init := params.train.init) is None:
-        return
-    first = RunId(seed=0)
-    outputs = [first.train_folder.parent, first.eval_folder.parent, VARIANT_RUNS]
-    for seed in params.seeds:
-        path = project.relative(init.path_for(seed))
-        if any(within(path, each.as_posix()) for each in outputs):
+    init = params.train.init
+    for path in [init.path_for(seed) for seed in params.seeds] if init else []:
+        if not within_any(project.relative(path), RUN_FOLDERS):  # `require_declared` refuses an output.
+            _require_exists(project, "train.init.path", path)
+    for path, key in {project.relative(params.code): "code", **training_paths(project)}.items():
+        if within(path, evaluation) and os.path.lexists(project.root / path) and not path.endswith(".py"):
             raise UserError(
-                f"params.yaml: {project.key('train.init.path')}: {path} is an output, which DVC deletes "
-                "before it trains. Copy it to a folder such as pretrained/, and list that under the deps "
-                "of prepare-run in dvc.yaml."
+                f"params.yaml: {project.key(key)}: {path} lies within evaluate.path, where an edit never "
+                "retrains. Give evaluate.path a file or folder of its own."
             )
-        _require_exists(project, "train.init.path", path)
-        _require_declared(project, "train.init.path", path, line=init.folder or path)
 
 
 def _require_exists(project: Project, key: str, path: str) -> None:
     if not (project.root / path).exists():
         raise UserError(
             f"params.yaml: {project.key(key)}: {path} does not exist.{_nearby(project.root / path)}"
-        )
-
-
-def _require_declared(project: Project, key: str, path: str, line: str) -> None:
-    path, where = project.relative(path), f"params.yaml: {project.key(key)}"
-    if key != "evaluate.path" and within(path, project.relative(project.params.evaluate.path)):
-        raise UserError(
-            f"{where}: {path} lies within evaluate.path, where an edit never retrains. "
-            "Give evaluate.path a file or folder of its own."
-        )
-    if not any(within(path, dependency) for dependency in project.dependencies(PREPARE)):
-        raise UserError(
-            f"{where}: {path} is no dependency, so replacing it would rerun nothing. "
-            f"Add the line `- {line}` to the deps of prepare-run in dvc.yaml."
         )
 
 

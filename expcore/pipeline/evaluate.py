@@ -1,24 +1,26 @@
 """evaluate scores one run's weights, and removes the attempt that DVC has now recorded."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from expcore.errors import UserError, listing
+from expcore.errors import UserError
 from expcore.files.atomic import remove, writing
 from expcore.launch.process import collecting_rarely, import_torch
 from expcore.launch.stage_script import dispatch
 from expcore.runs.log import show_on_console
 from expcore.runs.metadata import Provenance
+from expcore.sources.written import WrittenFiles, loading
 from expcore.workspace import chain
-from expcore.workspace.attempts import EVALUATED, EXECUTED, PlannedRun, link_files
-from expcore.workspace.health import how_to_track, stray_imports
+from expcore.workspace.attempts import EVALUATED, PlannedRun, link_files
+from expcore.workspace.declaring import refuse_unplanned
+from expcore.workspace.health import require_own_command
+from expcore.workspace.packages import used_packages
 from expcore.workspace.plan import Inputs
 from expcore.workspace.project import Project
 from expcore.workspace.run_id import EVALUATE, RunId
-from expcore.workspace.scope import evaluation_dependencies
+from expcore.workspace.stage_watch import new_watch, require_same_variables, watching
 
 log = logging.getLogger("expcore")
 
@@ -31,8 +33,8 @@ def evaluate_run(run_id: RunId) -> None:
     run = _start(run_id)
     trained, output = run.project.root / run_id.train_folder, run.project.root / run_id.eval_folder
     weights = run.inputs.require_trained(trained).weights
-    done, plan = run.attempt.folder / EVALUATED, chain.evaluation_plan(run.project, run.inputs)
-    chain.require_prepared(run.project, run.inputs)
+    done, plan = run.attempt.folder / EVALUATED, chain.evaluation_plan(run.inputs)
+    chain.require_prepared(run.inputs)
     expected = chain.expected_evaluation(plan, run.inputs.plan.fingerprint, weights or "")
     if reusable := not chain.evaluation_mismatches(done, expected):
         link_files(done, [path.relative_to(done) for path in done.rglob("*") if path.is_file()], output)
@@ -54,31 +56,14 @@ def evaluate_attempt(run_id: RunId) -> None:
 def _start(run_id: RunId) -> PlannedRun:
     project = Project.here(run_id.variant)
     show_on_console(project.params.runtime.verbosity)
+    require_own_command(project, EVALUATE)
     return PlannedRun.of(run_id, project)
 
 
-@contextmanager
-def _within_plans(run: PlannedRun, plan: chain.EvaluationPlan) -> Iterator[None]:
-    if run.inputs.code is None:
-        yield
-        return
-    with TemporaryDirectory() as scratch:
-        watch = run.inputs.watch_execution(Path(scratch) / EXECUTED, plan.inputs)
-        with watch.active():
-            yield
-        if files := watch.unplanned():
-            fix = how_to_track(run.project, files[0], run.project.params.evaluate.path)
-            raise UserError(
-                f"The evaluation ran {listing(files)}, which its plan does not hold, so nothing is "
-                f"recorded. {fix} The trained weights stay."
-            )
-
-
 def _evaluate(run: PlannedRun, trained: Path, output: Path) -> None:
-    project, provenance = run.project, Provenance.read(trained)
-    files = chain.watch_evaluation(project)
-    plan = chain.evaluation_plan(project, run.inputs)
-    record = chain.expected_evaluation(plan, run.inputs.plan.fingerprint, chain.weights_digest(trained))
+    project, inputs, provenance = run.project, run.inputs, Provenance.read(trained)
+    files, plan = chain.watch_evaluation(inputs), chain.evaluation_plan(inputs)
+    record = chain.expected_evaluation(plan, inputs.plan.fingerprint, chain.weights_digest(trained))
     chain.require_weights(run.id, provenance, record.weights)
     import_torch(provenance.environment["threads"], project.params.train)
     from expcore.evaluation.outputs import write_evaluation
@@ -87,26 +72,41 @@ def _evaluate(run: PlannedRun, trained: Path, output: Path) -> None:
 
     with writing(output):
         remove(output)
-    with claim_device(project.params, Ranks()) as device, collecting_rarely(), _within_plans(run, plan):
-        evaluation = write_evaluation(
-            trained, output, project.params, device, on_loaded=run.inputs.mark_loaded
-        )
-    declared = [*run.inputs.dependencies, *evaluation_dependencies(project)]
-    for problem in stray_imports(project, EVALUATE.name_for(project.variant), declared):
-        log.warning("%s", problem)
+    with (
+        TemporaryDirectory(prefix="expcore-evaluate-") as notes,
+        claim_device(project.params, Ranks()) as device,
+    ):
+        watch = new_watch(inputs, Path(notes), plan.inputs, [trained, output])
+
+        def require_planned() -> None:
+            if unplanned := watch.unplanned():
+                problem = refuse_unplanned(inputs, unplanned, "The evaluation", evaluating=True)
+                raise UserError(f"{problem} The trained weights stay.")
+            require_same_variables(provenance.variables, watch.variables(), run.id.label)
+
+        def on_loaded() -> None:
+            loads.close()
+            inputs.mark_loaded()
+            require_planned()
+
+        with watching(watch, project, EVALUATE), collecting_rarely(), ExitStack() as loads:
+            loads.enter_context(loading(project.root))
+            evaluation = write_evaluation(trained, output, project.params, device, on_loaded=on_loaded)
+        require_planned()
+        record.variables = watch.variables()
     # DVC records the params and files as they are when the stage ends.
-    run.inputs.require_unchanged()
-    now = Project.here(project.variant)
+    inputs.require_unchanged()
+    changed = [path for paths in files.changes() for path in paths]
     if (
-        any(files.changes())
-        or chain.evaluation_plan(now, Inputs(now) if run.inputs.code else run.inputs) != plan
+        set(changed) - WrittenFiles(project.root).among(changed)
+        or chain.evaluation_plan(Inputs(Project.here(project.variant))) != plan
     ):
         raise UserError(
             "The evaluate section, or its code, changed while this stage ran, so nothing is recorded. "
             "Run `dvc repro` again."
         )
-    chain.seal_evaluation(
-        output, record.model_copy(update={"examples": evaluation.examples, "means": evaluation.means})
-    )
+    record.examples, record.blocks = evaluation.examples, evaluation.blocks
+    record.packages = used_packages(inputs.used.evaluation_sources, project.params.evaluate.model_dump())
+    chain.seal_evaluation(output, record)
     for split, values in evaluation.metrics.items():
         log.info("%s: %s", split, ", ".join(f"{name} {value:.4g}" for name, value in values.items()))

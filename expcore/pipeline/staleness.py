@@ -1,28 +1,26 @@
 """Says which file or key has made a trained run stale."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import suppress
 
 from expcore.config.variants import BASE
 from expcore.errors import UserError, listing
 from expcore.runs.metadata import Plan, Provenance
-from expcore.workspace.chain import EvaluationPlan, EvaluationRecord
-from expcore.workspace.plan import changed_files, describe_changes
+from expcore.workspace.chain import EvaluationPlan, EvaluationRecord, evaluation_plan
+from expcore.workspace.plan import Inputs, changed_files, describe_changes
 from expcore.workspace.project import Project
 
 
-def explain_staleness(
-    project: Project, plans: Mapping[str | None, Plan], evaluations: Mapping[str | None, EvaluationPlan]
-) -> list[str]:
+def explain_staleness(inputs: Sequence[Inputs]) -> list[str]:
     """Word each cause once, for all the configurations that share it."""
     causes: dict[tuple[str, str], list[str]] = {}
-    for each in project.configurations:
+    for own in inputs:
+        evaluation = evaluation_plan(own)
         with suppress(UserError):  # A damaged record is for the stage that needs it to report.
-            if cause := _cause(each, plans[each.variant], evaluations[each.variant]):
-                causes.setdefault(cause, []).append(each.variant or BASE)
+            if cause := _cause(own.project, own.plan, evaluation):
+                causes.setdefault(cause, []).append(own.project.variant or BASE)
     return [
-        f"{what}{f' of {listing(names, 10)}' if project.params.variants else ''} is stale. Changed: "
-        f"{changes}."
+        f"{what}{f' of {listing(names, 10)}' if len(inputs) > 1 else ''} is stale. Changed: {changes}."
         for (what, changes), names in causes.items()
     ]
 
@@ -33,7 +31,7 @@ def _cause(project: Project, plan: Plan, evaluation: EvaluationPlan) -> tuple[st
     if run is None or old is None:
         return None
     if old.fingerprint != plan.fingerprint:
-        return "The training", listing(describe_changes(old, plan), 10) or "a secret setting"
+        return "The training", listing(describe_changes(old, plan), 10)
     if (scored := EvaluationRecord.find(project.root / run.eval_folder)) is None:
         return None
     changes = ["the evaluate section"] * (scored.params != evaluation.params)

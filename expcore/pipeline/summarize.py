@@ -24,7 +24,7 @@ def summarize_seeds() -> str:
     _remove_unlisted(project)
     for summary in variants:
         write_results(project.root, summary)
-    table = write_results(project.root, base, study_blocks(project.root, base, variants))
+    table = write_results(project.root, base, study_blocks(base, variants))
     now, then = Project.here().params, project.params
     if (now.seeds, now.evaluate, now.variants) != (then.seeds, then.evaluate, then.variants):
         raise UserError(
@@ -39,7 +39,7 @@ def summarize_seeds() -> str:
 
 def checked_summary(project: Project, inputs: Inputs) -> Summary:
     """Summarize one configuration, if each link of its chain of digests holds."""
-    runs, plan = project.runs, chain.evaluation_plan(project, inputs)
+    runs, plan = project.runs, chain.evaluation_plan(inputs)
     provenances = [inputs.require_trained(project.root / run.train_folder) for run in runs]
     summary = collect(project.root, runs, redact_settings(project.params.evaluate.model_dump()))
     for run, provenance, used in zip(runs, provenances, summary.record.runs, strict=True):
@@ -55,10 +55,9 @@ def _remove_unlisted(project: Project) -> None:
     for run in stored_runs(root) - listed:
         is_dropped = run.variant is not None and run.variant not in project.params.variants
         doomed += [run.train_folder.parents[1]] if is_dropped else [run.train_folder, run.eval_folder]
-    for path in doomed + [VARIANT_RESULTS] * project.pipeline.has_plans:
+    for path in [*doomed, VARIANT_RESULTS]:
         with writing(path):
             remove(root / path)
-    if project.pipeline.has_plans:
-        keep_folder(root / VARIANT_RUNS)
-        if not project.params.variants:
-            keep_folder(root / VARIANT_RESULTS)
+    keep_folder(root / VARIANT_RUNS)
+    if not project.params.variants:
+        keep_folder(root / VARIANT_RESULTS)

@@ -13,8 +13,9 @@ from expcore.runs.log import show_on_console
 from expcore.runs.metadata import Provenance, RunStatus
 from expcore.runs.stopping import TIME_LIMIT, Stopper, Watch
 from expcore.workspace.attempts import Busy, PlannedRun, other_work
+from expcore.workspace.declaring import refuse_unplanned
 from expcore.workspace.dvc_internals import locked_output, read_lock
-from expcore.workspace.health import before_training, how_to_track
+from expcore.workspace.health import before_training, require_own_command, require_workspace_whole
 from expcore.workspace.plan import describe_changes, read_plan
 from expcore.workspace.project import Project
 from expcore.workspace.run_id import TRAIN, RunId
@@ -33,6 +34,7 @@ def starting(run_id: RunId, watches: Sequence[Watch]) -> Iterator[tuple[PlannedR
     """Catch the stop signals from here on, and check that the plan is that of today's inputs."""
     project = Project.here(run_id.variant)
     show_on_console(project.params.runtime.verbosity)
+    require_own_command(project, TRAIN)
     with Stopper(project.params.runtime.time_limit, watches) as stopper:
         run = PlannedRun.of(run_id, project)
         run.inputs.require(read_plan(project.root, run_id.variant), "prepare-run")
@@ -57,7 +59,7 @@ def holding_attempt(run: PlannedRun, stopper: Stopper) -> Iterator[None]:
                     run.id.label,
                     run.attempt.name,
                 )
-        if run.attempt.finished and _recorded_since_delivery(run):
+        if run.attempt.finished and run.attempt.is_recorded(run.project.root):
             run.attempt.discard()  # DVC has it and asks again, so this is `dvc repro -f`.
         yield
 
@@ -66,34 +68,36 @@ def complete_attempt(run: PlannedRun, stopper: Stopper) -> None:
     if run.attempt.has_work:
         restart = f"start again after `expcore clean {run.attempt.name}`"
         run.inputs.require_same_order(Provenance.read(run.attempt.folder), restart)
-        _require_planned_code(run)
+        _require_planned_files(run)
     if run.attempt.finished:
         log.info("Seed %s: continuing from the finished attempt %s.", run.id.label, run.attempt.name)
     else:
         try:
             _train(run, stopper)
         except Stopped:
-            _require_planned_code(run)
+            _require_planned_files(run)
             raise
-        _require_planned_code(run)
+        _require_planned_files(run)
     if stopper.reason not in (None, TIME_LIMIT):
         raise Stopped(f"Stopped by {stopper.reason} with seed {run.id.label} trained and saved.")
 
 
 def deliver(run: PlannedRun) -> None:
-    run.attempt.update(lock_at_delivery=_locked_output(run)[0])
+    md5, _ = locked_output(read_lock(run.project.root), run.id.stage_name(TRAIN))
+    run.attempt.update(lock_at_delivery=md5)
     run.attempt.deliver(run.project.root / run.id.train_folder)
 
 
 def _train(run: PlannedRun, stopper: Stopper) -> None:
     attempt = run.attempt
+    require_workspace_whole(run.project)
     for problem in before_training(run.project):
         log.warning("%s", problem)
     if not attempt.has_work:
         _mention_other_work(run)
     attempt.begin(run.inputs.plan, run.id, thread_count(run.project.params), run.project.params.seeds)
-    if watch := run.execution_watch:
-        stopper.add_watch(lambda: "code outside the plan" if watch.unplanned() else None)
+    watch = run.watch
+    stopper.add_watch(lambda: "a file outside the plan" if watch.unplanned() else None)
     try:
         if run.project.params.train.processes > 1:
             train_with_torchrun(run, stopper)
@@ -109,14 +113,12 @@ def _train(run: PlannedRun, stopper: Stopper) -> None:
         raise
 
 
-def _require_planned_code(run: PlannedRun) -> None:
-    """The work is saved by now. It cannot be recorded, since an edit to such a file would not retrain."""
-    if (watch := run.execution_watch) and (files := watch.unplanned()):
-        fix = how_to_track(run.project, files[0], "a module that it imports")
-        error = UserError(
-            f"Seed {run.id.label} ran {listing(files)}, which its plan does not hold, so nothing is "
-            f"recorded. {fix} Then `expcore adopt` keeps the work so far, and `dvc repro` continues."
-        )
+def _require_planned_files(run: PlannedRun) -> None:
+    """Fail if training used a file whose edit would not retrain. The work is saved by now."""
+    if files := run.watch.unplanned():
+        problem = refuse_unplanned(run.inputs, files, f"Seed {run.id.label}", evaluating=False)
+        keep = " Then `expcore adopt` keeps the work so far, and `dvc repro` continues."
+        error = UserError(problem + (keep if run.attempt.has_work else ""))
         if not run.attempt.finished:
             record_failure(run.attempt.folder, error, run.attempt.step)
         raise error from None
@@ -132,16 +134,3 @@ def _mention_other_work(run: PlannedRun) -> None:
             "(%s). To continue that one instead, stop this run and run `expcore adopt %s`.",
             *(run.id.label, latest.name, latest.step, changes, latest.name),
         )
-
-
-def _recorded_since_delivery(run: PlannedRun) -> bool:
-    record = run.attempt.record
-    if not record.delivered:
-        return False
-    md5, size = _locked_output(run)
-    own_size = sum((run.attempt.folder / name).stat().st_size for name in run.attempt.outputs())
-    return md5 != record.lock_at_delivery and size == own_size
-
-
-def _locked_output(run: PlannedRun) -> tuple[str | None, int | None]:
-    return locked_output(read_lock(run.project.root), run.id.stage_name(TRAIN))

@@ -2,31 +2,22 @@
 
 import io
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
-from expcore.config.params import parse_params, variant_params
-from expcore.config.schema import Params
-from expcore.config.values import flatten
 from expcore.config.variants import BASE, NAME
 from expcore.config.yaml12 import parse_yaml
 from expcore.errors import UserError, listing, suggestion
-from expcore.files.secrets import HIDDEN, redact_settings
 from expcore.git import git, git_bytes
 from expcore.results.summary.scores import RECORD, SEEDS, Summary, parse_summary
-from expcore.text import seed_list
 from expcore.workspace.dvc_internals import experiment_refs
 from expcore.workspace.run_id import VARIANT_RESULTS, result_path
 
 WORKSPACE = "workspace"
-_SECTIONS = Params.model_fields.keys() - {"variants"}
-_UNTRACKED = ("seeds", "runtime", "verify", "variants", "x-")
 
 
 @dataclass(frozen=True)
@@ -47,7 +38,8 @@ class Revision:
 class Result:
     revision: Revision
     summary: Summary
-    warnings: Sequence[str] = ()
+    stale: Sequence[str] = ()
+    """`staleness.with_staleness` lists here what has changed since the result was made."""
 
     @property
     def name(self) -> str:
@@ -71,7 +63,7 @@ def resolve(root: Path, name: str) -> Revision:
 
 def variant_names(root: Path, revision: Revision) -> list[str]:
     """List the variants of a revision's params.yaml."""
-    variants = _written_params(root, revision).get("variants")
+    variants = written_params(root, revision).get("variants")
     return [name for name in variants if NAME.fullmatch(str(name))] if isinstance(variants, dict) else []
 
 
@@ -92,7 +84,7 @@ def with_variants(root: Path, revision: Revision) -> list[Revision]:
     return [revision, *map(revision.select, variant_names(root, revision))]
 
 
-def _written_params(root: Path, revision: Revision) -> dict[Any, Any]:
+def written_params(root: Path, revision: Revision) -> dict[Any, Any]:
     with suppress(UserError):
         if isinstance(params := _parse_params(read_file(root, revision, "params.yaml") or b""), dict):
             return params
@@ -148,12 +140,26 @@ def read_files(root: Path, revisions: Sequence[Revision], path: str) -> list[byt
     paths = [
         (each, result_path(path, each.variant) if path.startswith("results/") else path) for each in revisions
     ]
-    queries = "".join(f"{each.commit}:./{own}\n" for each, own in paths if each.commit)
+    blobs = iter(_read_blobs(root, [f"{each.commit}:./{own}" for each, own in paths if each.commit]))
+    return [next(blobs) if each.commit else _workspace_file(root / own) for each, own in paths]
+
+
+def read_paths(root: Path, revision: Revision, paths: Sequence[str]) -> list[bytes | None]:
+    """Read several files of one commit, through one git process. An absent file is None."""
+    inside = [path for path in paths if not path.startswith(("/", "../"))]
+    found = dict(
+        zip(inside, _read_blobs(root, [f"{revision.commit}:./{path}" for path in inside]), strict=True)
+    )
+    return [found.get(path) for path in paths]
+
+
+def _read_blobs(root: Path, names: Sequence[str]) -> list[bytes | None]:
+    queries = "".join(f"{name}\n" for name in names)
     output = git_bytes("cat-file", "--batch", cwd=root, stdin=os.fsencode(queries)) if queries else b""
     if output is None:
-        raise UserError(f"git cannot read {path}. Check the repository with `git fsck`.")
+        raise UserError(f"git cannot read {names[0]}. Check the repository with `git fsck`.")
     answers = io.BytesIO(output)
-    return [_next_blob(answers) if each.commit else _workspace_file(root / own) for each, own in paths]
+    return [_next_blob(answers) for _ in names]
 
 
 def _next_blob(answers: io.BytesIO) -> bytes | None:
@@ -169,16 +175,11 @@ def _workspace_file(path: Path) -> bytes | None:
 
 
 def load_named(root: Path, names: Sequence[str]) -> list[Result]:
-    """Load the results of each name, with warnings if they are older than its params.yaml."""
+    """Load the results of each name, whether they are current or not."""
     found, problems = load_all(root, [resolve(root, name) for name in dict.fromkeys(names)])
     if problems:
         raise UserError(problems[0])
-    return [check_params(root, each) for each in found]
-
-
-def load_study(root: Path, names: Sequence[str]) -> list[Result]:
-    """Load the named results, or with no names those of the workspace's base and variants."""
-    return load_named(root, names or [each.name for each in with_variants(root, Revision(WORKSPACE))])
+    return found
 
 
 def load_all(root: Path, revisions: Sequence[Revision]) -> tuple[list[Result], list[str]]:
@@ -206,67 +207,3 @@ def load_all(root: Path, revisions: Sequence[Revision]) -> tuple[list[Result], l
         except UserError as error:
             problems.append(str(error))
     return found, problems
-
-
-def check_params(root: Path, result: Result) -> Result:
-    """Add warnings for the params and seeds in params.yaml that the result does not reflect."""
-    name, summary = result.name, result.summary
-    try:
-        params = _parse_params(read_file(root, result.revision, "params.yaml") or b"")
-    except UserError as error:
-        return replace(result, warnings=[f"{name}: {error}"])
-    if not isinstance(params, dict):
-        return result
-    if variant := result.revision.variant:
-        if variant not in variant_names(root, result.revision):
-            return replace(
-                result, warnings=[f"The results of {name} are of a variant that params.yaml has lost."]
-            )
-        params = _merged(params, variant)
-    flat = flatten(redact_settings(params))
-    written = {key: value for key, value in flat.items() if not key.startswith(_UNTRACKED)}
-    warnings = []
-    if not summary.record.params:
-        summary = replace(summary, record=replace(summary.record, params=written))
-    elif changed := _changed_keys(summary.record.params, written, _with_defaults(params)):
-        warnings.append(f"The results of {name} are older than its params.yaml ({listing(changed)}).")
-    listed = params["seeds"] if isinstance(params.get("seeds"), list) else []
-    if absent := [seed for seed in listed if seed not in summary.seeds]:
-        warnings.append(f"{name} has no results for {seed_list(absent)}, which failed or did not run.")
-    return Result(result.revision, summary, warnings)
-
-
-def _merged(params: Mapping[str, Any], variant: str) -> dict[str, Any]:
-    """Return nothing if this release cannot read them, since they then say nothing about the results."""
-    with suppress(UserError):
-        return variant_params(parse_params(dict(params), "params.yaml"), variant).model_dump(mode="json")
-    return {}
-
-
-def _with_defaults(params: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Flatten the params as a record holds them, or return None if this release cannot read them."""
-    try:
-        valid = Params.model_validate({key: params[key] for key in _SECTIONS if key in params})
-    except ValidationError:
-        return None
-    return flatten(redact_settings(valid.training() | {"evaluate": valid.evaluate.model_dump()}))
-
-
-def _changed_keys(
-    used: Mapping[str, Any], written: Mapping[str, Any], filled: Mapping[str, Any] | None
-) -> list[str]:
-    """List the keys that params.yaml changed, gained or lost since a result `used` it."""
-    now = written if filled is None else filled
-    sections = {key.partition(".")[0] for key in used} & Params.model_fields.keys()
-    changed = []
-    for key in {**now, **used}:
-        is_argument = ".params." in key  # A target's arguments have no defaults here.
-        if key in used and key in now:
-            differs = used[key] != now[key] and HIDDEN not in f"{used[key]}{now[key]}"
-        elif key in now:  # A default that a later release added is no change.
-            differs = is_argument or written.get(key) is not None
-        else:
-            differs = is_argument or (filled is not None and used[key] is not None)
-        if differs and key.partition(".")[0] in sections:
-            changed.append(key)
-    return changed

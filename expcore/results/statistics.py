@@ -1,5 +1,9 @@
 """Computes Student-t intervals and tests for a handful of seeds.
 
+Where the held-out examples are a sample too, two t-intervals are joined: one over the seeds, and one over
+blocks of the examples. Their half-widths add in squares, and each keeps its own degrees of freedom, as in
+Banerjee's conservative solution to the Behrens-Fisher problem.
+
 The runs of a cross-validation share training rows, so their mean varies more than their spread suggests.
 `overlap` is the ratio of test rows to training rows, which Nadeau and Bengio's corrected resampled t (Machine
 Learning 52, 2003) adds to 1/n in the variance of the mean. It is 0 without folds.
@@ -8,8 +12,8 @@ Learning 52, 2003) adds to 1/n in the variance of the mean. It is 0 without fold
 import math
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +24,7 @@ from scipy.special import stdtr, stdtrit
 ALPHA = 0.05
 POWER = 0.8
 MOST_SEEDS = 1000
+_SMALLEST_P = 1e-100
 _ROUNDING = 1e-12  # A spread below this share of the values is rounding, not seed noise.
 
 
@@ -28,6 +33,20 @@ class Estimate:
     mean: float | None = None
     std: float | None = None
     ci95: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class ExampleNoise:
+    """Holds the variance that the choice of examples gives a difference, in two parts."""
+
+    lasting: float
+    """More seeds do not reduce this part."""
+    per_seed: float
+    """This part is divided by the number of seeds."""
+    freedom: int
+
+    def error(self, seeds: int) -> float:
+        return math.sqrt(self.lasting + self.per_seed / seeds)
 
 
 @dataclass(frozen=True)
@@ -40,8 +59,28 @@ class Difference:
     """This is the smaller of the two sides' numbers of seeds."""
     spread: float = 0.0
     """This is what the standard error would be with one seed on each side."""
-    ci95: tuple[float, float] | None = None
-    p: float | None = None
+    terms: Sequence[tuple[float, float]] = ()
+    """Each source of noise has a standard error here, with its degrees of freedom."""
+    examples: ExampleNoise | None = None
+
+    @property
+    def ci95(self) -> tuple[float, float] | None:
+        half = _half_width(self.terms, ALPHA)
+        return (self.value - half, self.value + half) if self.terms else None
+
+    @cached_property
+    def p(self) -> float | None:
+        """This is the level at which the interval just reaches zero."""
+        if not self.terms:
+            return None
+        # It lies between the p-values that the whole error would give with each term's degrees of freedom.
+        ratio = abs(self.value) / math.hypot(*(error for error, _ in self.terms))
+        bounds = [2 * float(stdtr(freedom, -ratio)) for _, freedom in self.terms]
+        low, high = min(bounds), max(bounds)
+        while high > low * (1 + 1e-9) and high > _SMALLEST_P:
+            middle = math.sqrt(max(low, _SMALLEST_P / 2) * high)
+            low, high = (middle, high) if _half_width(self.terms, middle) > abs(self.value) else (low, middle)
+        return high
 
 
 def estimate(values: Iterable[float | None], overlap: float = 0.0) -> Estimate:
@@ -53,7 +92,8 @@ def estimate(values: Iterable[float | None], overlap: float = 0.0) -> Estimate:
     if len(finite) == 1:
         return Estimate(finite[0])
     mean, std = _mean(finite), _std(finite)
-    return Estimate(mean, std, _interval(mean, _error(std, len(finite), overlap), len(finite) - 1))
+    half = _half_width([(_error(std, len(finite), overlap), len(finite) - 1)], ALPHA)
+    return Estimate(mean, std, (mean - half, mean + half))
 
 
 def paired(base: Sequence[float], other: Sequence[float], overlap: float = 0.0) -> Difference:
@@ -61,8 +101,7 @@ def paired(base: Sequence[float], other: Sequence[float], overlap: float = 0.0) 
     count, value, spread = len(gaps), _mean(gaps), _std(gaps)
     if _is_rounding(spread, [*base, *other]):
         return Difference(value, True, count)
-    error = _error(spread, count, overlap)
-    return Difference(value, True, count, spread, *_test(value, error, count - 1))
+    return Difference(value, True, count, spread, [(_error(spread, count, overlap), count - 1)])
 
 
 def welch(base: Sequence[float], other: Sequence[float], overlap: float = 0.0) -> Difference:
@@ -73,46 +112,31 @@ def welch(base: Sequence[float], other: Sequence[float], overlap: float = 0.0) -
     errors = [(_error(_std(side), len(side), overlap), len(side)) for side in (base, other)]
     error = math.hypot(*(each for each, _ in errors))
     freedom = 1 / sum((each / error) ** 4 / (size - 1) for each, size in errors)
-    return Difference(value, False, count, spread, *_test(value, error, freedom))
+    return Difference(value, False, count, spread, [(error, freedom)])
 
 
-def over_examples(
-    base: NDArray[np.float64], other: NDArray[np.float64], groups: NDArray[Any] | None, *, same_seeds: bool
-) -> tuple[tuple[float, float], float] | None:
-    """Return the interval and p-value of a difference when both the seeds and the examples are a sample.
-
-    Each side has a row for each seed and a column for each example. In a two-way analysis of variance, the
-    mean varies by the seeds' part and the examples' part, less the interaction that both of those hold.
-    """
-    if groups is not None:
-        base, other = _by_group(base, groups), _by_group(other, groups)
-    examples = base.shape[1]
-    if min(len(base), len(other), examples) < 2:
-        return None
-    sides = [other - base] if same_seeds else [base, other]
-    gaps = other.mean(0) - base.mean(0)
-    # Each term is a part of the mean's variance, with its degrees of freedom.
-    terms = [(side.mean(1).var(ddof=1) / len(side), len(side) - 1) for side in sides]
-    added = [(gaps.var(ddof=1) / examples, examples - 1)]
-    for side in sides:
-        freedom = (len(side) - 1) * (examples - 1)
-        residuals = side - side.mean(0) - side.mean(1, keepdims=True) + side.mean()
-        added.append((-np.square(residuals).sum() / freedom / side.size, freedom))
-    if sum(part for part, _ in added) > 0:
-        terms += added
-    variance = float(sum(part for part, _ in terms))
-    if _is_rounding(math.sqrt(variance), [np.abs(base).max(), np.abs(other).max()]):
-        return None
-    satterthwaite = 1 / sum((part / variance) ** 2 / freedom for part, freedom in terms)
-    return _test(float(gaps.mean()), math.sqrt(variance), float(satterthwaite))
+def with_examples(
+    difference: Difference, base: Sequence[Sequence[float]], other: Sequence[Sequence[float]]
+) -> Difference:
+    """Add the luck of the examples. Each side has a row for each seed, and a deviation for each block."""
+    if difference.seeds < 2:
+        return difference
+    count = min(len(base[0]), len(other[0]))
+    before, after = _joined(base, count), _joined(other, count)
+    variance = float((after.mean(0) - before.mean(0)).var(ddof=1)) / count
+    sides = [after - before] if difference.paired else [before, after]
+    of_seeds = min(
+        variance, sum(float(side.var(0, ddof=1).mean()) / len(side) for side in sides) / (count - 1)
+    )
+    noise = ExampleNoise(variance - of_seeds, of_seeds * difference.seeds, count - 1)
+    is_rounding = _is_rounding(math.sqrt(variance), [difference.value, np.abs(before).max()])
+    terms = [] if is_rounding else [(math.sqrt(variance), count - 1)]
+    return replace(difference, terms=[*difference.terms, *terms], examples=noise)
 
 
-def _by_group(values: NDArray[np.float64], groups: NDArray[Any]) -> NDArray[np.float64]:
-    """Make one column of each group, so that a row keeps its mean and a larger group counts for more."""
-    _, codes = np.unique(groups, return_inverse=True)
-    means = values.mean(1, keepdims=True)
-    totals = np.stack([np.bincount(codes, row) for row in values - means])
-    return np.asarray(means + totals * totals.shape[1] / values.shape[1])
+def _joined(rows: Sequence[Sequence[float]], count: int) -> NDArray[np.float64]:
+    """Join finer blocks into `count`, as evaluation would have dealt the examples into so many."""
+    return np.array([np.bincount(np.arange(len(row)) % count, row) * count / len(row) for row in rows])
 
 
 def noise_margin(first: Sequence[float], second: Sequence[float], alpha: float) -> float:
@@ -122,13 +146,13 @@ def noise_margin(first: Sequence[float], second: Sequence[float], alpha: float) 
     return float(stdtrit(freedom, 1 - alpha / 2)) * math.sqrt(pooled * (1 / len(first) + 1 / len(second)))
 
 
-def holm(p_values: Sequence[float | None]) -> list[float | None]:
-    """Adjust each p-value for the number of tests. A None does not count as a test."""
+def holm(p_values: Sequence[float | None], count: int = 0) -> list[float | None]:
+    """Adjust each p-value for the number of tests, or for `count` if that is more. A None is no test."""
     tests = sorted((p, index) for index, p in enumerate(p_values) if p is not None)
     adjusted: list[float | None] = [None] * len(p_values)
     highest = 0.0
     for rank, (p, index) in enumerate(tests):
-        highest = max(highest, min(1.0, p * (len(tests) - rank)))
+        highest = max(highest, min(1.0, p * (max(count, len(tests)) - rank)))
         adjusted[index] = highest
     return adjusted
 
@@ -137,9 +161,12 @@ def seeds_needed(difference: Difference, tests: int, overlap: float = 0.0) -> in
     """Count the seeds that each side needs to show this difference, or return None if over MOST_SEEDS."""
 
     def enough(count: int) -> bool:
-        freedom = (count - 1) * (1 if difference.paired else 2)
-        margin = stdtrit(freedom, 1 - ALPHA / tests / 2) + stdtrit(freedom, POWER)
-        return bool(margin * _error(difference.spread, count, overlap) <= abs(difference.value))
+        terms = [(_error(difference.spread, count, overlap), (count - 1) * (1 if difference.paired else 2))]
+        if noise := difference.examples:
+            terms.append((noise.error(count), noise.freedom))
+        return _half_width(terms, ALPHA / tests) + _half_width(terms, 2 * (1 - POWER)) <= abs(
+            difference.value
+        )
 
     counts = range(difference.seeds + 1, MOST_SEEDS + 1)
     index = bisect_left(counts, True, key=enough)
@@ -164,10 +191,5 @@ def _is_rounding(spread: float, values: Sequence[float]) -> bool:
     return spread <= _ROUNDING * max(map(abs, values))
 
 
-def _interval(centre: float, error: float, freedom: float) -> tuple[float, float]:
-    half = float(stdtrit(freedom, 1 - ALPHA / 2)) * error
-    return centre - half, centre + half
-
-
-def _test(value: float, error: float, freedom: float) -> tuple[tuple[float, float], float]:
-    return _interval(value, error, freedom), 2 * float(stdtr(freedom, -abs(value) / error))
+def _half_width(terms: Iterable[tuple[float, float]], alpha: float) -> float:
+    return math.hypot(*(float(stdtrit(freedom, alpha / 2)) * error for error, freedom in terms))

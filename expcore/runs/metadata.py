@@ -1,7 +1,10 @@
 """Defines the JSON records in a run's folder. docs/formats.md describes them."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from pydantic import AfterValidator, PlainSerializer
+
+from expcore.config.stored import filled, shortened
 from expcore.files import layout
 from expcore.files.records import Record, RecordFile
 
@@ -33,9 +36,11 @@ class Plan(RecordFile):
 
     FILE = "plan.json"
     fingerprint: str
-    config: dict[str, Any]
+    config: Annotated[dict[str, Any], AfterValidator(filled), PlainSerializer(shortened)]
     inputs: dict[str, str]
     data: str
+    key_orders: dict[str, list[str]] | None = None
+    """These arguments are mappings. A new order of their keys changes this file, so that DVC retrains."""
 
 
 class GitState(Record):
@@ -100,7 +105,11 @@ class Provenance(Origin, RecordFile):
     """The run's targets saw these mappings of params.yaml with their keys in this order."""
     kernels: dict[str, str] = {}
     """The math libraries choose their kernels by these, beyond what `environment` holds."""
+    variables: dict[str, list[str | None]] = {}
+    """The project's code read these environment variables. A resume can add a second value."""
+    packages: dict[str, str] = {}
+    """The code uses these packages, beyond those of `environment`."""
     steps: int | None = None
     best: Best | None = None
     weights: str | None = None
-    """This is the SHA-256 of model.safetensors. Runs of the first release lack it."""
+    """This is the SHA-256 of model.safetensors. An older run may lack it."""

@@ -1,115 +1,241 @@
-"""Notes each file of the project that a run executes, though its plan does not hold it.
+"""Checks at run time that a stage uses only the files in its plan, and records the variables that it reads.
 
-Python tells an audit hook of all code that it runs, whether by import, `runpy` or `exec`. The names go into
-a file, so that data workers and ranks can add theirs, and a resume still knows them.
+Python tells an audit hook of each file that it opens, and of all code that it runs, whether by import,
+`runpy` or `exec`. The notes go into files, so that data workers and ranks can add theirs, and a resume still
+has them.
 """
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
-_STANDARD_LIBRARY = str(Path(os.__file__).parent) + os.sep
+from expcore.files.secrets import recordable_value
+from expcore.sources.variables import report_reads
+from expcore.sources.written import WrittenFiles, append_lines, end_entries, note_written, read_lines
+
+FILES, VARIABLES = "unplanned.jsonl", "variables.jsonl"
+
+_EVENTS = frozenset(("exec", "open", "compile", "os.rename", "sqlite3.connect"))
+_LIBRARY = str(Path(__file__).parents[1]) + os.sep
+_BUILDER = str(Path(_LIBRARY, "config", "targets.py"))  # params.yaml may name `os.getenv` as a target.
+_BOOKKEEPERS = tuple(
+    str(Path(_LIBRARY, name))
+    for name in ("workspace", "runs/provenance", "runs/git_state", "runs/loggers", "runs/tensorboard")
+)
+_INSTALLED = ("site-packages", "dist-packages", "__pycache__", ".egg-info", ".dist-info")
 
 
 @dataclass(frozen=True)
 class ExecutionWatch:
-    log: str
-    root: str
-    top: str
+    notes: Path
+    """The notes go into this folder."""
+    root: Path
+    top: Path
     """A file outside the repository is part of the environment, as an installed package is."""
     planned: frozenset[str]
+    is_exempt: Callable[[str], bool]
+    """This tells whether a path can be no input."""
+    expected: Sequence[str]
+    """The run's params or code name these paths, and none is an input, so the run may write them."""
+    environment: Mapping[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
 
-    def unplanned(self) -> list[str]:
-        """List what was noted, in this process or any other, and is still not in the plan."""
-        with suppress(FileNotFoundError):
-            return sorted(set(Path(self.log).read_text("utf-8").splitlines()) - self.planned)
-        return []
+    def unplanned(self) -> dict[str, str | None]:
+        """Map each file that any process has used, and that is not in the plan, to the code that read it."""
+        noted = reversed(list(read_lines(self.notes / FILES)))
+        return {path: reader for path, reader in noted if not (path in self.planned or self.is_exempt(path))}
+
+    def variables(self) -> dict[str, list[str | None]]:
+        """Map each variable that the project's code has read to its values, which a resume can add to."""
+        found: dict[str, list[str | None]] = {}
+        for name, value in dict.fromkeys(map(tuple, read_lines(self.notes / VARIABLES))):
+            found.setdefault(name, []).append(value)
+        return dict(sorted(found.items()))
+
+    @property
+    def since(self) -> int:
+        """This is when the work first began, by the file system's clock."""
+        return (self.notes / FILES).stat().st_mtime_ns
 
     @contextmanager
-    def active(self) -> Iterator[None]:
-        _hook().begin(self)
+    def active(self, imported: Sequence[Path] = (), variables: Sequence[str] = ()) -> Iterator[None]:
+        """Watch the block. The stage's script has already run `imported`, and read `variables`."""
+        (self.notes / FILES).open("a").close()
+        note_written(self.root, self.notes.name, self.expected, self.since)
+        continue_watch(self)
         try:
+            listener = _hook().listener
+            assert listener is not None
+            for path in imported:
+                listener.ran(str(path))
+            for name in variables:
+                listener.note_variable(name)
             yield
         finally:
-            _hook().watch = None
+            _hook().listener = None
+            report_reads(None)
+            with suppress(OSError):  # DVC deletes a killed experiment's copy while its stage still runs.
+                end_entries(self.root, self.notes.name)
+
+
+class _Listener:
+    """Takes one process's events for a watch."""
+
+    def __init__(self, watch: ExecutionWatch) -> None:
+        self.watch, self._since = watch, watch.since
+        self._root, self._top = f"{watch.root}{os.sep}", f"{watch.top}{os.sep}"
+        self._written = WrittenFiles(watch.root)
+        self._settled: set[str] = set()
+        self._sources: list[str] = []
+        self._variables: set[str] = set()
+
+    def hear(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "exec":
+            self.ran(getattr(args[0], "co_filename", "<"))
+        elif event == "compile":
+            # `exec(file.read())` does not tell where its text came from.
+            words = args[0].split() if isinstance(args[0], bytes) else None
+            for path in self._sources:
+                if words and words == Path(path).read_bytes().split():
+                    self.ran(path)
+        elif event == "os.rename":
+            inside = [path.relative_to(args[0]) for path in Path(os.fsdecode(args[0])).rglob("*")]
+            for part in inside or [Path()]:
+                self._wrote(Path(os.fsdecode(args[1]), part))
+        elif (event == "open" and args[2] & os.O_CREAT) or (
+            event == "sqlite3.connect" and not Path(args[0]).exists()
+        ):
+            self._wrote(args[0])
+        else:
+            self._read(args[0])
+
+    def ran(self, file: str) -> None:
+        if not file.startswith("<") and (name := self._unplanned_name(file)):
+            self._note(name, None)
+
+    def hear_variable(self, name: str, reader: str) -> None:
+        if name not in self._variables and (reader == _BUILDER or self._project_name(reader)):
+            self.note_variable(name)
+
+    def note_variable(self, name: str) -> None:
+        """Note the value that the stage began with, since the code may have set another itself."""
+        self._variables.add(name)
+        value = recordable_value(name, self.watch.environment.get(name))
+        append_lines(self.watch.notes / VARIABLES, [(name, value)])
+
+    def _read(self, file: Any) -> None:
+        if (name := self._unplanned_name(file)) is None:
+            return
+        if name.endswith(".py"):  # Tracebacks and warnings read sources too, so it counts only if it runs.
+            self._sources += {str(self.watch.root / name)} - set(self._sources)
+            return
+        readers: list[str] = []
+        for code_file in _callers():
+            if code_file.startswith(_BOOKKEEPERS) and not readers:
+                return
+            if (reader := self._project_name(code_file)) and not reader.startswith("stages/"):
+                readers.append(reader)
+        self._note(name, readers[-1] if readers else None)
+
+    def _wrote(self, file: Any) -> None:
+        """Note a file that the run creates. One that is already there, and is not a run's, is the user's."""
+        if (name := self._unplanned_name(file)) is None:
+            return
+        if not os.path.lexists(self.watch.root / name) or self._is_own(name):
+            self._settled.add(name)
+            note_written(self.watch.root, self.watch.notes.name, [name], self._since)
+
+    def _note(self, name: str, reader: str | None) -> None:
+        path = self.watch.root / name
+        if path.is_file() and (path.suffix != ".py" or path.stat().st_size):
+            self._settled.add(name)
+            if self._is_own(name):
+                note_written(self.watch.root, self.watch.notes.name, [name], path.stat().st_ctime_ns - 1)
+            else:
+                append_lines(self.watch.notes / FILES, [(name, reader)])
+
+    def _is_own(self, name: str) -> bool:
+        if (self.watch.root / name).stat().st_ctime_ns > self._since or self._written.may_hold(name):
+            return True
+        self._written = WrittenFiles(self.watch.root)  # A run beside this one may have written it since.
+        return self._written.may_hold(name)
+
+    def _unplanned_name(self, file: Any) -> str | None:
+        name = None if isinstance(file, int) else self._project_name(os.fsdecode(file))
+        if name is None or name in self.watch.planned or name in self._settled or self.watch.is_exempt(name):
+            return None
+        return name
+
+    def _project_name(self, file: str) -> str | None:
+        """Spell a file of the repository from the project's root. Any other has no name."""
+        path = os.path.abspath(file)  # noqa: PTH100 - This runs for each file of a dataset.
+        if file.startswith("<") or not path.startswith(self._top) or path.startswith(_LIBRARY):
+            return None
+        if any(part in path for part in _INSTALLED) or _is_pythons(path, self._top):
+            return None
+        name = path[len(self._root) :] if path.startswith(self._root) else os.path.relpath(path, self._root)
+        return name.replace(os.sep, "/")
+
+
+def _is_pythons(path: str, top: str) -> bool:
+    """Tell whether a path lies in a Python environment within the repository."""
+    return any(
+        each.startswith(top) and path.startswith(each + os.sep) for each in (sys.prefix, sys.base_prefix)
+    )
+
+
+def _callers() -> Iterator[str]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        yield frame.f_code.co_filename
+        frame = frame.f_back
 
 
 class _Hook:
-    def __init__(self) -> None:
-        self.watch: ExecutionWatch | None = None
-        self._opened: dict[str, str] = {}
-
-    def begin(self, watch: ExecutionWatch) -> None:
-        self.watch, self._opened = watch, {}
+    listener: _Listener | None = None
 
     def __call__(self, event: str, args: tuple[Any, ...]) -> None:
-        if event in ("exec", "open", "compile") and self.watch:
-            with suppress(OSError, ValueError):
-                self._hear(self.watch, event, args[0])
+        if event in _EVENTS and (listener := self.listener):
+            with suppress(OSError, ValueError, TypeError):
+                listener.hear(event, args)
 
-    def _hear(self, watch: ExecutionWatch, event: str, subject: Any) -> None:
-        if event == "exec":
-            _note(watch, _unplanned_name(watch, getattr(subject, "co_filename", "")))
-        elif event == "open" and isinstance(subject, str | Path) and str(subject).endswith(".py"):
-            if name := _unplanned_name(watch, str(subject)):
-                self._opened[name] = str(Path(subject).absolute())
-        elif event == "compile" and isinstance(subject, bytes):
-            # `exec(file.read())` does not tell where its text came from.
-            for name, path in list(self._opened.items()):
-                if subject.split() and subject.split() == Path(path).read_bytes().split():
-                    _note(watch, name)
+    def hear_variable(self, name: str, reader: str) -> None:
+        if listener := self.listener:
+            with suppress(OSError):
+                listener.hear_variable(name, reader)
 
 
 @cache
 def _hook() -> _Hook:
-    """An audit hook cannot be removed, so a process gets one at most."""
+    """Add the audit hook. It cannot be removed, so a process gets one at most."""
     sys.addaudithook(hook := _Hook())
     return hook
 
 
-def _unplanned_name(watch: ExecutionWatch, file: str) -> str | None:
-    if "site-packages" in file or file.startswith(("<", _STANDARD_LIBRARY)):
-        return None
-    path = Path(os.path.normpath(Path(file).absolute()))
-    if (
-        not path.is_relative_to(watch.top)
-        or path.is_relative_to(Path(__file__).parents[1])
-        or not path.is_file()
-    ):
-        return None
-    name = Path(os.path.relpath(path, watch.root)).as_posix()
-    is_generated = any(part.startswith(".") for part in path.relative_to(watch.top).parent.parts)
-    is_ours = not is_generated and not name.startswith("runs/") and "dist-packages" not in path.parts
-    return name if is_ours and name not in watch.planned and path.stat().st_size else None
-
-
-def _note(watch: ExecutionWatch, name: str | None) -> None:
-    if name is not None:
-        with Path(watch.log).open("a", encoding="utf-8") as file:
-            file.write(name + "\n")
-
-
 @contextmanager
 def unwatched() -> Iterator[None]:
-    if (watch := current_watch()) is not None:
-        _hook().watch = None
+    listener = _hook().listener if current_watch() else None
+    if listener:
+        _hook().listener = None
     try:
         yield
     finally:
-        if watch is not None:
-            _hook().watch = watch
+        if listener:
+            _hook().listener = listener
 
 
 def current_watch() -> ExecutionWatch | None:
-    return _hook().watch if _hook.cache_info().currsize else None
+    listener = _hook().listener if _hook.cache_info().currsize else None
+    return listener.watch if listener else None
 
 
 def continue_watch(watch: ExecutionWatch | None) -> None:
-    """A data worker that was not forked must be told of its parent's watch."""
+    """Start to watch this process. A data worker that was not forked must be told of its parent's watch."""
     if watch is not None:
-        _hook().begin(watch)
+        _hook().listener = _Listener(watch)
+        report_reads(_hook().hear_variable)

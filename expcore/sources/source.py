@@ -16,6 +16,7 @@ SETTINGS = (".yaml", ".yml", ".json", ".toml", ".gin", ".cfg", ".ini")
 
 _DOTTED = re.compile(r"[^\W\d]\w*(?:\.[^\W\d]\w*)+|[^\W\d]\w*(?=:[^\W\d])")
 _FILE = re.compile(rf"[\w*?-]*(?:{'|'.join(map(re.escape, (*NOTES, '.py')))})\b")
+_PATH = re.compile(r"(?=.{1,200}$)(?:[\w./@+-]+|\w[\w ./@+()-]*\.\w+)")
 _IMPORTERS = {"import_module", "__import__"}
 _RUNNERS = {
     "run_path",
@@ -40,6 +41,10 @@ class Source:
     """These are the names, or patterns, of the Python files and notes that its text spells out."""
     widenings: dict[str, str] = field(default_factory=dict)
     """This maps `modules`, `all`, `docstrings` or `text` to why more must count than its imports show."""
+    texts: list[str] = field(default_factory=list)
+    """Each of these strings in its code could be a path."""
+    variables: list[str] = field(default_factory=list)
+    """Its code reads the environment variables of these names."""
 
     def add_text(self, text: str) -> None:
         if "." in text or ":" in text:
@@ -63,7 +68,8 @@ def read_source(path: str, content: bytes) -> Source:
     source.meaning, source.documented = documented if reader.reads_own_doc else meaning, documented
     if b"# type: (" in content:  # TorchScript reads these comments.
         source.meaning = source.documented = raw
-    source.modules, source.files = sorted(set(source.modules)), sorted(set(source.files))
+    for names in (source.modules, source.files, source.texts, source.variables):
+        names[:] = sorted(set(names))
     return source
 
 
@@ -80,6 +86,7 @@ class _Reader:
             ast.Call: self._call,
             ast.Name: self._name,
             ast.Attribute: self._attribute,
+            ast.Subscript: self._subscript,
             ast.Constant: self._constant,
         }
 
@@ -100,7 +107,9 @@ class _Reader:
                 self._use(each.name)
 
     def _call(self, node: ast.Call) -> None:
-        name = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
+        name = _last_name(node.func)
+        if node.args and (name == "getenv" or _last_name(getattr(node.func, "value", None)) == "environ"):
+            self._variable(node.args[0])
         if name not in _IMPORTERS or not node.args:
             return
         start, is_whole = _beginning(node.args[0])
@@ -128,15 +137,24 @@ class _Reader:
             self._use(node.id)
 
     def _attribute(self, node: ast.Attribute) -> None:
-        owner = getattr(node.value, "id", None) or getattr(node.value, "attr", None)
-        if node.attr in ("path", "meta_path") and owner in self._names_of_sys:
+        if node.attr in ("path", "meta_path") and _last_name(node.value) in self._names_of_sys:
             self._widen("all", f"uses sys.{node.attr}")
         elif node not in self._understood:
             self._use(node.attr)
 
+    def _subscript(self, node: ast.Subscript) -> None:
+        if _last_name(node.value) == "environ" and isinstance(node.ctx, ast.Load):
+            self._variable(node.slice)
+
+    def _variable(self, name: ast.expr) -> None:
+        if isinstance(name, ast.Constant) and isinstance(name.value, str):
+            self.source.variables.append(name.value)
+
     def _constant(self, node: ast.Constant) -> None:
         if type(node.value) is str:
             self.source.add_text(node.value)
+            if _PATH.fullmatch(node.value):
+                self.source.texts.append(node.value)
             if node.value == "__doc__":
                 self._use(node.value)
 
@@ -149,6 +167,10 @@ class _Reader:
             self._widen("docstrings", "reads a docstring")
         elif name in _SOURCE_READERS:
             self._widen("text", f"calls {name}")
+
+
+def _last_name(node: ast.expr | None) -> str | None:
+    return getattr(node, "id", None) or getattr(node, "attr", None)
 
 
 def _beginning(node: ast.expr) -> tuple[str, bool]:

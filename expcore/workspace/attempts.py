@@ -4,26 +4,29 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from expcore.errors import UserError, suggestion
 from expcore.files import layout
-from expcore.files.atomic import PARTIAL, link_or_copy, remove, writing
+from expcore.files.atomic import PARTIAL, keep_out_of_git, link_or_copy, remove, writing
 from expcore.files.locks import is_locked, try_lock
 from expcore.files.records import RecordFile
 from expcore.runs.folder import LOCK_WAIT, is_run, write_status
 from expcore.runs.metadata import Plan, RunStatus
-from expcore.sources.executed import ExecutionWatch
-from expcore.workspace.dvc_internals import EXPERIMENT, dvc_root, main_root
+from expcore.sources import executed
+from expcore.sources.written import read_lines
+from expcore.workspace.dvc_internals import EXPERIMENT, dvc_root, locked_output, main_root, read_lock
 from expcore.workspace.plan import Inputs
-from expcore.workspace.project import Project, keep_out_of_git, state_folder
-from expcore.workspace.run_id import RunId
+from expcore.workspace.project import Project, state_folder
+from expcore.workspace.run_id import TRAIN, RunId
+from expcore.workspace.stage_watch import new_watch
 from expcore.workspace.trials import TRIAL
 
 EVALUATED = "evaluated"
 """`expcore repro` evaluates into this folder of an attempt, before DVC asks for the evaluation."""
-EXECUTED = "executed.txt"
-"""This lists the files that training ran, though they were not in its plan."""
+NOTES = (executed.FILES, executed.VARIABLES)
+"""The run-time check of training keeps its notes in these files."""
 
 
 class AttemptRecord(RecordFile):
@@ -57,7 +60,7 @@ class AttemptRecord(RecordFile):
         return "lock_at_delivery" in self.model_fields_set
 
 
-_NOT_OUTPUTS = (AttemptRecord.FILE, EVALUATED, EXECUTED, layout.CHECKPOINTS, layout.LOCK, layout.LOGGED)
+_NOT_OUTPUTS = (AttemptRecord.FILE, EVALUATED, *NOTES, layout.CHECKPOINTS, layout.LOCK, layout.LOGGED)
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,11 @@ class Attempt:
     @property
     def has_work(self) -> bool:
         return self.finished or bool(layout.saved_checkpoints(self.folder))
+
+    @property
+    def has_notes(self) -> bool:
+        """Tell whether training has used a file outside its plan."""
+        return any(read_lines(self.folder / executed.FILES))
 
     @property
     def updated(self) -> float:
@@ -163,6 +171,15 @@ class Attempt:
         found = (path.relative_to(self.folder) for path in self.folder.rglob("*") if path.is_file())
         return sorted(path for path in found if path.parts[0] not in _NOT_OUTPUTS and path.suffix != PARTIAL)
 
+    def is_recorded(self, root: Path) -> bool:
+        """Tell whether the dvc.lock under `root` has taken the outputs in since they were delivered."""
+        record = self.record
+        if not record.delivered:
+            return False
+        md5, size = locked_output(read_lock(root), record.run.stage_name(TRAIN))
+        own_size = sum((self.folder / name).stat().st_size for name in self.outputs())
+        return md5 != record.lock_at_delivery and size == own_size
+
     def deliver(self, destination: Path) -> None:
         """Link the outputs into `destination`. The attempt keeps its links until DVC has recorded them."""
         with writing(destination):
@@ -215,9 +232,10 @@ class PlannedRun:
         parts = [os.environ.get(EXPERIMENT) or "workspace", self.id.variant, f"seed-{self.id.seed}"]
         return "/".join(filter(None, parts))
 
-    @property
-    def execution_watch(self) -> ExecutionWatch | None:
-        return self.inputs.watch_execution(self.attempt.folder / EXECUTED) if self.inputs.code else None
+    @cached_property
+    def watch(self) -> executed.ExecutionWatch:
+        """This checks which files training uses."""
+        return new_watch(self.inputs, self.attempt.folder)
 
     @staticmethod
     def of(run: RunId, project: Project) -> "PlannedRun":

@@ -5,6 +5,7 @@ provenance names its plan and its weights, an evaluation names both, and results
 """
 
 import hashlib
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,12 +14,10 @@ from expcore.errors import UserError, listing
 from expcore.files.layout import WEIGHTS
 from expcore.files.records import RecordFile
 from expcore.runs.metadata import Provenance
-from expcore.sources.reach import Reach
-from expcore.sources.source import read_source
-from expcore.workspace.code import TrackedCode, meaning_of
+from expcore.sources.written import WrittenFiles
+from expcore.workspace.code import meaning_of
 from expcore.workspace.digests import combined
-from expcore.workspace.plan import Inputs, canonical, changed_files, stale_plan, value_digests
-from expcore.workspace.project import Project, within
+from expcore.workspace.plan import Inputs, canonical, changed_files, command_of, stale_plan, value_digests
 from expcore.workspace.run_id import EVALUATE, RunId, evaluation_plan_folder
 from expcore.workspace.scope import evaluation_dependencies
 from expcore.workspace.watching import WatchedFiles
@@ -46,8 +45,10 @@ class EvaluationRecord(RecordFile):
     metrics: str | None = None
     examples: dict[str, dict[str, str]] = {}
     """These are the digests of each held-out split's examples."""
-    means: list[str] = []
-    """Each of these metrics is the plain mean of its column in examples/."""
+    blocks: dict[str, list[float]] | None = None
+    """These say how each metric varies over blocks of the examples. An older evaluation has none."""
+    variables: dict[str, list[str | None]] = {}
+    packages: dict[str, str] = {}
 
 
 def weights_digest(trained: Path) -> str:
@@ -62,51 +63,40 @@ def require_weights(run: RunId, provenance: Provenance, found: str) -> None:
         )
 
 
-def watch_evaluation(project: Project) -> WatchedFiles:
-    return WatchedFiles(project.root, evaluation_dependencies(project))
+def watch_evaluation(training: Inputs) -> WatchedFiles:
+    project = training.project
+    return WatchedFiles(project.root, [*evaluation_dependencies(project), *training.used.evaluation_data])
 
 
-def evaluation_plan(project: Project, training: Inputs) -> EvaluationPlan:
-    """Describe an evaluation with the params and files as they are now."""
-    prepared, own = prepared_plan(project, training), watch_evaluation(project).digests
-    path = project.relative(project.params.evaluate.path)
-    own = {name: digest for name, digest in own.items() if not within(name, path)}
-    if training.code:
+def evaluation_plan(training: Inputs, absent: Sequence[str] = ()) -> EvaluationPlan:
+    """Describe an evaluation with the params and files as they are now, but for the `absent` dependencies."""
+    project, prepared = training.project, prepared_plan(training)
+    listed = [path for path in project.dependencies(EVALUATE.name_for(project.variant)) if path not in absent]
+    own = WatchedFiles(project.root, listed, project.relative(project.params.evaluate.path)).digests
+    own = {name: own[name] for name in own.keys() - WrittenFiles(project.root).among(own)}
+    if training.used.code:
         own = {name: meaning_of(project.root / name, digest) for name, digest in own.items()}
     inputs = dict(sorted((prepared.inputs | own).items()))
-    inputs |= value_digests(project.stage(EVALUATE.name_for(project.variant)).other_params())
+    values = project.stage(EVALUATE.name_for(project.variant)).other_params()
+    inputs |= value_digests(values | command_of(project, EVALUATE))
     return EvaluationPlan(params=prepared.params, inputs=inputs)
 
 
-def prepared_plan(project: Project, training: Inputs) -> EvaluationPlan:
+def prepared_plan(training: Inputs) -> EvaluationPlan:
     """Leave out what the evaluate stage lists itself. An edit there does not make prepare-run run."""
-    section = project.params.evaluate.model_dump(exclude_defaults=True)
+    section = training.project.params.evaluate.model_dump(exclude_defaults=True)
     params = combined(canonical(section | key_orders(section, lambda target: False)))
-    if training.code is None:
-        files = WatchedFiles(project.root, [project.relative(project.params.evaluate.path)]).digests
-    else:
-        reached = evaluation_reach(project, training.code).digests
-        files = {name: digest for name, digest in reached.items() if training.counted.get(name) != digest}
-    return EvaluationPlan(params=params, inputs=dict(sorted(files.items())))
+    return EvaluationPlan(params=params, inputs=training.used.evaluation)
 
 
-def evaluation_reach(project: Project, code: TrackedCode) -> Reach:
-    """The stage's own script may import the project's code too."""
-    listed = [project.root / name for name in project.dependencies(EVALUATE.name_for(project.variant))]
-    scripts = [path for path in listed if path.suffix == ".py" and path.is_file()]
-    imports = [name for path in scripts for name in read_source(path.name, path.read_bytes()).modules]
-    return code.for_evaluation({**project.params.evaluate.model_dump(), "imports": imports})
-
-
-def require_prepared(project: Project, training: Inputs) -> None:
+def require_prepared(training: Inputs) -> None:
     """Fail unless the plan on which DVC makes this evaluation depend is today's."""
-    if project.pipeline.has_plans:
-        folder = project.root / evaluation_plan_folder(project.variant)
-        expected = prepared_plan(project, training)
-        with suppress(UserError):
-            if EvaluationPlan.read(folder) == expected:
-                return
-        raise stale_plan(project.root, "The evaluate section, or its code, has changed since prepare-run.")
+    project = training.project
+    with suppress(UserError):
+        stored = EvaluationPlan.read(project.root / evaluation_plan_folder(project.variant))
+        if stored == prepared_plan(training):
+            return
+    raise stale_plan(project.root, "The evaluate section, or its code, has changed since prepare-run.")
 
 
 def expected_evaluation(plan: EvaluationPlan, fingerprint: str, weights: str) -> EvaluationRecord:
@@ -139,7 +129,7 @@ def require_evaluation(
     assert provenance.plan is not None
     folder = root / run.eval_folder
     if provenance.weights is None and EvaluationRecord.find(folder) is None:
-        return  # The first release recorded no digests.
+        return  # An older run has no digests.
     expected = expected_evaluation(plan, provenance.plan.fingerprint, weights)
     if reasons := evaluation_mismatches(folder, expected):
         raise UserError(

@@ -9,13 +9,14 @@ from typing import Any
 
 from expcore.config.values import leaves
 from expcore.errors import UserError
-from expcore.files.atomic import write_text
+from expcore.files.atomic import keep_out_of_git, write_text
 from expcore.sources.meaning import content_digest
 from expcore.sources.reach import CodeFiles, Reach
 from expcore.sources.source import NOTES, Source, read_source
-from expcore.workspace.project import Project, keep_out_of_git, state_folder, within
+from expcore.workspace.project import Project, state_folder, within
+from expcore.workspace.run_id import EVALUATE
 
-_MEMO = "sources-1.json"
+_MEMO = "sources-2.json"
 _MOST_REMEMBERED = 5000
 _LIBRARY = "expcore"  # Its own repository depends on it. All of it counts, byte for byte.
 _LARGEST_SOURCE = 2**20
@@ -28,7 +29,7 @@ class TrackedCode:
     """
 
     def __init__(self, project: Project, dependencies: Sequence[str], digests: Mapping[str, str]) -> None:
-        self._project, self._digests = project, digests
+        self._project, self._digests = project, dict(digests)
         params, self._memo = project.params, _memo(state_folder())
         self._data, code = project.relative(params.data.path), project.relative(params.code)
         self._evaluation = project.relative(params.evaluate.path)
@@ -58,11 +59,14 @@ class TrackedCode:
         }
         return Reach(others | dict(reach.digests), reach.notes)
 
-    def for_evaluation(self, section: Mapping[str, Any]) -> Reach:
-        """All of evaluate.path counts, but for its notes."""
-        return self._reach(
-            {path for path in self._known if self._is_evaluation(path) and not path.endswith(NOTES)}, section
-        )
+    def for_evaluation(self) -> Reach:
+        """Start from evaluate.path less its notes, the evaluate section and the stage's script."""
+        project = self._project
+        listed = [project.root / name for name in project.dependencies(EVALUATE.name_for(project.variant))]
+        scripts = [path for path in listed if path.suffix == ".py" and path.is_file()]
+        imports = [name for path in scripts for name in read_source(path.name, path.read_bytes()).modules]
+        own = {path for path in self._known if self._is_evaluation(path) and not path.endswith(NOTES)}
+        return self._reach(own, {**project.params.evaluate.model_dump(), "imports": imports})
 
     def _reach(self, paths: Iterable[str], params: Mapping[str, Any]) -> Reach:
         texts = [
@@ -85,11 +89,26 @@ class TrackedCode:
 def possible_digests(path: Path) -> set[str]:
     """List each digest that a plan may hold for a file as it is now."""
     try:
-        content = path.read_bytes()
+        return digests_of(path.name, path.read_bytes())
     except OSError:
         return set()
-    source = read_source(path.name, content)
+
+
+def digests_of(name: str, content: bytes) -> set[str]:
+    source = read_source(name, content)
     return {content_digest(content), source.meaning, source.documented}
+
+
+def python_sources(project: Project, digests: Mapping[str, str]) -> dict[str, Source]:
+    """Summarize each Python file among `digests`, other than the data's and expcore's own."""
+    memo, data = _memo(state_folder()), project.relative(project.params.data.path)
+    sources = {
+        path: memo.source(project.root / path, digest)
+        for path, digest in digests.items()
+        if path.endswith(".py") and not (within(path, data) or within(path, _LIBRARY))
+    }
+    memo.save()
+    return sources
 
 
 def meaning_of(path: Path, digest: str) -> str:

@@ -6,14 +6,15 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from expcore.errors import UserError
-from expcore.files.atomic import write_text
+from expcore.files.atomic import keep_out_of_git, write_text
 from expcore.workspace.dvc_internals import dvc_root
-from expcore.workspace.project import keep_out_of_git, within
+from expcore.workspace.project import within
 
 Stamps = dict[str, str]
 """This maps each path to its size, mtime and ctime."""
@@ -41,7 +42,7 @@ def scan(
         raise UserError(f"{dependency} does not exist. Fix the path, or fetch it with `dvc pull`.")
     if not Path(top).is_dir():
         return {dependency: _stamp(Path(top).stat())}
-    ignored = _ignore_rules(Path(top), dvc_root(root))
+    ignored = IgnoreRules.of(Path(top), dvc_root(root))
     stamps: Stamps = {}
     folders = [""]
     while folders:
@@ -171,24 +172,28 @@ def _digest(path: Path) -> str:
         ) from error
 
 
-def _ignore_rules(folder: Path, top: Path) -> Callable[[str], bool]:
-    """Make a function that tells whether the .dvcignore files above `folder` leave out a path in it."""
-    from pathspec import PathSpec
+@dataclass(frozen=True)
+class IgnoreRules:
+    """Tells whether the .dvcignore files at and above a folder leave out a path in it."""
 
-    rules: list[tuple[str, re.Pattern[str], bool]] = []
-    for above in reversed([each for each in (folder, *folder.parents) if each.is_relative_to(top)]):
-        with suppress(FileNotFoundError):
-            lines = (above / ".dvcignore").read_text("utf-8").splitlines()
-            prefix = "" if above == folder else folder.relative_to(above).as_posix() + "/"
-            for pattern in PathSpec.from_lines("gitignore", lines).patterns:
-                if pattern.include is not None and pattern.regex is not None:
-                    rules.append((prefix, pattern.regex, pattern.include))
-    rules.reverse()  # The last rule that matches decides.
+    rules: tuple[tuple[str, re.Pattern[str], bool], ...]
 
-    def ignored(name: str) -> bool:
-        for prefix, regex, ignore in rules:
+    @staticmethod
+    def of(folder: Path, top: Path) -> "IgnoreRules":
+        from pathspec import PathSpec
+
+        rules: list[tuple[str, re.Pattern[str], bool]] = []
+        for above in reversed([each for each in (folder, *folder.parents) if each.is_relative_to(top)]):
+            with suppress(FileNotFoundError):
+                lines = (above / ".dvcignore").read_text("utf-8").splitlines()
+                prefix = "" if above == folder else folder.relative_to(above).as_posix() + "/"
+                for pattern in PathSpec.from_lines("gitignore", lines).patterns:
+                    if pattern.include is not None and pattern.regex is not None:
+                        rules.append((prefix, pattern.regex, pattern.include))
+        return IgnoreRules(tuple(reversed(rules)))  # The last rule that matches decides.
+
+    def __call__(self, name: str) -> bool:
+        for prefix, regex, ignore in self.rules:
             if regex.search(prefix + name):
                 return ignore
         return False
-
-    return ignored

@@ -67,6 +67,17 @@ def queued_experiments(root: Path, *, failed: bool = False) -> list[tuple[str, s
     return [(name or commit[:7], commit) for commit, name in _QUEUED.findall(entries)]
 
 
+def stashes_by_dvc(root: Path) -> list[tuple[str, str]]:
+    """List the name and the commit of each entry in git's stash that DVC made on top of HEAD.
+
+    DVC stashes through libgit2, with git's default message. Only libgit2 ends that message with a line break.
+    """
+    if not (entries := git("stash", "list", "-z", "--format=%gd %H %P %B", cwd=root)):
+        return []
+    head = git("rev-parse", "HEAD", cwd=root)
+    return re.findall(rf"(stash@\{{\d+\}}) (\w+) {head} \w+ WIP on [^\0]*\n\0", entries)
+
+
 def read_settings(root: Path) -> dict[str, Any] | None:
     """Read DVC's config from all levels, with absolute paths and with `cache.dir` filled in."""
     from dvc.config import Config
@@ -143,10 +154,13 @@ def parse_lock(content: bytes) -> dict[str, Any] | None:
 
 def locked_output(lock: bytes | None, stage: str) -> tuple[str | None, int | None]:
     """Return the hash and the size that a dvc.lock records for a stage's first output."""
-    # A study's lock has hundreds of entries, and each of its runs asks for one.
-    entry = re.search(rb"^  %b:\r?\n(?:   .*\n)*" % re.escape(stage.encode()), lock or b"", re.MULTILINE)
-    outputs = _locked_stages(entry and b"stages:\n" + entry[0]).get(stage, {}).get("outs") or [{}]
+    outputs = _locked_stage(lock, stage).get("outs") or [{}]
     return outputs[0].get("md5"), outputs[0].get("size")
+
+
+def locked_params(lock: bytes | None, stage: str) -> dict[str, Any]:
+    """Return the values of params.yaml that a stage last ran with."""
+    return dict(_locked_stage(lock, stage).get("params", {}).get("params.yaml") or {})
 
 
 def locked_dependencies(lock: bytes | None) -> list[str]:
@@ -278,6 +292,12 @@ def stage_ancestors() -> list[psutil.Process]:
                 if process.name() not in _SHELLS or "dvc" in " ".join(process.cmdline()[:3]):
                     break
     return ancestors
+
+
+def _locked_stage(lock: bytes | None, stage: str) -> Mapping[str, Any]:
+    """Parse one entry alone. A study's lock has hundreds, and each of its runs asks for one."""
+    entry = re.search(rb"^  %b:\r?\n(?:   .*\n)*" % re.escape(stage.encode()), lock or b"", re.MULTILINE)
+    return dict(_locked_stages(entry and b"stages:\n" + entry[0]).get(stage, {}))
 
 
 @lru_cache(maxsize=4)

@@ -1,21 +1,37 @@
-"""Finds the problems around a project that the stages and `expcore doctor` warn of, each with its fix."""
+"""Finds the problems around a project that the stages and `expcore doctor` report, each with its fix."""
 
 import os
 import shlex
 import shutil
+import subprocess
+import time
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 from expcore.errors import UserError, listing
 from expcore.git import git
-from expcore.runs.modules import MAIN, local_modules
 from expcore.workspace.digests import Stamps, hidden_edits, scan
-from expcore.workspace.dvc_internals import EXPERIMENT, EXPERIMENT_BASE
+from expcore.workspace.dvc_internals import (
+    DVC,
+    EXPERIMENT,
+    EXPERIMENT_BASE,
+    LOCK,
+    STAGE,
+    locked_outputs,
+    parse_status,
+    read_lock,
+    stashes_by_dvc,
+)
 from expcore.workspace.pin import installed_release, other_release, read_pin
+from expcore.workspace.plan import Inputs
 from expcore.workspace.project import Project, state_folder, within
-from expcore.workspace.run_id import EVALUATE
+from expcore.workspace.run_id import EVALUATE, PREPARE, TRAIN, Stage
+from expcore.workspace.scope import overlaps
 
 _LARGE_FILE = 10**6
+_STASH_SECONDS = 3
+_OWN_STAGES = 6
 
 
 def edits_hidden_from_dvc(project: Project) -> Stamps:
@@ -28,16 +44,98 @@ def edits_hidden_from_dvc(project: Project) -> Stamps:
 
 
 def before_planning(project: Project) -> list[str]:
-    """List only what harms this kind of run. Plain `dvc repro` needs neither a git identity nor a commit."""
+    """List what to warn of. Plain `dvc repro` needs neither a git identity nor a commit."""
     found = wrong_release(project.root)
+    return found + (
+        no_identity(project.main_workspace()) if EXPERIMENT in os.environ else detached_head(project.root)
+    )
+
+
+def require_safe_experiment(project: Project) -> None:
+    """Fail if `dvc exp run` would lose this experiment, run it without a file, or put raw data into git."""
     if EXPERIMENT not in os.environ:
-        return found + detached_head(project.root)
+        return
     workspace = project.main_workspace()
-    found += no_identity(workspace)
     if workspace == project.root.resolve():
-        return found + raw_data(project)
+        problems = raw_data(project)
+    else:
+        problems = shallow_clone(workspace) + submodules(project) + missed_code(_missed_inputs(project))
+    if problems:
+        raise UserError(problems[0])
+
+
+def _missed_inputs(project: Project) -> list[str]:
+    """List the untracked files that an experiment's copy lacks, and that would be inputs in the workspace."""
+    workspace = project.main_workspace()
     missed = [name for name in untracked(project, workspace)[0] if not (project.root / name).exists()]
-    return found + shallow_clone(workspace) + missed_code(missed) + submodules(project)
+    used: set[str] = set()
+    with suppress(UserError):
+        for each in Project(workspace, project.params).configurations if missed else ():
+            files = Inputs(each).used
+            used |= {*files.training, *files.evaluation}
+    return [name for name in missed if name in used]
+
+
+def require_workspace_whole(project: Project) -> None:
+    """Fail if edits are missing from the workspace. A `dvc exp run` beside this stashes them for a moment."""
+    deadline = time.monotonic() + _STASH_SECONDS
+    while not project.is_copy and (problems := stashed_edits(project.root)):
+        if time.monotonic() > deadline:
+            raise UserError(problems[0])
+        time.sleep(0.2)
+
+
+def stashed_edits(root: Path) -> list[str]:
+    """Find the edits that a killed `dvc exp run` took out of the workspace."""
+    for entry, commit in stashes_by_dvc(root):
+        edited, unlike = (
+            set((git("diff", "--name-only", "-z", *commits, "--", cwd=root) or "").split("\0"))
+            for commits in ([f"{commit}^", commit], [commit])
+        )
+        if missing := sorted(name for name in edited & unlike if name and Path(name).name != LOCK):
+            return [
+                f"A killed `dvc exp run` has left your edits to {listing(missing)} in git's stash. Run "
+                f"`git stash pop {entry}` to bring them back, or `git stash drop {entry}` to give them up."
+            ]
+    return []
+
+
+def stale_earlier_stages(project: Project) -> list[str]:
+    """Ask DVC what has changed for the stages that make prepare-run's dependencies, if there may be any."""
+    made = (
+        locked_outputs(read_lock(project.root))
+        if len(project.pipeline.content["stages"]) > _OWN_STAGES
+        else {}
+    )
+    needed = project.dependencies(PREPARE)
+    if STAGE in os.environ or not any(path.startswith("../") or overlaps(path, made) for path in needed):
+        return []  # Within a stage, DVC has just run the earlier ones.
+    asked = subprocess.run(
+        [*DVC, "status", "--json", "--with-deps", PREPARE], cwd=project.root, capture_output=True, text=True
+    )
+    return [
+        f"the stage {stage}: {path or 'its command'} edited"
+        for stage, kind, path, state in parse_status(asked.stdout) or ()
+        if stage != PREPARE and kind != "outs" and (state == "modified" or isinstance(state, dict))
+    ]
+
+
+def stage_with_own_command(project: Project) -> str | None:
+    """Name a stage that trains or evaluates with a command of the user's own, which only DVC runs."""
+    with suppress(UserError):
+        for each, stage in product(project.configurations[:2], (TRAIN, EVALUATE)):
+            if each.own_command(stage):
+                return stage.name_for(each.variant)
+    return None
+
+
+def require_own_command(project: Project, stage: Stage) -> None:
+    """Fail if dvc.yaml gives the stage a command of the user's own, and DVC has not started it."""
+    if project.own_command(stage) and STAGE not in os.environ:
+        raise UserError(
+            f"dvc.yaml gives {stage.name_for(project.variant)} a command of your own, and work that began "
+            "without it cannot be recorded under it. Run the stage through `dvc repro`."
+        )
 
 
 def before_training(project: Project) -> list[str]:
@@ -83,8 +181,7 @@ def detached_head(root: Path) -> list[str]:
     fixes = " or ".join(f"`git switch {shlex.quote(branch)}`" for branch in branches.split()[:3])
     return [
         f"HEAD is detached, as a killed `dvc exp run` leaves it, so new commits would be on no branch. Run "
-        f"{fixes}, and see `git diff HEAD params.yaml` for that experiment's values. If uncommitted edits "
-        "are missing, look in `git stash list`."
+        f"{fixes}, and see `git diff HEAD params.yaml` for that experiment's values."
     ]
 
 
@@ -181,34 +278,3 @@ def little_disk(root: Path, least: int = 10**9) -> list[str]:
         for folder in disks.values()
         if (free := shutil.disk_usage(folder).free) < least
     ]
-
-
-def how_to_track(project: Project, path: str, importer: str) -> str:
-    """Say how to bring a file that was run into a plan."""
-    mention = f'a line such as `USES = "{Path(path).name}"` in {importer}'
-    if any(within(path, each) for each in project.dependencies("prepare-run")):
-        return f"Import it, or spell out its name, with {mention}. Or set train.track_code to folder."
-    return f"Add `- {path}` to the deps of prepare-run in dvc.yaml. If nothing imports it, add {mention}."
-
-
-def stray_imports(
-    project: Project, stage: str, declared: list[str], forbidden: str | None = None
-) -> list[str]:
-    """List the modules that this process has imported, but whose edits would not rerun the stage."""
-    found = []
-    for name, file in local_modules().items():
-        shown = project.relative(file)
-        if name in MAIN or file.stat().st_size == 0:
-            continue
-        if forbidden is not None and file.is_relative_to((project.root / forbidden).resolve()):
-            found.append(
-                f"Training imports {shown} from evaluate.path, where an edit never retrains. "
-                f"Move what training needs into another file under {project.params.code}/."
-            )
-        elif not any(file.is_relative_to((project.root / each).resolve()) for each in declared):
-            found.append(
-                f"{shown} is imported but is no dependency, so an edit to it would rerun nothing. "
-                f"Move it under {project.params.code}/, or add `- {shown}` to the deps of {stage} "
-                "in dvc.yaml."
-            )
-    return list(dict.fromkeys(found))

@@ -1,73 +1,60 @@
 """Makes the plan, which fingerprints all that can change the weights, and checks that it still holds."""
 
-import logging
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from expcore.config.key_order import reordered
+from expcore.config.key_order import key_orders, reordered
+from expcore.config.stored import shortened
 from expcore.config.values import differences
 from expcore.errors import UserError, listing
 from expcore.files.records import plain
 from expcore.files.secrets import redact_settings
 from expcore.runs.metadata import Plan, Provenance
-from expcore.sources.executed import ExecutionWatch
 from expcore.sources.source import NOTES
-from expcore.workspace.code import TrackedCode, possible_digests
+from expcore.sources.written import WrittenFiles
+from expcore.workspace.code import possible_digests
 from expcore.workspace.digests import combined, digests, scan, text_digest
-from expcore.workspace.dvc_internals import dvc_root
-from expcore.workspace.project import Project, within
-from expcore.workspace.run_id import PLAN, PREPARE, RunId, training_plan_folder
-from expcore.workspace.scope import training_dependencies
-from expcore.workspace.watching import WatchedFiles
-
-log = logging.getLogger("expcore")
+from expcore.workspace.project import Project, files_under, within
+from expcore.workspace.run_id import PLAN, PREPARE, TRAIN, RunId, Stage, training_plan_folder
+from expcore.workspace.stage_definition import PARAMS, PIPELINE
+from expcore.workspace.used_files import UsedFiles
 
 _MOST_LISTED = 200  # A dependency with more files has one digest in the plan.
 
 
 class Inputs:
-    """Holds training's params and files as they stood when this was made."""
+    """Holds a configuration's params and files as they stood when this was made."""
 
-    def __init__(self, project: Project) -> None:
-        self._project = project
-        self.evaluation = project.relative(project.params.evaluate.path)
+    def __init__(self, project: Project, absent: Sequence[str] = ()) -> None:
+        """The `absent` dependencies are left out, for a check on a machine that lacks them."""
+        self.project = project
         self.data = project.relative(project.params.data.path)
-        self.dependencies = training_dependencies(project)
-        stage = project.stage(PREPARE)
-        by_imports = project.params.train.track_code == "imports"
-        # Training may reach into evaluate.path, and evaluation reaches into the code.
-        watched = [*self.dependencies, *stage.params_files(), *[self.evaluation] * by_imports]
-        self.files = WatchedFiles(project.root, watched, None if by_imports else self.evaluation)
         self._loaded: set[str] | None = None
-        # DVC deletes a killed experiment's copy while its stage still finishes the step, to save it.
-        self._may_vanish = project.is_copy
-        config, values = canonical(project.params.training()), stage.other_params()
-        counted = self.files.digests
-        self.code = TrackedCode(project, self.dependencies, counted) if by_imports else None
-        self.notes: Sequence[str] = ()
-        """Each of these says why more code counts than its imports show."""
-        if self.code:
-            reach = self.code.for_training({**config, **values})
-            counted, self.notes = dict(reach.digests), reach.notes
-        self.counted = counted
-        """These are the digests of the files that the plan covers."""
+        sections, values = project.params.training(), project.stage(PREPARE).other_params()
+        config = canonical(sections)
+        self.used = used = UsedFiles(project, {**config, **values}, absent)
+        if any(PARAMS in source.texts for source in used.sources.values()):  # The code may read any key.
+            written = project.pipeline.written
+            values |= {f"{PARAMS}:{key}": written[key] for key in written if str(key).startswith("x-")}
         inputs: dict[str, str] = {}
-        under = {dependency: _under(dependency, counted) for dependency in {*self.dependencies, self.data}}
+        under = {path: files_under(path, used.training) for path in {*used.dependencies, self.data}}
         whole = {dependency: _one_digest(dependency, files) for dependency, files in under.items()}
-        for dependency in sorted(self.dependencies):
+        for dependency in sorted(used.dependencies):
             files = under[dependency]
-            is_listed = len(files) <= _MOST_LISTED or (self.code and not self.code.optional.isdisjoint(files))
+            is_listed = len(files) <= _MOST_LISTED or (used.code and not used.code.optional.isdisjoint(files))
             inputs |= sorted(files.items()) if is_listed else {dependency: whole[dependency]}
-        inputs |= value_digests(values)
+        inputs |= value_digests(values | command_of(project, TRAIN))
         self.plan = Plan(
-            fingerprint=combined({"config": config, "inputs": inputs}),
+            fingerprint=combined({"config": shortened(config), "inputs": inputs}),
             config=plain(redact_settings(config)),
             inputs=inputs,
             data=whole[self.data],
         )
+        if orders := key_orders(sections, lambda target: False):
+            self.plan.key_orders = orders
 
     def require(self, plan: Plan | None, made: str) -> None:
         """Fail, in a way that plain `dvc repro` fixes, unless `plan` is that of these inputs."""
@@ -79,14 +66,14 @@ class Inputs:
         """Fail unless the run in `folder` was trained from these inputs, and return its provenance."""
         if (provenance := Provenance.find(folder)) is None:
             raise UserError(
-                f"{self._project.relative(folder)} holds no trained run. Run `dvc repro`, or `dvc pull`."
+                f"{self.project.relative(folder)} holds no trained run. Run `dvc repro`, or `dvc pull`."
             )
         self.require(provenance.plan, f"seed {self._label(provenance)} was trained")
         self.require_same_order(provenance, "retrain with `dvc repro -f`")
         return provenance
 
     def require_same_order(self, provenance: Provenance, how_to_retrain: str) -> None:
-        if keys := reordered(provenance.key_orders or {}, self._project.params.training()):
+        if keys := reordered(provenance.key_orders or {}, self.project.params.training()):
             raise UserError(
                 f"params.yaml: the keys of {listing(keys)} are in another order than when seed "
                 f"{self._label(provenance)} was trained. Its target can see that, and DVC cannot. Restore "
@@ -101,71 +88,68 @@ class Inputs:
     def require_unchanged(self, *, any_file: bool = False) -> None:
         """Fail if this process may have read a file that was not as planned, or if `any_file` has changed."""
         try:
-            edited, gone, rewritten = self.files.changes()
+            edited, gone, rewritten = self.used.watched.changes()
         except UserError as error:
-            if self._may_vanish:
+            if self.project.is_copy:  # DVC deletes a killed experiment's copy while its stage still saves.
                 return
             raise self._stale(str(error)) from None
-        changed = edited if self._may_vanish else edited + gone
-        if self.code and not any_file:
-            changed = [path for path in changed if self._has_other_meaning(path)]
-            rewritten = [path for path in rewritten if path in self.counted or path not in self.files.digests]
+        changed = [*edited, *rewritten, *([] if self.project.is_copy else gone)]
+        if changed:
+            own = WrittenFiles(self.project.root).among(set(changed) - self.used.training.keys())
+            changed = [path for path in changed if path not in own]
+        if not any_file:
+            changed = [path for path in changed if self._matters(path, is_rewritten=path in rewritten)]
         if self._loaded is not None:
             imported_since = self._imported() - self._loaded
-            changed = [
-                path
-                for path in changed + rewritten
-                if path in imported_since or self._may_be_read_later(path)
-            ]
-        else:
-            # A data function may write its own cache anew as it loads, so only code is an error here.
-            changed += [path for path in rewritten if path.endswith(".py")]
-            if rewritten and not changed:
-                log.warning(
-                    "%s was rewritten with the same content while this stage was loading. Unless your own "
-                    "code did that, the stage may have read another version. `dvc repro -f` reruns it.",
-                    listing(rewritten),
-                )
+            changed = [path for path in changed if path in imported_since or self._may_be_read_later(path)]
         if changed:
             raise self._stale(
                 f"{listing(sorted(changed))} changed while this stage ran, so nothing is recorded. Earlier "
                 "checkpoints are kept: with the files as they were it continues from them, and "
-                "`expcore adopt` carries them over to an edit."
+                "`expcore adopt` carries them over to an edit. If your own code writes there, list the path "
+                "in .dvcignore."
             )
 
-    def _has_other_meaning(self, path: str) -> bool:
-        """Code outside the plan is caught if it runs, and the next stage sees if it is now reached."""
-        if path in self.counted:
-            file = self._project.root / path
-            return not path.endswith(".py") or self.counted[path] not in possible_digests(file)
-        is_code = path.endswith((".py", *NOTES)) or within(path, self.evaluation)
-        return within(path, self.data) or not is_code
-
-    def watch_execution(self, log: Path, more: Iterable[str] = ()) -> ExecutionWatch:
-        root = self._project.root
-        return ExecutionWatch(str(log), str(root), str(dvc_root(root)), frozenset([*self.counted, *more]))
+    def _matters(self, path: str, *, is_rewritten: bool) -> bool:
+        """Tell whether a change can affect this stage. Code outside the plan is caught if it runs."""
+        used = self.used
+        if used.code is None or used.is_foreign(path):
+            return not used.is_foreign(path)
+        if is_rewritten:
+            return path in used.training or path not in used.watched.digests
+        if path in used.training:
+            file = self.project.root / path
+            return not path.endswith(".py") or used.training[path] not in possible_digests(file)
+        evaluation = self.project.relative(self.project.params.evaluate.path)
+        return within(path, self.data) or not (path.endswith((".py", *NOTES)) or within(path, evaluation))
 
     def _label(self, provenance: Provenance) -> str:
-        return RunId(variant=self._project.variant, seed=provenance.seed).label
+        return RunId(variant=self.project.variant, seed=provenance.seed).label
 
     def _may_be_read_later(self, path: str) -> bool:
-        if self.code and path in self.counted:
+        if self.used.code and path in self.used.training:
             return not path.endswith(".py") or within(path, self.data)
-        code = self._project.relative(self._project.params.code)
-        is_new_beside_code = path not in self.files.digests and within(path, code)
+        code = self.project.relative(self.project.params.code)
+        is_new_beside_code = path not in self.used.watched.digests and within(path, code)
         return not (path.endswith((".py", ".ipynb", ".md")) or is_new_beside_code) or within(path, self.data)
 
     def _imported(self) -> set[str]:
         files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-        root = str(self._project.root)
+        root = str(self.project.root)
         return {
-            self._project.relative(file)
+            self.project.relative(file)
             for file in files
             if isinstance(file, str) and file.startswith(root) and "site-packages" not in file
         }
 
     def _stale(self, what: str) -> UserError:
-        return stale_plan(self._project.root, what)
+        return stale_plan(self.project.root, what)
+
+
+def command_of(project: Project, stage: Stage) -> dict[str, str]:
+    """Return a stage's command as an input, unless it is the shipped one."""
+    command = project.own_command(stage)
+    return {f"{PIPELINE}:{stage.name_for(project.variant)}.cmd": command} if command else {}
 
 
 def stale_plan(root: Path, what: str) -> UserError:
@@ -212,11 +196,6 @@ def changed_files(before: Mapping[str, str], after: Mapping[str, str]) -> list[s
 
 def value_digests(values: Mapping[str, Any]) -> dict[str, str]:
     return {key: combined({"value": canonical(values[key])}) for key in sorted(values)}
-
-
-def _under(dependency: str, files: Mapping[str, str]) -> dict[str, str]:
-    folder = dependency + "/"
-    return {path: each for path, each in files.items() if path.startswith(folder) or path == dependency}
 
 
 def _one_digest(dependency: str, files: Mapping[str, str]) -> str:

@@ -2,19 +2,21 @@
 
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from expcore.config.params import load_params, variant_params
+from expcore.config.params import load_params, require_no_secret, variant_params
 from expcore.config.schema import Params
+from expcore.config.values import leaves
 from expcore.config.variants import BASE
+from expcore.config.yaml12 import read_yaml
 from expcore.errors import UserError, suggestion
 from expcore.files.atomic import write_text
 from expcore.workspace.dvc_internals import dvc_root, main_root
-from expcore.workspace.run_id import PLANS, RunId
-from expcore.workspace.stage_definition import Pipeline, StageDefinition
+from expcore.workspace.run_id import PLANS, RunId, Stage
+from expcore.workspace.stage_definition import PARAMS, Pipeline, StageDefinition
 
 STATE_VARIABLE = "EXPCORE_STATE_DIR"
 
@@ -33,7 +35,8 @@ class Project:
     def here(variant: str | None = None) -> "Project":
         """Validate params.yaml, and make the project's code importable."""
         root = Path.cwd()
-        project = Project(root, load_params(root / "params.yaml"))
+        project = Project(root, load_params(root / PARAMS))
+        require_no_secret(leaves(read_yaml(root / PARAMS)), f"{PARAMS}: ")
         if str(root) not in sys.path:
             sys.path.insert(0, str(root))
         return project.select(variant)
@@ -76,15 +79,18 @@ class Project:
         return self.pipeline.stage(name)
 
     def dependencies(self, stage: str) -> list[str]:
-        """List the deps that dvc.yaml gives a stage for all its runs, other than the plans."""
+        """List the deps that dvc.yaml gives a stage for all its runs, but for the plans and params.yaml."""
         paths = dict.fromkeys(self.relative(path) for path in self.stage(stage).dependencies())
-        return [path for path in paths if not within(path, PLANS.as_posix())]
+        return [path for path in paths if not (within(path, PLANS.as_posix()) or path == PARAMS)]
 
-    def command(self, stage: str) -> str | None:
-        """Return a stage's `cmd` as dvc.yaml writes it, or None if it has no such stage."""
-        with suppress(UserError):
-            return self.stage(stage).command
-        return None
+    @cached_property
+    def users(self) -> dict[str, list[str]]:
+        """Map each dependency whose line says who uses it to those users."""
+        return {self.relative(path): users for path, users in self.pipeline.users().items()}
+
+    def own_command(self, stage: Stage) -> str | None:
+        """Return the command that dvc.yaml gives this configuration's stage, unless it is the shipped one."""
+        return self.stage(stage.name_for(self.variant)).own_command(stage.module)
 
     @property
     def is_copy(self) -> bool:
@@ -106,15 +112,18 @@ def within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder + "/")
 
 
+def within_any(path: str, folders: Iterable[str]) -> bool:
+    return any(within(path, folder) for folder in folders)
+
+
+def files_under(top: str, files: Mapping[str, str]) -> dict[str, str]:
+    folder = top + "/"
+    return {path: digest for path, digest in files.items() if path.startswith(folder) or path == top}
+
+
 def state_folder() -> Path:
     """Work in progress lives under the main workspace, whichever copy of it this process runs in."""
     return main_root(Path.cwd()) / (os.environ.get(STATE_VARIABLE) or ".expcore")
-
-
-def keep_out_of_git(folder: Path) -> Path:
-    if not (folder / ".gitignore").exists():
-        write_text(folder / ".gitignore", "*\n", sync=False)
-    return folder
 
 
 def keep_folder(folder: Path) -> None:

@@ -11,7 +11,8 @@ PLAN = RUNS / "plan.json"
 PLANS = RUNS / "plans"
 VARIANT_RUNS = RUNS / "variants"
 VARIANT_RESULTS = Path("results/variants")
-OUTPUTS = ("runs/plan.json", "runs/plans", "runs/train", "runs/eval", "runs/variants", "results")
+RUN_FOLDERS = ("runs/train", "runs/eval", "runs/variants")
+OUTPUTS = ("runs/plan.json", "runs/plans", *RUN_FOLDERS, "results")
 """The four stages write these."""
 
 PREPARE = "prepare-run"

@@ -10,12 +10,13 @@ from typing import Any
 from expcore.config.params import load_params
 from expcore.config.schema import Params
 from expcore.config.values import leaves
-from expcore.config.yaml12 import read_yaml
+from expcore.config.yaml12 import parse_yaml, read_yaml
 from expcore.errors import UserError
 from expcore.workspace.dvc_internals import read_params_file
-from expcore.workspace.run_id import TRAIN
 
-PARAMS = "params.yaml"
+PARAMS, PIPELINE = "params.yaml", "dvc.yaml"
+USED_BY = "# used by"
+"""A dependency's line may end in this comment, with the names of its users."""
 
 _VARIABLE = re.compile(r"(?<!\\)\$\{\s*(.*?)\s*\}")
 _ABSENT = object()
@@ -27,6 +28,8 @@ class Pipeline:
     def __init__(self, root: Path, params: Params) -> None:
         self.root, self.content = root, read_yaml(root / "dvc.yaml")
         self.values = params.model_dump()
+        self.claimed: set[str] | None = None
+        """`scope.claimed_paths` keeps its answer here, since all configurations share it."""
         self._stages: dict[str, StageDefinition] = {}
 
     def stage(self, name: str) -> "StageDefinition":
@@ -34,10 +37,14 @@ class Pipeline:
             self._stages[name] = StageDefinition(self, name)
         return self._stages[name]
 
-    @cached_property
-    def has_plans(self) -> bool:
-        """The first release's dvc.yaml has neither stages for variants nor plans for evaluation."""
-        return isinstance(self.content, Mapping) and TRAIN.variant_name in (self.content.get("stages") or ())
+    def users(self) -> dict[str, list[str]]:
+        """Map each dependency that has a `# used by` comment to the names in it."""
+        text = (self.root / PIPELINE).read_text("utf-8", "replace")
+        lines = re.findall(rf"(?m)^ *- +([^#\n]*?) +(?:#.*)?{USED_BY} (.*)$", text)
+        return {
+            str(parse_yaml(path.encode(), PIPELINE)): [name.strip() for name in users.split(",")]
+            for path, users in lines
+        }
 
     @cached_property
     def written(self) -> Any:
@@ -71,7 +78,7 @@ class StageDefinition:
         """Return the values beyond expcore's own keys that the stage tracks, or that its command uses."""
         found = {}
         for file, keys in self._tracked():
-            if file == PARAMS and not keys and self._pipeline.has_plans:
+            if file == PARAMS and not keys:
                 continue  # DVC has no other way to track `variants`, which may be absent.
             values = self._read(file)
             for key in keys or values:
@@ -82,6 +89,14 @@ class StageDefinition:
             if _parts(key)[0] not in ("item", "key", *Params.model_fields):
                 found[f"dvc.yaml:${{{key}}}"] = self._value(key)
         return found
+
+    def own_command(self, module: str) -> str | None:
+        """Return the command, with its variables filled in, unless it only runs `module` for a run."""
+        if re.fullmatch(rf"python3? -m {re.escape(module)}( --variant \S+)? --seed \S+\s*", self.command):
+            return None
+        return _VARIABLE.sub(
+            lambda match: match[0] if _differs_by_run(match[0]) else str(self._value(match[1])), self.command
+        )
 
     def params_files(self) -> list[str]:
         return list(dict.fromkeys(file for file, _ in self._tracked() if file != PARAMS))

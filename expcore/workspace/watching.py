@@ -13,18 +13,31 @@ class WatchedFiles:
     """Holds the digest of each file at or under `dependencies`, except those under `without`."""
 
     def __init__(self, root: Path, dependencies: Sequence[str], without: str | None = None) -> None:
-        self._root, self._dependencies, self._without = root, dependencies, without
+        self._root, self._without = root, without
+        self._dependencies: list[str] = []
+        self._stamps: Stamps = {}
+        self._entries: dict[str, tuple[int, int, int]] = {}
         self.linked_folders: set[str] = set()
-        self._stamps, self._entries = self._scan(known=()), self._path_entries()
-        self.digests = digests(root, self._stamps)
-        drop_stale_bytecode(root / path for path in self._stamps if path.endswith(".py"))
+        self.digests: dict[str, str] = {}
+        self.add(dependencies)
+
+    def add(self, dependencies: Sequence[str]) -> None:
+        """Watch these too. A file that is already watched keeps its first digest."""
+        self._dependencies += dependencies
+        stamps = {
+            path: stamp for path, stamp in self._scan(dependencies, ()).items() if path not in self._stamps
+        }
+        self._entries = self._path_entries() | self._entries
+        self.digests |= digests(self._root, stamps) if stamps else {}
+        self._stamps |= stamps
+        drop_stale_bytecode(self._root / path for path in stamps if path.endswith(".py"))
 
     def changes(self) -> tuple[list[str], list[str], list[str]]:
         """List the files that are edited or new, those that are gone, and those that were rewritten.
 
         A rewritten file has its first content, but may have had another meanwhile. It is listed only once.
         """
-        now, entries = self._scan(known=self._stamps), self._path_entries()
+        now, entries = self._scan(self._dependencies, self._stamps), self._path_entries()
         if (now, entries) == (self._stamps, self._entries):
             return [], [], []
         touched = {path: stamp for path, stamp in now.items() if self._stamps.get(path) != stamp}
@@ -44,9 +57,9 @@ class WatchedFiles:
         is_linked = status.st_nlink > 1 or not status.st_mode & 0o222
         return status.st_size > 0 and not (is_linked and only_ctime_differs(self._stamps[path], stamp))
 
-    def _scan(self, known: Container[str]) -> Stamps:
+    def _scan(self, dependencies: Sequence[str], known: Container[str]) -> Stamps:
         stamps: Stamps = {}
-        for dependency in self._dependencies:
+        for dependency in dependencies:
             stamps |= scan(self._root, dependency, self._without, known, self.linked_folders)
         return stamps
 

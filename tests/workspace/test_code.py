@@ -352,12 +352,6 @@ def test_any_edit_that_changes_the_weights_changes_the_plan(space):
     assert min(outcomes.count((True, True)), outcomes.count((False, False))) > 20
 
 
-def test_imports_is_refused_in_an_older_pipeline(space):
-    space.write("dvc.yaml", (space / "dvc.yaml").read_text().replace("train-variant:", "other:"))
-    with pytest.raises(UserError, match="Run `expcore init --upgrade`, or set it to folder"):
-        space.stages()
-
-
 @pytest.mark.dvc
 def test_packages_at_the_top_of_a_repository_stay_where_they_are(tmp_path):
     space = Workspace(tmp_path / "old")

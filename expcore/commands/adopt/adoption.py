@@ -17,8 +17,9 @@ from expcore.launch.process import import_torch, thread_count
 from expcore.pipeline.checks import check_project
 from expcore.runs.metadata import Adoption, Plan
 from expcore.runs.stopping import Stopper
+from expcore.sources.written import loading
 from expcore.workspace import attempts
-from expcore.workspace.attempts import EXECUTED, Attempt, PlannedRun
+from expcore.workspace.attempts import NOTES, Attempt, PlannedRun
 from expcore.workspace.plan import Inputs, describe_changes
 from expcore.workspace.project import Project
 from expcore.workspace.run_id import RunId
@@ -26,7 +27,7 @@ from expcore.workspace.run_id import RunId
 log = logging.getLogger("expcore")
 
 
-def adopt(names: Sequence[str]) -> None:
+def adopt(names: Sequence[str], *, anyway: bool = False) -> None:
     project = Project.here()
     check_project(project)
     planned: dict[RunId, PlannedRun] = {}
@@ -46,6 +47,13 @@ def adopt(names: Sequence[str]) -> None:
                     f"{work.name} trained seed {work.run.label}, which params.yaml does not list. Add it to "
                     f"{key}."
                 )
+            if not anyway and _data_of(work.plan) != _data_of(planned[work.run].inputs.plan):
+                raise UserError(
+                    f"The data or its params have changed since {work.name}, so the held-out splits may now "
+                    "hold examples that it was trained on. Run `dvc repro` to train from the start. With "
+                    "--anyway it is adopted, and its results are marked and get no verdict."
+                )
+        for work in chosen:
             _adopt(planned[work.run], work)
     log.info("Run `dvc repro` to continue." if chosen else "There is nothing to adopt.")
 
@@ -61,10 +69,6 @@ def _adopt(run: PlannedRun, work: SavedWork) -> None:
     adoption = Adoption(fingerprint=origin, step=step, differences=changes, other_data=other_data)
     log.info("Seed %s: adopting %s at step %d. What differs:", run.id.label, work.name, work.attempt.step)
     log.info("%s", "\n".join(f"  {change}" for change in changes or ["nothing"]))
-    if other_data:
-        log.warning(
-            "The data has changed, so the held-out splits may now hold examples that it was trained on."
-        )
     draft = Attempt(target.folder.with_name(f".{target.name}.adopting"))
     with target.held():
         try:
@@ -83,7 +87,7 @@ def _adopt(run: PlannedRun, work: SavedWork) -> None:
 
 
 def _data_of(plan: Plan) -> tuple[object, ...]:
-    return plan.data, plan.config["data"]["params"], plan.config["data"].get("folds")
+    return plan.data, plan.config["data"]["params"], plan.config["data"]["folds"]
 
 
 def _fit(run: PlannedRun, work: SavedWork, adoption: Adoption) -> int:
@@ -101,13 +105,15 @@ def _fit(run: PlannedRun, work: SavedWork, adoption: Adoption) -> int:
             if name.as_posix() not in (layout.STATUS, layout.CONFIG, layout.LAST, layout.WEIGHTS):
                 (draft.folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source.folder / name, draft.folder / name)
-        if (source.folder / EXECUTED).exists():  # Those files must be in the new plan too.
-            shutil.copyfile(source.folder / EXECUTED, draft.folder / EXECUTED)
+        for note in NOTES:  # The files that the work has used must be in the new plan too.
+            if (source.folder / note).exists():
+                shutil.copyfile(source.folder / note, draft.folder / note)
         copy_state(source.folder, draft.folder, finished=source.finished)
     logging.disable(logging.INFO)
     try:
         with suppress(Stopped), open_attempt(run, Stopper()) as context:
-            steps = refit(context, params)
+            with loading(run.project.root):
+                steps = refit(context, params)
             if context.provenance and adoption.differences:
                 adoption.step = context.loop.step  # It is lower if the newest checkpoint was damaged.
                 context.provenance.record.adopted.append(adoption)

@@ -14,6 +14,7 @@ from expcore.config.variants import BASE
 from expcore.errors import ChildFailed
 from expcore.launch.process import collecting_rarely, import_torch, thread_count
 from expcore.pipeline.checks import check_project
+from expcore.sources.written import loading
 from expcore.workspace.project import Project
 from expcore.workspace.stage_definition import require_tracked_keys
 
@@ -56,7 +57,7 @@ def _check(
         import_torch(threads)
         from expcore.commands.check.repeats import compare_trials
 
-        with collecting_rarely():
+        with collecting_rarely(), loading(project.root):
             return compare_trials(project, folder, second, steps, batch_size, say)
 
 

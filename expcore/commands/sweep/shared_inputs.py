@@ -63,7 +63,7 @@ def describe(root: Path, spec: SweepFile, file: str) -> SweepRecord:
         inputs = Inputs(project)
         for path, digest in [
             *inputs.plan.inputs.items(),
-            *chain.evaluation_plan(project, inputs).inputs.items(),
+            *chain.evaluation_plan(inputs).inputs.items(),
         ]:
             digests[path].add(digest)
     params = projects[0].params

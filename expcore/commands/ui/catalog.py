@@ -25,10 +25,13 @@ _MOST_HISTORIES = 512
 
 
 class Catalog:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, *, anyway: bool = False) -> None:
+        self.root, self.anyway = root, anyway
         self._tail = lru_cache(_MOST_HISTORIES)(HistoryTail)
-        self._stored, self._live = StoredRows(root), LiveRows(root, self.history)
+        self._stored, self._live = (
+            StoredRows(root, anyway=anyway),
+            LiveRows(root, self.history, anyway=anyway),
+        )
         self._rows: dict[str, Row] = {}
         self._files: dict[tuple[str, int, bool], Files] = {}
 

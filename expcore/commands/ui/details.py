@@ -18,6 +18,7 @@ from expcore.files.secrets import redact
 from expcore.results.compare.command import compare_results
 from expcore.results.report.mistakes import worst_mistakes
 from expcore.results.run_files import Files
+from expcore.results.staleness import require_current
 from expcore.text import Block, Heading, Table, format_duration, setting
 
 _LOG_BYTES = 2**16
@@ -51,7 +52,9 @@ def comparison(catalog: Catalog, rows: Sequence[Row]) -> list[dict[str, Any]]:
     results = [row.result for row in rows if row.result]
     if len(results) < 2:
         raise UserError("Select two finished rows to compare them. The first is the base.")
-    return _blocks(compare_results(catalog.root, results, None)[1])
+    if not catalog.anyway:
+        require_current(results)
+    return _blocks(compare_results(results, None, anyway=catalog.anyway)[1])
 
 
 def _images(catalog: Catalog, row: Row, seed: int) -> Files:

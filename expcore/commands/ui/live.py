@@ -15,6 +15,7 @@ from expcore.errors import UserError
 from expcore.files.layout import HISTORY, LOG, STATUS
 from expcore.results.histories import HistoryTail
 from expcore.results.revisions import WORKSPACE, Result, Revision, load_all, with_variants
+from expcore.results.staleness import with_staleness
 from expcore.results.summary.scores import SEEDS
 from expcore.runs.metadata import Plan, Provenance, RunStatus, TaskRecord
 from expcore.workspace.attempts import Attempt, AttemptRecord, all_attempts
@@ -25,6 +26,7 @@ from expcore.workspace.trials import Sweep, SweepRecord, Trial
 _BETWEEN_SEEDS = 30
 """For this many seconds after one seed has finished, the next is taken to be starting."""
 _RATE_WINDOW = 60
+_QUICK_CHECK = 0.5
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,9 @@ class _Group:
 
 
 class LiveRows:
-    def __init__(self, root: Path, history: Callable[[Path], HistoryTail]) -> None:
-        self._root, self._history = root, history
+    def __init__(self, root: Path, history: Callable[[Path], HistoryTail], *, anyway: bool) -> None:
+        self._root, self._history, self._anyway = root, history, anyway
+        self._checked: tuple[list[Result], list[Result], float] = [], [], 0.0
         self._steps_seen: dict[Path, deque[tuple[float, int]]] = defaultdict(deque)
 
     def rows(self) -> list[Row]:
@@ -81,7 +84,7 @@ class LiveRows:
     def _workspace(self, groups: dict[_Group, dict[Attempt, AttemptRecord]]) -> list[Row]:
         """Take the groups of today's plans out of `groups`."""
         revisions, rows = with_variants(self._root, Revision(WORKSPACE)), []
-        results = {each.name: each for each in load_all(self._root, revisions)[0]}
+        results = {each.name: each for each in self._with_staleness(load_all(self._root, revisions)[0])}
         seeds: Sequence[int] = ()
         with suppress(UserError):  # It may be in the middle of an edit.
             seeds = load_params(self._root / "params.yaml").seeds
@@ -97,10 +100,20 @@ class LiveRows:
             if plan and is_pending:
                 rows.append(self._in_progress(revision.name, plan, seeds, folders))
             elif result:
-                rows.append(Row.of(result, _modified([self._root / result_path(SEEDS, revision.variant)])))
+                updated = _modified([self._root / result_path(SEEDS, revision.variant)])
+                rows.append(Row.of(result, updated, anyway=self._anyway))
             elif plan and revision.variant and any(row.status in ("running", "trained") for row in rows):
                 rows.append(Row(revision.name, "queued", flatten(plan.config), seeds))
         return rows
+
+    def _with_staleness(self, results: list[Result]) -> list[Result]:
+        """Check the results against the workspace. A slow check is repeated less often."""
+        then, checked, due = self._checked
+        if results != then or time.monotonic() >= due:
+            began, checked = time.monotonic(), with_staleness(self._root, results, asks_dvc=False)
+            seconds = time.monotonic() - began
+            self._checked = results, checked, began + min(10 * seconds, 60) if seconds > _QUICK_CHECK else 0
+        return checked
 
     def _trained(
         self, variant: str | None, seeds: Sequence[int], plan: Plan | None, result: Result | None

@@ -40,12 +40,13 @@ _HEADERS = {
 
 
 class PageServer(ThreadingHTTPServer):
-    def __init__(self, root: Path, port: int) -> None:
+    def __init__(self, root: Path, port: int, *, anyway: bool = False) -> None:
         if (plotly := find_spec("plotly")) is None:
             raise UserError(
                 "The page draws with Plotly. Run `pip install plotly`, or install the extra `ui`."
             )
         self.root, self.token, self.reading = root, secrets.token_urlsafe(24), threading.Lock()
+        self.anyway = anyway
         self.assets = {f"/{path.name}": path for path in _STATIC.iterdir()} | {"/": _STATIC / "index.html"}
         self.assets["/plotly.js"] = Path(str(plotly.origin)).with_name("package_data") / "plotly.min.js"
         try:
@@ -67,7 +68,7 @@ class PageServer(ThreadingHTTPServer):
         """It is imported late, so that the browser loads the page meanwhile."""
         from expcore.commands.ui.catalog import Catalog
 
-        return Catalog(self.root)
+        return Catalog(self.root, anyway=self.anyway)
 
     def answer(self, path: str, query: Mapping[str, list[str]]) -> Any:
         """Return an image's bytes, or else what to send as JSON."""
@@ -137,8 +138,12 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(content)
 
 
-def serve(root: Path, port: int, *, browser: bool) -> None:
-    with PageServer(root, port) as server, TemporaryDirectory() as private, suppress(KeyboardInterrupt):
+def serve(root: Path, port: int, *, browser: bool, anyway: bool) -> None:
+    with (
+        PageServer(root, port, anyway=anyway) as server,
+        TemporaryDirectory() as private,
+        suppress(KeyboardInterrupt),
+    ):
         print(f"The page is at {server.url}\nPress Ctrl-C to stop.", flush=True)
         if browser:
             # Other users can read the browser's command line, so it gets a file that leads to the URL.

@@ -13,14 +13,15 @@ from expcore.errors import UserError
 from expcore.files.secrets import redact_settings
 from expcore.git import git_bytes
 from expcore.results.revisions import Revision, commit_of, load_all, read_file, variants_with_results
+from expcore.results.staleness import with_staleness
 from expcore.workspace.dvc_internals import experiment_refs, queued_experiments
 
 
 class StoredRows:
     """A commit never changes, so each is read once."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, root: Path, *, anyway: bool) -> None:
+        self._root, self._anyway = root, anyway
         self._results: dict[Revision, list[Row]] = {}
         self._queued: dict[str, Row] = {}
 
@@ -65,11 +66,11 @@ class StoredRows:
             for each, variants in zip(revisions, variants_with_results(self._root, commits), strict=True)
             for variant in (None, *variants)
         }
-        found = load_all(self._root, list(owners))[0]
+        found = with_staleness(self._root, load_all(self._root, list(owners))[0])
         self._results |= {each: [] for each in revisions}
         for result in found:
             self._results[owners[result.revision]].append(
-                Row.of(result, times.get(str(result.revision.commit)))
+                Row.of(result, times.get(str(result.revision.commit)), anyway=self._anyway)
             )
 
     def _read_queued(self, name: str, commit: str) -> Row:

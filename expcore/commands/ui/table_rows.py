@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from expcore.results.revisions import Result
+from expcore.results.staleness import stale_notes
 
-State = Literal["running", "queued", "stopped", "failed", "pruned", "trained", "finished"]
+State = Literal["running", "queued", "stopped", "failed", "pruned", "trained", "stale", "finished"]
 """A row is `trained` when its seeds are, and its results are yet to be written."""
 
 
@@ -30,17 +31,20 @@ class Row:
     """A failed trial keeps its pipeline's output here."""
 
     @staticmethod
-    def of(result: Result, updated: float | None) -> "Row":
-        summary = result.summary
-        estimates = {metric: summary.estimate(metric) for metric in summary.scores}
+    def of(result: Result, updated: float | None, *, anyway: bool = False) -> "Row":
+        """Make a result's row. A stale one gives the reason, and has numbers only with `anyway`."""
+        summary, is_shown = result.summary, anyway or not result.stale
+        estimates = {metric: summary.estimate(metric) for metric in summary.scores if is_shown}
+        advice = "" if anyway else " Run `expcore repro`, or start the page with --anyway to see them."
         return Row(
             result.name,
-            "finished",
+            "stale" if result.stale else "finished",
             summary.record.params,
             summary.seeds,
             updated,
             metrics={metric: each.mean for metric, each in estimates.items()},
             deviations={metric: each.std for metric, each in estimates.items()},
+            error=stale_notes([result])[0] + advice if result.stale else None,
             result=result,
         )
 

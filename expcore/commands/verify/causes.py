@@ -8,6 +8,7 @@ from expcore.commands.verify.findings import SettingChange
 from expcore.files.secrets import HIDDEN
 from expcore.results.compare.differences import record_differences
 from expcore.results.summary.scores import Summary
+from expcore.workspace.scope import overlaps
 
 
 @dataclass(frozen=True)
@@ -15,9 +16,11 @@ class Causes:
     rounding: Sequence[str] = ()
     """Each of these can change the last bits."""
     edits: Sequence[str] = ()
-    """These params, files and modules changed after the results were made."""
+    """These params, files, modules and environment variables changed after the results were made."""
     files: Sequence[str] = ()
     """These files and modules had other contents in the rerun, whether by an edit or not."""
+    stale: Sequence[str] = ()
+    """The committed results were made from other values or contents of these than the revision has."""
 
     @property
     def only_rounding(self) -> bool:
@@ -30,23 +33,24 @@ def find_causes(
     after: Summary,
     environment: Sequence[SettingChange],
     params: Sequence[SettingChange],
-    *,
-    lock_is_stale: bool,
+    made: Sequence[str],
 ) -> Causes:
+    """`made` are the outputs of the stages before training, which the rerun has made again."""
     # An absolute path into the workspace is recorded as a relative one there, but not in the checkout.
     inputs = {path.removeprefix(f"{root.as_posix()}/"): each for path, each in after.record.inputs.items()}
     found = record_differences(before.record, replace(after.record, inputs=inputs))
     files = [each.name for each in found if each.kind in ("input", "evaluation input")]
     modules = [each.name for each in found if each.kind == "module"]
     rerun = [run for run in before.record.runs if run.seed in after.seeds]
-    edits = [
+    stale = [
         *(each.name for each in params if HIDDEN not in f"{each.committed}{each.rerun}"),
-        # Under a current dvc.lock, a file differs only if an upstream stage made it with other rounding.
-        *(files if lock_is_stale else ()),
-        *modules,
-        *(name for run in rerun for name in run.changed_on_resume.get("modules", ())),
+        # An earlier stage may have made its output with other rounding.
+        *(path for path in files if not overlaps(path.rstrip("/"), made)),
     ]
-    return Causes(_rounding(before, after, environment), list(dict.fromkeys(edits)), files + modules)
+    variables = [each.name for each in found if each.kind == "variable"]
+    resumed = [name for run in rerun for name in run.changed_on_resume.get("modules", ())]
+    edits = list(dict.fromkeys([*stale, *modules, *variables, *resumed]))
+    return Causes(_rounding(before, after, environment), edits, files + modules, stale)
 
 
 def _rounding(before: Summary, after: Summary, environment: Sequence[SettingChange]) -> list[str]:

@@ -175,6 +175,7 @@ def environment_changes(before: Summary, after: Summary) -> list[SettingChange]:
     for run in after.record.runs:
         if old := before.run(run.seed):
             new = changes(flatten(old.environment), flatten(run.environment))
+            new += [each for each in changes(old.packages, run.packages) if each.committed and each.rerun]
             if old.kernels and run.kernels:
                 new += changes(old.kernels, run.kernels)
             found += [each for each in new if each not in found]

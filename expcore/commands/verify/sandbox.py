@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from expcore.commands.verify.release import other_release_note
 from expcore.config.params import load_params
 from expcore.config.yaml12 import read_yaml, to_yaml
 from expcore.errors import UserError
@@ -107,6 +108,7 @@ def _reproduce(box: Sandbox, targets: Sequence[str], show: Callable[[str], None]
     shutil.rmtree(box.project / VARIANT_RESULTS, ignore_errors=True)
     failure = "The rerun failed, so nothing was verified."
     fix = "It has only the committed code, and the data that dvc.yaml lists under deps."
+    fix += other_release_note(box.project)
     box.dvc(
         "repro", "--force", "--no-run-cache", "--no-commit", *targets, failure=failure, fix=fix, show=show
     )

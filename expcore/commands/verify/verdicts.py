@@ -45,7 +45,7 @@ def to_blocks(outcome: Verification) -> list[Block]:
     blocks += [*packages_note(outcome.packages), *outcome.notes]
     for name, each in outcome.variants.items():
         blocks += [f"{name}: {note}" for note in each.notes if note not in outcome.notes]
-    if not outcome.passed and outcome.verdict != "differs":
+    if not outcome.passed and outcome.verdict not in ("stale", "differs"):
         blocks.append("This fails under --exact, which needs the same bits and a current dvc.lock.")
     return blocks
 

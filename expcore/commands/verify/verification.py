@@ -11,6 +11,7 @@ from expcore.commands.verify.draws import changed_means
 from expcore.commands.verify.findings import Departure, MetricChange, SettingChange, Tolerances, matches
 from expcore.commands.verify.inputs import Borrowed, prepare
 from expcore.commands.verify.machine import Adaptation, fit_to_machine, kernel_variables
+from expcore.commands.verify.release import require_runnable
 from expcore.commands.verify.sandbox import rerun, rerun_only, sandbox
 from expcore.config.params import load_params
 from expcore.errors import UserError, listing, suggestion
@@ -31,9 +32,10 @@ from expcore.results.summary.scores import (
 from expcore.results.summary.trace import TRACE, parse_traces
 from expcore.results.summary.writing import aggregates
 from expcore.text import seed_list
+from expcore.workspace import dvc_internals
 from expcore.workspace.run_id import VARIANT_RESULTS, result_path
 
-_VERDICTS = ("identical", "within tolerance", "within seed noise", "not judged", "differs")
+_VERDICTS = ("identical", "within tolerance", "within seed noise", "not judged", "stale", "differs")
 Stored = tuple[Summary, findings.Aggregates]
 
 
@@ -66,13 +68,17 @@ class Verification:
         own = "within tolerance" if self.differences or self.other_weights else "identical"
         if self.other_draw:
             own = "within seed noise" if self.is_judged else "not judged"
+        if self.causes.stale:
+            own = "stale"
         if not all(each.within for each in self.differences):
             own = "differs"
         return max([own, *(each.verdict for each in self.variants.values())], key=_VERDICTS.index)
 
     @property
     def passed(self) -> bool:
-        return self.verdict == "identical" and not self.stale if self.exact else self.verdict != "differs"
+        if self.exact:
+            return self.verdict == "identical" and not self.stale
+        return self.verdict not in ("stale", "differs")
 
 
 def verify(
@@ -89,8 +95,10 @@ def verify(
     revision, before = committed_results(root, name, seeds, tolerances)
     with sandbox(root, str(revision.commit)) as box:
         limits = Tolerances(tolerances, tolerances_in_params(root, box.project, show))
-        stale, borrowed = prepare(root, box, show)
         stored = variant_results(root, revision, box.project)
+        require_runnable(box.project, [summary for summary, _ in (before, *stored.values())])
+        stale, borrowed = prepare(root, box, show)
+        made = _sound_outputs(box.project, stale)
         summaries = [summary for summary, _ in (before, *stored.values())]
         box = replace(box, environment={**box.environment, **kernel_variables(summaries)})
         fits = fit_to_machine(box.project, summaries, device)
@@ -109,7 +117,7 @@ def verify(
                 (fit.as_committed(summary), means),
                 seeds,
                 limits,
-                stale,
+                made,
                 fit.other_draw,
             )
             departures = [] if fit.other_draw else _departures(root, each, committed[0], box.project, summary)
@@ -147,6 +155,12 @@ def variant_results(root: Path, revision: Revision, checkout: Path) -> dict[Revi
     return {each: _read(root, each, None) for each in variants}
 
 
+def _sound_outputs(checkout: Path, stale: Sequence[str]) -> list[str]:
+    """List the outputs of the earlier stages, unless dvc.lock shows that one of those has changed."""
+    made = dvc_internals.locked_outputs(dvc_internals.read_lock(checkout))
+    return [] if stale else [*made, ".."]
+
+
 def _judge(
     root: Path,
     revision: Revision,
@@ -154,7 +168,7 @@ def _judge(
     new: Stored,
     seeds: Sequence[int] | None,
     limits: Tolerances,
-    stale: Sequence[str],
+    made: Sequence[str],
     other_draw: str | None,
 ) -> Verification:
     (before, old_means), (after, new_means) = committed, new
@@ -163,7 +177,7 @@ def _judge(
         new_means = findings.flat_aggregates(aggregates(before))
     environment = findings.environment_changes(before, after)
     params = findings.changes(before.record.params, after.record.params) if before.record.params else []
-    causes = find_causes(root, before, after, environment, params, lock_is_stale=bool(stale))
+    causes = find_causes(root, before, after, environment, params, made)
     limits = replace(limits, rounding=causes.only_rounding)
     weights = {(run.seed, run.weights) for run in before.record.runs}
     same_weights = [run.seed for run in after.record.runs if (run.seed, run.weights) in weights]
@@ -252,6 +266,8 @@ def _notes(before: Summary, checked: Sequence[int], limits: Tolerances, causes: 
         notes.append("There are no metrics to check, only weights: use --exact.")
     if causes.files:
         notes.append(f"The results were made from other contents of {listing(causes.files)}.")
+    if causes.stale:
+        notes.append(f"{listing(causes.stale)} changed after the run. Run `dvc repro`, and commit.")
     if skipped := [seed for seed in before.seeds if seed not in checked]:
         notes.append(f"Not rerun: {seed_list(skipped)}.")
     if unused := _unmatched(limits.params, before):

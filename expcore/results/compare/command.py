@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,37 +11,49 @@ from expcore.errors import UserError, listing
 from expcore.results import revisions
 from expcore.results.compare import comparison
 from expcore.results.compare.comparability import incomparable_splits
-from expcore.results.compare.comparison import MetricComparison, all_metrics, compare, known_metric
+from expcore.results.compare.comparison import (
+    MetricComparison,
+    all_metrics,
+    compare,
+    describe_test,
+    known_metric,
+)
 from expcore.results.compare.differences import RecordDifference, differing_params, record_differences
 from expcore.results.revisions import WORKSPACE, Result, Revision
+from expcore.results.staleness import load_current, require_current, with_staleness
 from expcore.text import ABSENT, Block, Heading, Table, brief, counted, interval, number, setting
 from expcore.workspace.dvc_internals import experiment_refs
 
 FORMAT = 1
 _COLUMNS = ("difference", "95% interval", "p", "adjusted p", "verdict")
 _LEAST_NEEDED = ("p", "95% interval", "seeds", "adjusted p", "difference")
-ON_NEW = "on new examples too"
-EXAMPLES = (
-    "Those verdicts say whether the difference would hold for other seeds, on these very examples. These say "
-    "whether it would hold on new examples too, which is what a paper claims:"
-)
-_NAMED = ("input", "evaluation input", "module", "environment")  # A name alone says what these are.
+_NAMED = (
+    "input",
+    "evaluation input",
+    "module",
+    "package",
+    "variable",
+    "environment",
+)  # A name alone says what these are.
 
 
-def compare_named(root: Path, names: Sequence[str], metric: str | None) -> tuple[dict[str, Any], list[Block]]:
+def compare_named(
+    root: Path, names: Sequence[str], metric: str | None, *, anyway: bool = False
+) -> tuple[dict[str, Any], list[Block]]:
     """Compare the later names, or else the workspace, with the first. `metric` narrows only the text."""
     if len(names) == 1:
         names = [names[0], Revision(WORKSPACE).select(revisions.split_name(names[0])[1]).name]
-    return compare_results(root, revisions.load_named(root, names), metric)
+    return compare_results(load_current(root, names, anyway=anyway), metric, anyway=anyway)
 
 
 def compare_results(
-    root: Path, results: Sequence[Result], metric: str | None
+    results: Sequence[Result], metric: str | None, *, anyway: bool = False
 ) -> tuple[dict[str, Any], list[Block]]:
     base, *rest = results
     others = rest or [base]
     only = metric and known_metric(metric, [base, *others])
-    compared, notes = compare(base, others, root), comparison.warnings(base, others)
+    compared = compare(base, others, anyway=anyway)
+    notes = comparison.warnings(base, others, anyway=anyway)
     blocks: list[Block] = [f"Warning: {note}" for note in notes]
     for other in others:
         params = params_table([base, other])
@@ -51,23 +63,23 @@ def compare_results(
         if _same_weights(base, other):
             blocks.append("The weights are the same, so any difference comes from the evaluation.")
         if rows := [row for row in compared[other.name] if not only or row.metric == only]:
-            blocks += [comparison_table(base, other, rows)]
-            if (wider := examples_table(rows)).rows:
-                blocks += [EXAMPLES, wider]
-            blocks += footnotes(rows, len(others), explain_examples=False)
+            blocks += [comparison_table(base, other, rows), *footnotes(rows)]
         else:
             blocks.append("Neither has a metric to compare.")
     return _json(base, others, compared, notes), blocks
 
 
-def rank(root: Path, metric: str | None, *, every_commit: bool) -> tuple[dict[str, Any], list[Block]]:
+def rank(
+    root: Path, metric: str | None, *, every_commit: bool, anyway: bool = False
+) -> tuple[dict[str, Any], list[Block]]:
     """Rank HEAD and its experiments, best first. The base is HEAD, or the best if HEAD has no results."""
     head = revisions.resolve(root, "HEAD")
     found, notes = _results_to_rank(root, head, every_commit)
     if not found:
         raise UserError(notes[-1])
-    if found[0].revision is head:  # An experiment's results are always those of its params.
-        notes += revisions.check_params(root, found[0]).warnings
+    found = with_staleness(root, found)
+    if not anyway:
+        require_current(found)
     name = _default_metric(found) if metric is None else known_metric(metric, found)
     goals = Counter(goal for each in found if (goal := each.summary.goal(name)))
     goal = max(goals, key=lambda each: goals[each], default="")
@@ -83,14 +95,15 @@ def rank(root: Path, metric: str | None, *, every_commit: bool) -> tuple[dict[st
     unranked = {each.name for each in order if name.partition("/")[0] in incomparable_splits(base, each)}
     order.sort(key=lambda each: each.name in unranked)
     others = [each for each in order if each is not base]
-    compared, notes = compare(base, others, root), notes + comparison.warnings(base, others)
+    compared = compare(base, others, anyway=anyway, base_is_best=base.revision is not head)
+    notes += comparison.warnings(base, others, anyway=anyway)
     rows = [row for each in compared.values() for row in each if row.metric == name]
     direction = {"min": ", lowest first", "max": ", highest first"}.get(goal, "")
     blocks: list[Block] = [
         *(f"Warning: {note}" for note in notes),
         Heading(f"{counted(len(order), 'result')} by {name}{direction}, against {base.name}"),
-        _ranking_table(base, order, name, {row.name: row for row in rows}),
-        *footnotes(rows, len(others) - len(unranked), by_name=True),
+        _ranking_table(base, order, name, {row.name: row for row in rows}, unranked),
+        *footnotes(rows, by_name=True, corrected_over="candidates" if base.revision is head else "pairs"),
     ]
     ranking = [
         {
@@ -157,6 +170,7 @@ def _json(
         "base": base.name,
         "params": {other.name: differing_params([base, other]) for other in others},
         "differences": {other.name: list(map(vars, _differences(base, other))) for other in others},
+        "stale": {each.name: each.stale for each in (base, *others) if each.stale},
         "warnings": notes,
     }
 
@@ -201,7 +215,11 @@ def comparison_table(base: Result, other: Result, rows: Sequence[MetricCompariso
 
 
 def _ranking_table(
-    base: Result, order: Sequence[Result], metric: str, compared: Mapping[str, MetricComparison]
+    base: Result,
+    order: Sequence[Result],
+    metric: str,
+    compared: Mapping[str, MetricComparison],
+    unranked: Container[str],
 ) -> Table:
     rows = []
     for place, each in enumerate(order, 1):
@@ -213,30 +231,20 @@ def _ranking_table(
         more = [
             one.name if one.kind in _NAMED else f"{one.name} {one.kind}" for one in _differences(base, each)
         ]
-        ranked = own.mean is not None and (each.name not in compared or compared[each.name].comparable)
+        ranked = own.mean is not None and each.name not in unranked
         rows.append(
             [
                 str(place) if ranked else ABSENT,
                 each.name,
                 *numbers,
                 *judged,
-                _examples_verdict(compared.get(each.name)),
                 ", ".join(params),
                 ", ".join(more),
             ]
         )
-    header = ["rank", "name", "seeds", "mean", "std", *_COLUMNS, ON_NEW, "params", "other differences"]
-    unused = [name for name in (ON_NEW, header[-1]) if not any(row[header.index(name)] for row in rows)]
-    kept = [index for index, name in enumerate(header) if name not in unused]
-    return Table(
-        [header[index] for index in kept],
-        [[row[index] for index in kept] for row in rows],
-        optional=_LEAST_NEEDED,
-    )
-
-
-def _examples_verdict(row: MetricComparison | None) -> str:
-    return row.examples.verdict if row and row.examples else ""
+    header = ["rank", "name", "seeds", "mean", "std", *_COLUMNS, "params", "other differences"]
+    width = len(header) - (not any(row[-1] for row in rows))
+    return Table(header[:width], [row[:width] for row in rows], optional=_LEAST_NEEDED)
 
 
 def _cells(row: MetricComparison) -> list[str]:
@@ -249,37 +257,13 @@ def verdict_cell(row: MetricComparison) -> str:
     return row.verdict + advice if row.comparable else "not comparable"
 
 
-def examples_table(rows: Sequence[MetricComparison]) -> Table:
-    cells = [
-        [
-            row.metric,
-            interval(row.shown(test.ci95), "+"),
-            f"{test.p:.2g}",
-            f"{test.p_adjusted:.2g}",
-            test.verdict,
-        ]
-        for row in rows
-        if (test := row.examples)
-    ]
-    return Table(["metric", *_COLUMNS[1:]], cells)
-
-
 def footnotes(
-    rows: Sequence[MetricComparison], candidates: int, *, by_name: bool = False, explain_examples: bool = True
+    rows: Sequence[MetricComparison], *, by_name: bool = False, corrected_over: str = "candidates"
 ) -> list[str]:
     """List once each note that the table does not already give, and then name the test."""
     subjects: dict[str, list[str]] = {}
     for row in rows:
         if row.note and not (row.seeds_needed and row.goal):
             subjects.setdefault(row.note, []).append(row.name if by_name else row.metric)
-    titles = {"paired": "paired t-test (same seeds)", "welch": "Welch's t-test (different seeds)"}
-    tests = [title for test, title in titles.items() if any(row.test == test for row in rows)]
-    correction = f", with Holm's correction over {candidates} candidates" if candidates > 1 else ""
-    method = f"Test: {' or '.join(tests)}{correction}." if tests else "No test was possible."
-    if any(row.corrected for row in rows):
-        method += " Folds share training rows, so it is the corrected resampled t of Nadeau and Bengio."
-    if explain_examples and any(row.examples for row in rows):
-        method += (
-            f' The verdict holds for these very examples. "{ON_NEW.capitalize()}" allows for their luck.'
-        )
-    return [*(f"{listing(dict.fromkeys(names), 10)}: {note}" for note, names in subjects.items()), method]
+    notes = [f"{listing(dict.fromkeys(names), 10)}: {note}" for note, names in subjects.items()]
+    return [*notes, describe_test(rows, corrected_over)]

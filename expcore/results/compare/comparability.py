@@ -1,4 +1,4 @@
-"""Decides which splits two results scored on the same examples, since only those can have a verdict."""
+"""Decides whether two results can have a verdict: the same examples, and the same software and variables."""
 
 from collections.abc import Sequence
 
@@ -10,10 +10,15 @@ from expcore.results.compare.differences import (
     record_differences,
 )
 from expcore.results.revisions import Result
+from expcore.results.summary.caveats import mixed_environment
+from expcore.results.summary.scores import ResultRecord
+from expcore.text import setting
+
+RETRAIN = "Retrain in one environment with `dvc repro -f`"
 
 
 def incomparable_splits(base: Result, other: Result) -> dict[str, str]:
-    """Map each split that can have no verdict to the reason."""
+    """Map each split that was not scored on the same examples to the reason."""
     before, after = base.summary.record, other.summary.record
     found, params = record_differences(before, after), list(differing_params([base, other]))
     shared = [split for split in _splits(base) if split in _splits(other)]
@@ -22,11 +27,39 @@ def incomparable_splits(base: Result, other: Result) -> dict[str, str]:
     replaced = {each.name for each in found if each.kind == "examples"}
     changed = held_out & (resized if _only_rounding(found, params) else resized | replaced)
     reasons = {split: "the held-out examples differ" for split in shared if split in changed}
+    if causes := _data_changes(before, after, params):
+        unknown = [
+            split for split in shared if split in held_out and not example_digests(before, after, split)
+        ]
+        reasons = dict.fromkeys(unknown, f"the held-out examples may differ ({listing(causes)})") | reasons
     # evaluate.target makes the other splits, from its own code and params and from any held-out examples.
-    if held_out and (changed or evaluation_changes(base, other)):
+    if held_out and (reasons or evaluation_changes(base, other)):
         reason = "evaluate.target made it from other code, params or examples"
         reasons |= {split: reason for split in shared if split not in held_out}
     return reasons
+
+
+def obstacle(base: Result, other: Result) -> str | None:
+    """Say why a difference may not be the methods' own, and how to go on. --anyway overrides this."""
+    sides = (base, other)
+    if leaky := [each.name for each in sides if each.summary.record.adopted_other_data]:
+        return f"{leaky[0]} was adopted from other data. Retrain it with `dvc repro -f`"
+    for each in sides:
+        if mixed := mixed_environment(each.summary.record.runs):
+            return f"the runs of {each.name} were made with more than one {listing(mixed)}. {RETRAIN}"
+    if changes := [
+        f"{each.name.removeprefix('packages.')}: {_shown(each, each.base)} -> {_shown(each, each.other)}"
+        for each in record_differences(base.summary.record, other.summary.record)
+        if each.changes_software
+    ]:
+        return f"the two were made in different environments ({listing(changes)}). {RETRAIN}"
+    for each in sides:
+        if any(run.blocks is None for run in each.summary.record.runs):
+            return (
+                f"an older release scored {each.name}, and kept nothing on the luck of its examples. Score "
+                "it again with `dvc repro -f -s evaluate evaluate-variant summarize`"
+            )
+    return None
 
 
 def evaluation_changes(base: Result, other: Result) -> list[str]:
@@ -39,26 +72,25 @@ def evaluation_changes(base: Result, other: Result) -> list[str]:
     return files + [key for key in keys if key.startswith(("evaluate.target", "evaluate.params."))]
 
 
-def comparability_warnings(base: Result, others: Sequence[Result]) -> list[str]:
+def comparability_warnings(base: Result, others: Sequence[Result], *, anyway: bool = False) -> list[str]:
     """Word each finding once, for all the results that share it."""
     groups: dict[tuple[str, str], list[str]] = {}
     for other in others:
-        for finding in _findings(base, other):
+        for finding in _findings(base, other, anyway):
             groups.setdefault(finding, []).append(other.name)
-    return [f"{subject} of {listing(names, 10)} {rest}" for (subject, rest), names in groups.items()]
+    return [f"{subject} {listing(names, 10)} {rest}" for (subject, rest), names in groups.items()]
 
 
-def _findings(base: Result, other: Result) -> list[tuple[str, str]]:
+def _findings(base: Result, other: Result, anyway: bool) -> list[tuple[str, str]]:
     found = []
     if splits := incomparable_splits(base, other):
         rest = f"differs from that of {base.name}, so the metrics of {listing(splits)} get no verdict."
-        found.append(("The evaluation data", rest))
+        found.append(("The evaluation data of", rest))
     if changes := evaluation_changes(base, other):
         rest = f"differs from that of {base.name} ({listing(changes)}), which can move a metric by itself."
-        found.append(("The evaluation", rest))
-    if reasons := _possible_data_changes(base, other):
-        rest = f"differ from those of {base.name} ({listing(reasons)}), so the metrics may not be comparable."
-        found.append(("The data or splits", rest))
+        found.append(("The evaluation of", rest))
+    if anyway and (reason := obstacle(base, other)):
+        found.append(("Only --anyway gives", f"a verdict against {base.name}, since {reason}."))
     return found
 
 
@@ -66,25 +98,22 @@ def _splits(result: Result) -> list[str]:
     return list(dict.fromkeys(metric.partition("/")[0] for metric in result.summary.scores))
 
 
+def _shown(difference: RecordDifference, value: object) -> str:
+    return "unset" if value is None else setting(value)[: 8 if difference.is_digest else None]
+
+
 def _only_rounding(found: Sequence[RecordDifference], params: Sequence[str]) -> bool:
-    """Another CPU can compute the same examples, from the same files and params, with other last bits."""
-    kinds = {each.kind for each in found}
-    same_source = not kinds & {"input", "module"} and not any(key.startswith("data.") for key in params)
+    """Tell whether only the machine differs. Another CPU can give the same examples other last bits."""
+    kinds = {"software" if each.changes_software else each.kind for each in found}
+    same_source = not kinds & {"input", "software"} and not any(key.startswith("data.") for key in params)
     return same_source and "environment" in kinds
 
 
-def _possible_data_changes(base: Result, other: Result) -> list[str]:
-    """List all that differs in the data, where a held-out split has no digest to settle the matter."""
-    before, after = base.summary.record, other.summary.record
-    splits = before.examples.keys() & after.examples.keys()
-    if splits and all(example_digests(before, after, split) for split in splits):
-        return []
-    keys = [key for key in differing_params([base, other]) if key.startswith("data.")]
-    reasons = []
-    if before.data and after.data:
-        keys = [key for key in keys if key != "data.path"]
-        if before.data != after.data:
-            reasons.append("the content of data.path")
-    if before.sizes and after.sizes and before.sizes != after.sizes:
-        reasons.append("the sizes of the splits")
-    return reasons + keys
+def _data_changes(before: ResultRecord, after: ResultRecord, params: Sequence[str]) -> list[str]:
+    """List all that differs in the data. It decides for a split that has no digest of all its examples."""
+    keys = [key for key in params if key.startswith("data.")]
+    if not (before.data and after.data):
+        return keys
+    return ["the content of data.path"] * (before.data != after.data) + [
+        key for key in keys if key != "data.path"
+    ]

@@ -1,41 +1,33 @@
-"""Tells a real difference between results from seed noise."""
+"""Tells a real difference between results from the luck of their seeds and their held-out examples.
+
+Every verdict and every mark in a table comes from `compare`, which reads nothing but results/.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Literal
 
-from expcore.errors import UserError, suggestion
-from expcore.results.compare.comparability import comparability_warnings, incomparable_splits
-from expcore.results.examples import ExampleValues
+from expcore.errors import UserError, listing, suggestion
+from expcore.results.compare.comparability import comparability_warnings, incomparable_splits, obstacle
 from expcore.results.limits import clipped
 from expcore.results.revisions import Result
+from expcore.results.staleness import stale_notes
 from expcore.results.statistics import (
     ALPHA,
     MOST_SEEDS,
     Difference,
     holm,
-    over_examples,
     paired,
     seeds_needed,
     welch,
+    with_examples,
 )
 from expcore.results.summary.caveats import training_caveats
 from expcore.results.summary.scores import in_order
 from expcore.text import number, seed_list
 
 Verdict = Literal["better", "worse", "inconclusive"]
-
-
-@dataclass(frozen=True)
-class ExamplesTest:
-    """Judges a difference by both the seeds and the examples on which they were scored."""
-
-    ci95: tuple[float, float]
-    p: float
-    p_adjusted: float
-    verdict: Verdict
 
 
 @dataclass(frozen=True)
@@ -54,10 +46,13 @@ class MetricComparison:
     seeds_needed: int | None = None
     note: str = ""
     comparable: bool = True
-    """This is false where the two results were scored on different data."""
+    """This is false where the two results were scored on different data, or made with other software."""
     corrected: bool = False
     """The test is the corrected resampled t, for folds."""
-    examples: ExamplesTest | None = None
+    covers_examples: bool = False
+    """The test takes the held-out examples for a sample, as it does the seeds."""
+    tests: int = 0
+    """Holm's correction ran over this many tests."""
     widest: float = math.inf
     """No difference of this metric can be larger."""
 
@@ -65,40 +60,71 @@ class MetricComparison:
         return clipped(bounds, (-self.widest, self.widest))
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "widest"}
+        fields = {
+            name: value for name, value in vars(self).items() if name not in ("widest", "covers_examples")
+        }
+        test = {name: fields[name] for name in ("ci95", "p", "p_adjusted", "verdict")}
+        return fields | {"examples": test if self.covers_examples else None}
 
 
 def compare(
-    base: Result, others: Sequence[Result], root: Path | None = None
+    base: Result,
+    others: Sequence[Result],
+    metrics: Sequence[str] = (),
+    *,
+    anyway: bool = False,
+    base_is_best: bool = False,
 ) -> dict[str, list[MetricComparison]]:
-    """Compare each of `others` with `base`. Holm's correction runs over `others`, one metric at a time.
+    """Compare each of `others` with `base`, on `metrics` or on all. Holm's correction runs within a metric.
 
-    With the project's `root`, the saved examples are read too, where this machine has them.
+    A base that was chosen for being the best could have been any of them, so the correction is then over all
+    pairs. With `anyway`, results from different environments get a verdict too.
     """
-    values = [ExampleValues(root, each) for each in (base, *others)] if root else []
     rows: dict[str, list[MetricComparison]] = {other.name: [] for other in others}
-    incomparable = [incomparable_splits(base, other) for other in others]
-    for metric in all_metrics([base, *others]):
-        reasons = [splits.get(metric.partition("/")[0]) for splits in incomparable]
+    splits = [incomparable_splits(base, other) for other in others]
+    reasons = [None if anyway else obstacle(base, other) for other in others]
+    obstacles = [reason and f"{reason}, or give --anyway" for reason in reasons]
+    for metric in metrics or all_metrics([base, *others]):
+        refusals = [
+            own.get(metric.partition("/")[0]) or other for own, other in zip(splits, obstacles, strict=True)
+        ]
         gaps = [_difference(base, other, metric) for other in others]
-        adjusted = holm(
-            [gap.p if gap and not reason else None for gap, reason in zip(gaps, reasons, strict=True)]
-        )
-        tests = sum(p is not None for p in adjusted)
-        wider = _examples_tests(base, others, metric, values, reasons)
-        for other, gap, p, reason, examples in zip(others, gaps, adjusted, reasons, wider, strict=True):
-            if gap and reason:
-                note, goal = f"There is no verdict, since {reason}.", base.summary.goal(metric)
+        p_values = [
+            gap.p if gap and not refusal else None for gap, refusal in zip(gaps, refusals, strict=True)
+        ]
+        tests = sum(p is not None for p in p_values)
+        tests = math.comb(tests + 1, 2) if base_is_best else tests
+        for other, gap, p, refusal in zip(others, gaps, holm(p_values, tests), refusals, strict=True):
+            if gap and refusal:
+                note, goal = f"There is no verdict, since {refusal}.", base.summary.goal(metric)
                 row = MetricComparison(other.name, metric, gap.value, goal=goal, note=note, comparable=False)
                 rows[other.name].append(row)
             elif metric in base.summary.scores or metric in other.summary.scores:
-                row = _judge(base, other, metric, gap, p, tests)
-                (low, _), (_, high) = sorted(side.summary.limits(metric) for side in (base, other))
-                corrected = bool(row.test and _overlap(base, other))
-                rows[other.name].append(
-                    replace(row, corrected=corrected, examples=examples, widest=high - low)
-                )
+                rows[other.name].append(_judge(base, other, metric, gap, p, tests))
     return rows
+
+
+def describe_test(rows: Sequence[MetricComparison], corrected_over: str = "candidates") -> str:
+    """Name the tests that gave these rows their verdicts, and the correction that was applied."""
+    if not (tested := [row for row in rows if row.test]):
+        return "No test was possible."
+    titles = {"paired": "paired t-test (same seeds)", "welch": "Welch's t-test (different seeds)"}
+    text = "Test: " + " or ".join(
+        title for test, title in titles.items() if any(row.test == test for row in tested)
+    )
+    fewest, most = min(row.tests for row in tested), max(row.tests for row in tested)
+    if most > 1:
+        text += (
+            f", with Holm's correction over {most if fewest == most else f'up to {most}'} {corrected_over}"
+        )
+    text += "."
+    if any(row.corrected for row in tested):
+        text += " Folds share training rows, so it is the corrected resampled t of Nadeau and Bengio."
+    if any(row.covers_examples for row in tested):
+        text += " It allows for the luck of both the seeds and the held-out examples."
+    if alone := dict.fromkeys(row.metric for row in tested if not (row.covers_examples or row.corrected)):
+        text += f" For {listing(alone)} it covers the seeds alone, on whatever examples were scored."
+    return text
 
 
 def all_metrics(results: Sequence[Result]) -> list[str]:
@@ -114,57 +140,15 @@ def known_metric(metric: str, found: Sequence[Result]) -> str:
     raise UserError(f"--metric: no results have {metric!r}.{suggestion(metric, known)}")
 
 
-def warnings(base: Result, others: Sequence[Result]) -> list[str]:
-    notes = comparability_warnings(base, others)
-    for each in (base, *others):
-        notes += [*each.warnings, *(f"{each.name}: {note}" for note in training_caveats(each.summary))]
-    return notes
-
-
-def _examples_tests(
-    base: Result,
-    others: Sequence[Result],
-    metric: str,
-    values: Sequence[ExampleValues],
-    reasons: Sequence[str | None],
-) -> list[ExamplesTest | None]:
-    before = values[0].of(metric) if values else None
-    if before is None:
-        return [None] * len(others)
-    tests: list[tuple[tuple[float, float], float] | None] = []
-    for other, saved, reason in zip(others, values[1:], reasons, strict=True):
-        after = None if reason else saved.of(metric)
-        if after is None or after[0].shape[1] != before[0].shape[1]:
-            tests.append(None)
-            continue
-        groups, same_seeds = after[1] if before[1] is None else before[1], _same_seeds(base, other)
-        tests.append(over_examples(before[0], after[0], groups, same_seeds=same_seeds))
-    judged: list[ExamplesTest | None] = []
-    for other, test, p in zip(others, tests, holm([test and test[1] for test in tests]), strict=True):
-        if test is None or p is None:
-            judged.append(None)
-        else:
-            judged.append(ExamplesTest(*test, p, _verdict(sum(test[0]), p, _goal(base, other, metric))))
-    return judged
-
-
-def _same_seeds(base: Result, other: Result) -> bool:
-    return set(base.summary.seeds) == set(other.summary.seeds)
+def warnings(base: Result, others: Sequence[Result], *, anyway: bool = False) -> list[str]:
+    notes = stale_notes([base, *others]) + comparability_warnings(base, others, anyway=anyway)
+    return notes + [
+        f"{each.name}: {note}" for each in (base, *others) for note in training_caveats(each.summary)
+    ]
 
 
 def _overlap(base: Result, other: Result) -> float:
     return max(base.summary.overlap, other.summary.overlap)
-
-
-def _goal(base: Result, other: Result, metric: str) -> str | None:
-    goals = {goal for side in (base, other) if (goal := side.summary.goal(metric))}
-    return next(iter(goals)) if len(goals) == 1 else None
-
-
-def _verdict(difference: float, p: float, goal: str | None) -> Verdict:
-    if p >= ALPHA or goal is None:
-        return "inconclusive"
-    return "better" if (difference > 0) == (goal == "max") else "worse"
 
 
 def _difference(base: Result, other: Result, metric: str) -> Difference | None:
@@ -174,18 +158,22 @@ def _difference(base: Result, other: Result, metric: str) -> Difference | None:
     )
     if not before or not after:
         return None
-    shared = sorted(before.keys() & after.keys())
-    if shared and _same_seeds(base, other):
-        return paired(
-            [before[seed] for seed in shared], [after[seed] for seed in shared], _overlap(base, other)
-        )
-    return welch(list(before.values()), list(after.values()), _overlap(base, other))
+    shared, overlap = sorted(before.keys() & after.keys()), _overlap(base, other)
+    if shared and set(base.summary.seeds) == set(other.summary.seeds):
+        before, after = ({seed: side[seed] for seed in shared} for side in (before, after))
+        gap = paired(list(before.values()), list(after.values()), overlap)
+    else:
+        gap = welch(list(before.values()), list(after.values()), overlap)
+    blocks = base.summary.blocks(metric, before), other.summary.blocks(metric, after)
+    # Each fold has examples of its own, so the spread over the runs already covers them.
+    return with_examples(gap, *blocks) if all(blocks) and not overlap else gap
 
 
 def _judge(
     base: Result, other: Result, metric: str, gap: Difference | None, p: float | None, tests: int
 ) -> MetricComparison:
-    goal = _goal(base, other, metric)
+    goals = {goal for side in (base, other) if (goal := side.summary.goal(metric))}
+    goal = next(iter(goals)) if len(goals) == 1 else None
     notes = [note for side in (base, other) if (note := _missing(side, metric))]
     if gap is None:
         return MetricComparison(other.name, metric, goal=goal, note=" ".join(notes))
@@ -198,18 +186,27 @@ def _judge(
         notes.append(_untestable(gap))
     elif p >= ALPHA:
         needed = seeds_needed(gap, tests, _overlap(base, other))
-        amount = f"over {MOST_SEEDS:,}" if needed is None else f"about {needed}"
-        notes.append(f"A difference of this size needs {amount} seeds each.")
+        amount = f"about {needed} seeds each" if needed else f"over {MOST_SEEDS:,} seeds each"
+        is_capped = needed is None and gap.examples and gap.examples.lasting
+        notes.append(f"A difference of this size needs {'more held-out examples' if is_capped else amount}.")
     elif goal is None:
-        notes.append(f"It is {'higher' if gap.value > 0 else 'lower'} by more than seed noise.")
+        notes.append(f"It is {'higher' if gap.value > 0 else 'lower'} by more than chance explains.")
     else:
-        verdict = _verdict(gap.value, p, goal)
+        verdict = "better" if (gap.value > 0) == (goal == "max") else "worse"
     if goal is None:
-        cause = "the two tasks' goals disagree" if base.summary.goal(metric) else "it is not in Task.goals"
+        cause = "the two tasks' goals disagree" if goals else "it is not in Task.goals"
         notes.append(f"Which way is good is unknown: {cause}.")
-    test: Literal["paired", "welch"] | None = None if p is None else "paired" if gap.paired else "welch"
-    return MetricComparison(
-        other.name, metric, gap.value, gap.ci95, gap.p, p, verdict, test, goal, needed, " ".join(notes)
+    (low, _), (_, high) = sorted(side.summary.limits(metric) for side in (base, other))
+    row = MetricComparison(other.name, metric, gap.value, gap.ci95, gap.p, p, verdict, None, goal, needed)
+    row = replace(row, note=" ".join(notes), widest=high - low)
+    if p is None:
+        return row
+    return replace(
+        row,
+        test="paired" if gap.paired else "welch",
+        corrected=bool(_overlap(base, other)),
+        covers_examples=gap.examples is not None,
+        tests=tests,
     )
 
 

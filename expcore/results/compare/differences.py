@@ -6,9 +6,20 @@ from typing import Any, Literal
 
 from expcore.config.values import flatten
 from expcore.results.revisions import Result
-from expcore.results.summary.scores import ResultRecord
+from expcore.results.summary.scores import ResultRecord, SeedRecord
 
-Kind = Literal["input", "evaluation input", "module", "environment", "examples", "size", "goal", "parameters"]
+Kind = Literal[
+    "input",
+    "evaluation input",
+    "module",
+    "package",
+    "variable",
+    "environment",
+    "examples",
+    "size",
+    "goal",
+    "parameters",
+]
 _DIGESTS = ("input", "evaluation input", "module", "examples")
 
 
@@ -24,6 +35,11 @@ class RecordDifference:
     @property
     def is_digest(self) -> bool:
         return self.kind in _DIGESTS
+
+    @property
+    def changes_software(self) -> bool:
+        """Tell whether the two sides ran other code or under other settings that DVC does not track."""
+        return self.kind in ("module", "package", "variable")
 
 
 def differing_params(results: Sequence[Result]) -> dict[str, list[Any]]:
@@ -43,8 +59,12 @@ def record_differences(before: ResultRecord, after: ResultRecord) -> list[Record
         # A module that only one side imported follows from an edit that is listed already.
         *_changed("module", *(_over_seeds([run.modules for run in side.runs]) for side in sides), both=True),
         *_changed(
-            "environment", *(_over_seeds([flatten(run.environment) for run in side.runs]) for side in sides)
+            "package", *(_over_seeds([run.software for run in side.runs]) for side in sides), both=True
         ),
+        *_changed(
+            "variable", *(_over_seeds([_values(run) for run in side.runs]) for side in sides), both=True
+        ),
+        *_changed("environment", *(_over_seeds([_machine(run) for run in side.runs]) for side in sides)),
         *_changed("environment", *(_over_seeds([run.kernels for run in side.runs]) for side in sides)),
         *_changed("size", before.sizes, after.sizes),
         *_changed("goal", before.goals, after.goals),
@@ -57,9 +77,9 @@ def record_differences(before: ResultRecord, after: ResultRecord) -> list[Record
 
 
 def example_digests(before: ResultRecord, after: ResultRecord, split: str) -> tuple[str, str] | None:
-    """Return the most thorough digests that both results have of a split's examples."""
+    """Return the two results' digests of all a split's examples, if both have one of the same kind."""
     old, new = (side.examples.get(split, {}) for side in (before, after))
-    return next(((old[kind], new[kind]) for kind in ("rows", "sample") if kind in old and kind in new), None)
+    return next(((old[kind], new[kind]) for kind in ("rows", "all") if kind in old and kind in new), None)
 
 
 def _changed(
@@ -80,6 +100,19 @@ def _over_seeds(seeds: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
             values.setdefault(name, {})[str(value)] = value
     distinct = {name: [found[text] for text in sorted(found)] for name, found in values.items()}
     return {name: found[0] if len(found) == 1 else found for name, found in distinct.items()}
+
+
+def _values(run: SeedRecord) -> dict[str, str | None]:
+    return {name: values[-1] for name, values in run.variables.items()}
+
+
+def _machine(run: SeedRecord) -> dict[str, Any]:
+    """Describe the environment, but for its packages' versions. Another build of a package belongs here."""
+    builds = {
+        f"{name} build": str(version).partition("+")[2] or None
+        for name, version in run.environment.get("packages", {}).items()
+    }
+    return flatten({name: value for name, value in run.environment.items() if name != "packages"}) | builds
 
 
 def _parameter_counts(record: ResultRecord) -> dict[str, int]:

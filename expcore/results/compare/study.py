@@ -1,44 +1,37 @@
 """Puts the variants beside the base, for report.md and the summary that the pipeline prints."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from expcore.config.variants import BASE
-from expcore.results.compare.command import ON_NEW, footnotes, verdict_cell
-from expcore.results.compare.comparability import comparability_warnings
+from expcore.results.compare.command import footnotes, verdict_cell
+from expcore.results.compare.comparability import comparability_warnings, incomparable_splits
 from expcore.results.compare.comparison import all_metrics, compare
 from expcore.results.revisions import Result, Revision
 from expcore.results.summary.caveats import training_caveats
 from expcore.results.summary.scores import Summary, score_caveats
-from expcore.text import ABSENT, Block, Heading, Table, interval, number
+from expcore.text import Block, Heading, Table, interval, number
 
 
-def study_blocks(root: Path, summary: Summary, variants: Sequence[Summary]) -> list[Block]:
+def study_blocks(summary: Summary, variants: Sequence[Summary]) -> list[Block]:
     if not variants:
         return []
     base, *others = (
         Result(Revision(each.variant or BASE, variant=each.variant), each) for each in (summary, *variants)
     )
-    compared = compare(base, others, root)
+    compared = compare(base, others)
     rows = {(row.name, row.metric): row for each in compared.values() for row in each}
     blocks: list[Block] = []
     for metric in all_metrics([base, *others]):
         cells = []
         for each in (base, *others):
             estimate, row = each.summary.estimate(metric), rows.get((each.name, metric))
-            judged = ["", "", "", ""]
+            judged = ["", "", ""]
             if row is not None and not row.comparable:
                 judged[2] = verdict_cell(row)
             elif row is not None:
-                examples = row.examples.verdict if row.examples else ABSENT
-                judged = [
-                    number(row.difference, "+"),
-                    interval(row.shown(row.ci95), "+"),
-                    verdict_cell(row),
-                    examples,
-                ]
+                judged = [number(row.difference, "+"), interval(row.shown(row.ci95), "+"), verdict_cell(row)]
             cells.append([each.name, number(estimate.mean), number(estimate.std), *judged])
-        header = ["variant", "mean", "std", "difference", "95% interval", "verdict", ON_NEW]
+        header = ["variant", "mean", "std", "difference", "95% interval", "verdict"]
         blocks += [Heading(f"Variants: {metric}"), Table(header, cells)]
     caveats = [
         f"{each.name}: {note}"
@@ -46,10 +39,7 @@ def study_blocks(root: Path, summary: Summary, variants: Sequence[Summary]) -> l
         for note in score_caveats(each.summary) + training_caveats(each.summary)
         if note not in score_caveats(summary) + training_caveats(summary)
     ]
-    tested = [row for row in rows.values() if row.comparable]
-    return [
-        *blocks,
-        *comparability_warnings(base, others),
-        *caveats,
-        *footnotes(tested, len({row.name for row in tested}), by_name=True),
-    ]
+    # The warnings already name each variant that was scored on other examples.
+    unlike = {each.name: incomparable_splits(base, each) for each in others}
+    explained = [row for row in rows.values() if row.metric.partition("/")[0] not in unlike[row.name]]
+    return [*blocks, *comparability_warnings(base, others), *caveats, *footnotes(explained, by_name=True)]

@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from expcore.errors import UserError, suggestion
+from expcore.errors import UserError, listing, suggestion
 from expcore.files.atomic import replacing
-from expcore.results.revisions import load_study, read_file
+from expcore.results.revisions import read_file
+from expcore.results.staleness import load_current
 from expcore.results.summary.curves import COLOURS, Curves, is_logarithmic
 from expcore.results.summary.plots import CURVES, parse_curves
 from expcore.results.table.grid import short_name
@@ -20,11 +21,14 @@ _STYLE = {"font.size": 8, "pdf.fonttype": 42, "svg.hashsalt": "expcore", "text.p
 _METADATA = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
 
 
-def write_figure(root: Path, names: Sequence[str], metrics: Sequence[str], output: Path) -> None:
+def write_figure(
+    root: Path, names: Sequence[str], metrics: Sequence[str], output: Path, *, anyway: bool = False
+) -> None:
     """Draw a panel for each metric, or by default for the two losses."""
+    results = load_current(root, names, anyway=anyway)
     curves = {
         short_name(each): parse_curves(read_file(root, each.revision, CURVES) or b"metric\n", each.name)
-        for each in load_study(root, names)
+        for each in results
     }
     known = list(dict.fromkeys(metric for each in curves.values() for metric in each))
     for metric in metrics:
@@ -32,12 +36,12 @@ def write_figure(root: Path, names: Sequence[str], metrics: Sequence[str], outpu
             raise UserError(f"--metric: no history has {metric!r}.{suggestion(metric, known)}")
     if not known:
         raise UserError("Nothing was logged in these runs, so there is no curve to draw.")
-    _draw(
-        curves, metrics or [each for each in ("train/loss", "val/loss") if each in known] or known[:1], output
-    )
+    stale = [short_name(each) for each in results if each.stale]
+    panels = metrics or [each for each in ("train/loss", "val/loss") if each in known] or known[:1]
+    _draw(curves, panels, f"Stale results: {listing(stale)}" if stale else None, output)
 
 
-def _draw(curves: Mapping[str, Curves], metrics: Sequence[str], output: Path) -> None:
+def _draw(curves: Mapping[str, Curves], metrics: Sequence[str], mark: str | None, output: Path) -> None:
     try:
         from matplotlib import rc_context
         from matplotlib.figure import Figure
@@ -71,6 +75,8 @@ def _draw(curves: Mapping[str, Curves], metrics: Sequence[str], output: Path) ->
             figure.legend(
                 list(lines.values()), labels, loc="outside upper center", ncols=2 * columns, frameon=False
             )
+        if mark:
+            figure.supxlabel(printable(mark), color="red")
         suffix = output.suffix.lower()
         with replacing(output) as partial:
             figure.savefig(partial, format=suffix[1:], metadata=_METADATA[suffix], bbox_inches="tight")

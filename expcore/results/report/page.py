@@ -18,17 +18,16 @@ from expcore.files.atomic import write_text
 from expcore.files.secrets import redact
 from expcore.git import git
 from expcore.results.compare.command import (
-    EXAMPLES,
     comparison_table,
     differences_table,
-    examples_table,
     footnotes,
     params_table,
 )
 from expcore.results.compare.comparison import all_metrics, compare, warnings
 from expcore.results.report.mistakes import worst_mistakes
-from expcore.results.revisions import Result, Revision, commit_of, load_study, read_file, split_name
+from expcore.results.revisions import Result, Revision, commit_of, read_file, split_name
 from expcore.results.run_files import Files, RunFiles
+from expcore.results.staleness import load_current
 from expcore.results.summary.curves import Curves, chart, line_style
 from expcore.results.summary.plots import CONFUSION, CURVES, Confusion, parse_confusions, parse_curves
 from expcore.results.summary.scores import parameters_table, score_caveats, seeds_table
@@ -43,11 +42,11 @@ _SMALL_SIDE = 240  # Smaller images, such as digits, are enlarged by a whole fac
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
 
 
-def write_report(root: Path, names: Sequence[str], output: Path) -> None:
+def write_report(root: Path, names: Sequence[str], output: Path, *, anyway: bool = False) -> None:
     """Write the page for `names`, or for the workspace and its variants. All are compared with the first."""
-    base, *others = results = load_study(root, names)
+    base, *others = results = load_current(root, names, anyway=anyway)
     sections = [_section(root, index, each) for index, each in enumerate(results)]
-    compared = compare(base, others, root)
+    compared = compare(base, others, anyway=anyway)
     caveats = [f"{each.name}: {note}" for each in results for note in score_caveats(each.summary)]
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
@@ -62,23 +61,16 @@ def write_report(root: Path, names: Sequence[str], output: Path) -> None:
         project=root.resolve().name,
         version=__version__,
         sections=sections,
-        warnings=[*warnings(base, others), *caveats],
+        warnings=[*warnings(base, others, anyway=anyway), *caveats],
         metrics=all_metrics(results),
         comparisons=[
-            (
-                other.name,
-                rows,
-                comparison_table(base, other, rows),
-                examples_table(rows),
-                footnotes(rows, len(others), explain_examples=False),
-            )
+            (other.name, rows, comparison_table(base, other, rows), footnotes(rows))
             for other in others
             if (rows := compared[other.name])
         ],
         params=params_table(results),
         differences=[differences_table(base, other) for other in others],
         charts=_charts([section["curves"] for section in sections]),
-        about_examples=EXAMPLES,
         most_classes=_MOST_CLASSES,
         mistakes=_mistakes,
     )

@@ -18,13 +18,31 @@ def training_caveats(summary: Summary) -> list[str]:
         for run in runs
         for change in run.adopted
     ]
-    if leaky := [run.seed for run in runs if any(change.get("other_data") for change in run.adopted)]:
+    if leaky := summary.record.adopted_other_data:
         notes.append(
             f"The data changed under {seed_list(leaky)}, so held-out examples may have been trained on."
         )
     if operations := sorted({name for run in runs for name in run.nondeterministic}):
         notes.append(f"Training used operations that are not deterministic: {listing(operations)}.")
     return notes + _software_caveats(runs) + _ema_caveats(summary.record)
+
+
+def mixed_environment(runs: Sequence[SeedRecord]) -> list[str]:
+    """Name each variable, package and outside module that differs between these runs, or within one."""
+    code = _disagreements([run.software for run in runs]) + _disagreements([run.modules for run in runs])
+    for run in runs:
+        changed = run.changed_on_resume
+        names = [*changed.get("environment", ()), *changed.get("packages", ())]
+        packages = {name.removeprefix("packages.").replace("_", "-") for name in names}
+        code += [*sorted(packages & run.software.keys()), *changed.get("modules", ())]
+    return list(
+        dict.fromkeys(
+            [
+                *(f"value of {name}" for name in _mixed_variables(runs)),
+                *(f"version of {name}" for name in code),
+            ]
+        )
+    )
 
 
 def _ema_caveats(record: ResultRecord) -> list[str]:
@@ -60,6 +78,10 @@ def _software_caveats(runs: Sequence[SeedRecord]) -> list[str]:
             f"The seeds were trained with different versions of {listing(code)}, which DVC does not track. "
             "`dvc repro -f` trains them all with the current ones."
         )
+    if variables := _mixed_variables(runs):
+        notes.append(
+            f"The seeds were made with more than one value of {listing(variables)}, which DVC does not track."
+        )
     for run in runs:
         if changed := [name for kind in run.changed_on_resume.values() for name in kind]:
             notes.append(
@@ -67,6 +89,11 @@ def _software_caveats(runs: Sequence[SeedRecord]) -> list[str]:
                 "A fresh run may not reproduce its weights."
             )
     return notes
+
+
+def _mixed_variables(runs: Sequence[SeedRecord]) -> list[str]:
+    within = [name for run in runs for name, values in run.variables.items() if len(values) > 1]
+    return list(dict.fromkeys(_disagreements([run.variables for run in runs]) + within))
 
 
 def _disagreements(seeds: Sequence[Mapping[str, Any]], *, absence_counts: bool = False) -> list[str]:

@@ -14,6 +14,7 @@ from expcore.files.secrets import redact_settings
 from expcore.results.summary.scores import ResultRecord, SeedRecord, Summary, in_order
 from expcore.results.summary.software import changed_on_resume, mixed_packages, outside_modules
 from expcore.runs.metadata import Provenance, TaskRecord
+from expcore.sources.variables import describes_machine
 from expcore.workspace.chain import METRICS, EvaluationRecord, weights_digest
 from expcore.workspace.digests import combined
 from expcore.workspace.run_id import RunId
@@ -53,10 +54,10 @@ def _record(root: Path, runs: Sequence[RunId], evaluate: Mapping[str, Any] | Non
         data=first.plan.data,
         sizes=task.sizes,
         parameters=first.parameters or [],
-        runs=tuple(_seed_record(*run, mixed) for run in zip(provenances, weights, strict=True)),
+        runs=tuple(_seed_record(*run, mixed) for run in zip(provenances, found, weights, strict=True)),
         evaluation_inputs=folded(evaluations[0].inputs) if evaluations else {},
         examples=_example_digests(runs, evaluations, flatten(params).get("data.folds")),
-        means=_shared_means(evaluations),
+        key_orders=first.key_orders or {},
     )
 
 
@@ -82,19 +83,6 @@ def _example_digests(
     }
 
 
-def _shared_means(evaluations: Sequence[EvaluationRecord]) -> list[str]:
-    """List the metrics that every seed has as the plain mean over the same examples."""
-    if not evaluations:
-        return []
-    first = evaluations[0]
-
-    def is_shared(metric: str, other: EvaluationRecord) -> bool:
-        split = metric.partition("/")[0]
-        return metric in other.means and other.examples.get(split) == first.examples.get(split)
-
-    return [metric for metric in first.means if all(is_shared(metric, each) for each in evaluations)]
-
-
 def folded(inputs: Mapping[str, str]) -> dict[str, str]:
     """Give a folder of many files one digest, which keeps the committed record small."""
     folders: dict[str, dict[str, str]] = {}
@@ -107,7 +95,11 @@ def folded(inputs: Mapping[str, str]) -> dict[str, str]:
     return short
 
 
-def _seed_record(provenance: Provenance, weights: str, mixed: Sequence[str]) -> SeedRecord:
+def _seed_record(
+    provenance: Provenance, evaluation: EvaluationRecord | None, weights: str, mixed: Sequence[str]
+) -> SeedRecord:
+    variables = {**(evaluation.variables if evaluation else {}), **provenance.variables}
+    blocks = evaluation.blocks if evaluation else None
     return SeedRecord(
         seed=provenance.seed,
         weights=weights,
@@ -120,4 +112,9 @@ def _seed_record(provenance: Provenance, weights: str, mixed: Sequence[str]) -> 
         modules=outside_modules(provenance),
         mixed_packages={name: provenance.installed[name] for name in mixed if name in provenance.installed},
         changed_on_resume=changed_on_resume(provenance),
+        variables={name: variables[name] for name in sorted(variables) if not describes_machine(name)},
+        packages=dict(sorted({**(evaluation.packages if evaluation else {}), **provenance.packages}.items())),
+        blocks=None
+        if blocks is None
+        else {metric: " ".join(f"{each:g}" for each in blocks[metric]) for metric in blocks},
     )

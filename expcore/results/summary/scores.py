@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from expcore.config.stored import filled_flat
 from expcore.errors import UserError
 from expcore.files.cells import guard, unguard
 from expcore.files.records import check_format
@@ -45,6 +46,18 @@ class SeedRecord:
     """These are this seed's versions of the imported packages on which the seeds disagree."""
     changed_on_resume: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """This names what changed between the run's starts, under `environment`, `packages` and `modules`."""
+    variables: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
+    """The project's code read these environment variables. A resume can add a second value."""
+    packages: Mapping[str, str] = field(default_factory=dict)
+    """The code uses these packages, beyond those of `environment`."""
+    blocks: Mapping[str, str] | None = None
+    """These are each metric's deviations over blocks of the examples, as text. An older run has none."""
+
+    @property
+    def software(self) -> dict[str, str]:
+        """Map each package that the run used to its version, whichever build of it that was."""
+        versions = {**self.environment.get("packages", {}), **self.packages}
+        return {name: str(version).partition("+")[0] for name, version in versions.items()}
 
 
 @dataclass(frozen=True)
@@ -62,8 +75,13 @@ class ResultRecord:
     """These are the digests of the files that only evaluation depends on."""
     examples: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """These are the digests of each held-out split's examples."""
-    means: Sequence[str] = ()
-    """Each of these metrics is the plain mean of the per-example values that evaluation saved."""
+    key_orders: Mapping[str, list[str]] = field(default_factory=dict)
+    """The targets saw these mappings of params.yaml with their keys in this order."""
+
+    @property
+    def adopted_other_data(self) -> list[int]:
+        """List the seeds whose work began on other data."""
+        return [run.seed for run in self.runs if any(each.get("other_data") for each in run.adopted)]
 
 
 NO_RECORD = ResultRecord({}, {}, {}, None, {}, (), ())
@@ -101,6 +119,12 @@ class Summary:
 
     def shown_interval(self, metric: str) -> str:
         return interval(clipped(self.estimate(metric).ci95, self.limits(metric)))
+
+    def blocks(self, metric: str, seeds: Iterable[int]) -> list[list[float]]:
+        """Return each seed's deviations of a metric over blocks of examples, or none if any lacks them."""
+        found = {run.seed: (run.blocks or {}).get(metric) for run in self.record.runs}
+        texts = [found.get(seed) for seed in seeds]
+        return [[float(word) for word in str(text).split()] for text in texts] if all(texts) else []
 
     def failed_seeds(self, metric: str) -> list[int]:
         return [seed for seed, value in self.scores[metric].items() if value is None]
@@ -164,6 +188,7 @@ def parse_summary(seeds: bytes, record: bytes | None, name: str, variant: str | 
         return Summary(tuple(rows), scores, NO_RECORD, variant)
     with parsing(result_path(RECORD, variant), name):
         content = check_format(json.loads(record), FORMAT, f"{RECORD} in {name}")
+        content["params"] = filled_flat(content["params"])
         return Summary(tuple(rows), scores, _RECORDS.validate_python(content), variant)
 
 

@@ -23,12 +23,16 @@ _TIED = "marks those that the test cannot tell from it."
 
 
 def _text(grid: Grid) -> str:
-    return as_text([_plain_table(grid), grid.caption + _legend(grid, "* marks the best, and †")]) + "\n"
+    return (
+        as_text([_plain_table(grid), grid.caption + _legend(grid, "* marks the best, and †"), *grid.marks])
+        + "\n"
+    )
 
 
 def _csv(grid: Grid) -> str:
     table = _plain_table(grid)
-    return to_csv(table.header, table.rows)
+    marks = [[mark, *[""] * (len(table.header) - 1)] for mark in grid.marks]
+    return to_csv(table.header, [*table.rows, *marks])
 
 
 def _markdown(grid: Grid) -> str:
@@ -39,9 +43,8 @@ def _markdown(grid: Grid) -> str:
     rule = ["---"] * len(grid.keys) + ["---:"] * len(grid.columns)
     rows = [[*map(escape_markdown, label), *map(shown, cells)] for label, cells in grid.rows.items()]
     lines = [f"| {' | '.join(row)} |" for row in (header, rule, *rows)]
-    return "\n".join(
-        [*lines, "", escape_markdown(grid.caption + _legend(grid, "The best is bold, and †")), ""]
-    )
+    notes = [grid.caption + _legend(grid, "The best is bold, and †"), *grid.marks]
+    return "\n\n".join(["\n".join(lines), *map(escape_markdown, notes)]) + "\n"
 
 
 def _latex(grid: Grid) -> str:
@@ -54,6 +57,7 @@ def _latex(grid: Grid) -> str:
     def line(labels: list[str], cells: list[str]) -> str:
         return " & ".join([*map(_escape_latex, labels), *cells]) + r" \\"
 
+    width = len(grid.keys) + len(grid.columns)
     caption = printable(grid.caption + _legend(grid, "The best is bold, and a dagger"))
     return "\n".join(
         [
@@ -65,6 +69,10 @@ def _latex(grid: Grid) -> str:
             r"\midrule",
             *(line(list(label), [shown(cell) for cell in cells]) for label, cells in grid.rows.items()),
             r"\bottomrule",
+            *(
+                rf"\multicolumn{{{width}}}{{p{{0.8\linewidth}}}}{{\textbf{{{_escape_latex(mark)}}}}} \\"
+                for mark in grid.marks
+            ),
             r"\end{tabular}",
             "",
         ]

@@ -7,11 +7,18 @@ from typing import Any, Literal
 
 from expcore.config.variants import BASE
 from expcore.errors import UserError, listing, suggestion
-from expcore.results.compare.comparability import incomparable_splits
-from expcore.results.compare.comparison import all_metrics, compare, known_metric
+from expcore.results.compare.comparability import obstacle
+from expcore.results.compare.comparison import (
+    MetricComparison,
+    all_metrics,
+    compare,
+    describe_test,
+    known_metric,
+)
 from expcore.results.compare.differences import differing_params, record_differences
 from expcore.results.revisions import WORKSPACE, Result, split_name
-from expcore.results.statistics import ALPHA, Estimate
+from expcore.results.staleness import stale_notes
+from expcore.results.statistics import Estimate
 from expcore.results.summary.caveats import training_caveats
 from expcore.text import ABSENT, counted, number, setting
 
@@ -34,6 +41,17 @@ class Grid:
     rows: Mapping[Label, Sequence[Cell | None]]
     caption: str
     warnings: Sequence[str]
+    marks: Sequence[str] = ()
+    """Each of these says what --anyway has overridden, and shows in every format."""
+
+
+@dataclass(frozen=True)
+class _JudgedRow:
+    cells: Sequence[Cell | None]
+    problem: str | None = None
+    """This says why no cell is the best."""
+    comparisons: Sequence[MetricComparison] = ()
+    overridden: Sequence[str] = ()
 
 
 def make_grid(
@@ -42,6 +60,8 @@ def make_grid(
     columns: Sequence[str],
     metric: str | None,
     labels: Mapping[str, str],
+    *,
+    anyway: bool = False,
 ) -> Grid:
     """Without `columns`, each metric gets a column, and nothing is tested."""
     rows = rows or [NAME]
@@ -51,14 +71,21 @@ def make_grid(
         metrics = [known_metric(metric, results) if metric else _default_metric(results)]
     placed = _place(results, rows, columns)
     headers = list(dict.fromkeys(column for _, column in placed))
-    warnings = [note for each in results for note in _warnings(each)]
+    warnings = [f"{short_name(each)}: {note}" for each in results for note in training_caveats(each.summary)]
+    marks = stale_notes(results)
+    tested: list[MetricComparison] = []
     cells: dict[Label, Sequence[Cell | None]] = {}
     for row in dict.fromkeys(row for row, _ in placed):
         if columns:
             line = [placed.get((row, column)) for column in headers]
-            cells[row], why_not = _judged_row(line, metrics[0])
-            if why_not:
-                warnings.append(f"Row {', '.join(row)} has no best, since {why_not}.")
+            judged = _judged_row(line, metrics[0], anyway)
+            cells[row] = judged.cells
+            tested += judged.comparisons
+            warnings += [f"Row {', '.join(row)} has no best. {judged.problem}"] if judged.problem else []
+            marks += [
+                f"Only --anyway gives row {', '.join(row)} a best, since {each}."
+                for each in judged.overridden[:1]
+            ]
         else:
             cells[row] = [_cell(placed[row, ()].summary.estimate(each)) for each in metrics]
     titles = headers if columns else [(each,) for each in metrics]
@@ -71,8 +98,8 @@ def make_grid(
     shown = {renamed(row): line for row, line in cells.items()}
     if len(shown) < len(cells):
         raise UserError("--label gives two rows the same label. Give each its own.")
-    caption = _caption(results, metrics[0] if columns else None)
-    return Grid(renamed(rows), [", ".join(renamed(each)) for each in titles], shown, caption, warnings)
+    caption = _caption(results, metrics[0] if columns else None, tested)
+    return Grid(renamed(rows), [", ".join(renamed(each)) for each in titles], shown, caption, warnings, marks)
 
 
 def short_name(result: Result) -> str:
@@ -129,32 +156,33 @@ def _two_in_one_cell(first: Result, second: Result, cell: Sequence[str]) -> User
     return UserError(f"{where} {differ} Add {NAME} to --rows or --columns, or name fewer results.")
 
 
-def _judged_row(line: Sequence[Result | None], metric: str) -> tuple[list[Cell | None], str | None]:
-    """Return the cells, and the reason if none can be the best."""
+def _judged_row(line: Sequence[Result | None], metric: str, anyway: bool) -> _JudgedRow:
+    """Mark the best mean, and each result that the test does not call worse."""
     cells = [None if each is None else _cell(each.summary.estimate(metric)) for each in line]
     means = {place: each.summary.estimate(metric).mean for place, each in enumerate(line) if each}
     scored = {place: result for place, mean in means.items() if mean is not None and (result := line[place])}
     if len(scored) < 2:
-        return cells, None
+        return _JudgedRow(cells)
     goals = {each.summary.goal(metric) for each in scored.values()}
     if len(goals) > 1 or None in goals:
-        return cells, f"Task.goals does not say one way in which {metric} is better"
+        return _JudgedRow(cells, f"Task.goals does not say one way in which {metric} is better.")
     sign = 1 if goals == {"max"} else -1
     top = max(scored, key=lambda place: sign * (means[place] or 0.0))
-    best, others = scored[top], {place: each for place, each in scored.items() if place != top}
-    if any(metric.partition("/")[0] in incomparable_splits(best, each) for each in others.values()):
-        return cells, "its results were scored on different examples"
-    compared = compare(best, list(others.values()))
+    best, others = scored[top], [each for place, each in scored.items() if place != top]
+    compared = {
+        name: own
+        for name, (own,) in compare(best, others, [metric], anyway=anyway, base_is_best=True).items()
+    }
+    if refused := [each.note for each in compared.values() if not each.comparable]:
+        return _JudgedRow(cells, refused[0])
     for place, each in scored.items():
-        p = next((row.p_adjusted for row in compared.get(each.name, ()) if row.metric == metric), None)
-        # With no variance to test against, a difference that every seed shows is still one.
-        is_fixed_gap = p is None and min(len(each.summary.seeds), len(best.summary.seeds)) > 1
         if cell := cells[place]:
             if means[place] == means[top]:
                 cells[place] = replace(cell, mark="best")
-            elif not is_fixed_gap and (p is None or p >= ALPHA):
+            elif compared[each.name].verdict != "worse":
                 cells[place] = replace(cell, mark="tied")
-    return cells, None
+    overridden = [reason for each in others if anyway and (reason := obstacle(best, each))]
+    return _JudgedRow(cells, None, list(compared.values()), overridden)
 
 
 def _cell(estimate: Estimate) -> Cell:
@@ -171,18 +199,12 @@ def _cell(estimate: Estimate) -> Cell:
     return Cell(*(f"{round(value, decimals) + 0.0:.{max(decimals, 0)}f}" for value in (mean, std)))  # type: ignore[arg-type]
 
 
-def _warnings(result: Result) -> list[str]:
-    return [*result.warnings, *(f"{short_name(result)}: {note}" for note in training_caveats(result.summary))]
-
-
-def _caption(results: Sequence[Result], metric: str | None) -> str:
+def _caption(results: Sequence[Result], metric: str | None, tested: Sequence[MetricComparison]) -> str:
     counts = sorted({len(each.summary.seeds) for each in results})
     seeds = counted(counts[0], "seed") if len(counts) == 1 else f"{counts[0]} to {counts[-1]} seeds"
     caption = f"Mean and standard deviation{f' of {metric}' if metric else ''} over {seeds}."
-    if metric is None:
+    if not tested:
         return caption
-    has_folds = any(each.summary.folds for each in results)
-    test = "corrected resampled t-test of Nadeau and Bengio" if has_folds else "t-test over the seeds"
     return (
-        f"{caption} Within each row, a {test} compares the best with the rest, at 5% after Holm's correction."
+        f"{caption} The best of each row is tested against the rest, at 5%. {describe_test(tested, 'pairs')}"
     )

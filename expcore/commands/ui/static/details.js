@@ -60,7 +60,7 @@ let compared = {};
 // A comparison can take seconds, so it is asked for again only when one of its results has changed.
 async function showComparison(table, chosen) {
   const rows = chosen.map((name) => table.rows.find((row) => row.name === name)).filter((row) => row?.comparable);
-  const key = JSON.stringify(rows.map((row) => [row.name, row.updated]));
+  const key = JSON.stringify(rows.map((row) => [row.name, row.updated, row.status]));
   if (compared.key !== key) compared = { key, blocks: await ask("compare", { row: rows.map((row) => row.name) }) };
   update(byId("details"), key, () => cardsOf(compared.blocks));
 }

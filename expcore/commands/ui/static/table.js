@@ -1,7 +1,7 @@
 // Draws the table of all rows, and sorts, filters and selects them.
 "use strict";
 
-const STATUSES = ["running", "queued", "stopped", "failed", "pruned", "trained", "finished"];
+const STATUSES = ["running", "queued", "stopped", "failed", "pruned", "trained", "stale", "finished"];
 const CHOSEN_AT_FIRST = 6;
 const DRAWN_AT_FIRST = 60;
 let mostDrawn = DRAWN_AT_FIRST;

@@ -10,6 +10,7 @@ from expcore.commands.verify.findings import Tolerances
 from expcore.commands.verify.machine import fit_to_machine, kernel_variables
 from expcore.commands.verify.quick import record_checks, replaying, rescoring
 from expcore.commands.verify.quick.outcome import QuickOutcome
+from expcore.commands.verify.release import require_runnable
 from expcore.commands.verify.sandbox import Sandbox, sandbox
 from expcore.commands.verify.verification import Stored
 from expcore.config.params import load_params
@@ -45,6 +46,7 @@ def verify_quickly(
         limits = Tolerances(tolerances, verification.tolerances_in_params(root, box.project, show))
         stored = {revision: first} | verification.variant_results(root, revision, box.project)
         summaries = [each for each, _ in stored.values()]
+        require_runnable(box.project, summaries)
         outcome.packages = verification.changed_packages(root, revision, summary)
         box = replace(box, environment={**box.environment, **kernel_variables(summaries)})
         lock = dvc_internals.read_lock(box.project)
@@ -60,9 +62,15 @@ def verify_quickly(
                 show(f"Replaying the first steps of seed {run.label}")
                 replaying.replay(box, run, recorded, traces.get(run.seed, []), fit, steps, outcome)
         _fetch_runs(root, box, lock, summaries, chosen, show)
+        base = Project(box.project, load_params(box.project / PARAMS))
+        has_own_command = base.select(revision.variant).own_command(EVALUATE)
         rescoring.check_stored_runs(box.project, summaries, outcome)
         for run in chosen:
-            if has_data and not outcome.problems and (box.project / run.train_folder / WEIGHTS).exists():
+            if has_own_command:
+                outcome.not_checked.append(
+                    f"the metrics of seed {run.label}, whose stage has its own command"
+                )
+            elif has_data and not outcome.problems and (box.project / run.train_folder / WEIGHTS).exists():
                 show(f"Scoring the weights of seed {run.label}")
                 rescoring.rescore(box, summary, run, limits, outcome)
             elif not outcome.problems:

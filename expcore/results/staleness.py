@@ -1,0 +1,179 @@
+"""Checks results against the params, code and data that they claim to come from."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from expcore.config.key_order import reordered
+from expcore.config.params import load_params, parse_params
+from expcore.config.schema import Params
+from expcore.config.stored import OMITTED
+from expcore.config.values import differences, flatten
+from expcore.errors import UserError, listing
+from expcore.files.records import plain
+from expcore.files.secrets import HIDDEN, redact_settings
+from expcore.results.revisions import (
+    WORKSPACE,
+    Result,
+    Revision,
+    load_named,
+    read_paths,
+    with_variants,
+    written_params,
+)
+from expcore.results.summary.collect import folded
+from expcore.results.summary.scores import ResultRecord, Summary
+from expcore.text import seed_list
+from expcore.workspace import chain, dvc_internals
+from expcore.workspace.code import digests_of
+from expcore.workspace.health import stale_earlier_stages
+from expcore.workspace.plan import Inputs, changed_files
+from expcore.workspace.project import Project
+from expcore.workspace.run_id import EVALUATE, PREPARE
+from expcore.workspace.scope import overlaps
+from expcore.workspace.stage_definition import PARAMS
+
+
+def load_current(root: Path, names: Sequence[str], *, anyway: bool = False) -> list[Result]:
+    """Load the named results, or the workspace's base and variants. Refuse stale ones unless `anyway`."""
+    names = names or [each.name for each in with_variants(root, Revision(WORKSPACE))]
+    results = with_staleness(root, load_named(root, names))
+    if not anyway:
+        require_current(results)
+    return results
+
+
+def require_current(results: Sequence[Result]) -> None:
+    if stale := [each for each in results if each.stale]:
+        fix = "Check that commit out, run `expcore repro` and commit" if stale[0].revision.commit else ""
+        raise UserError(
+            f"{stale_notes(stale)[0]} {fix or 'Run `expcore repro`'}, or give --anyway to go on with the "
+            "output marked."
+        )
+
+
+def stale_notes(results: Sequence[Result]) -> list[str]:
+    """Word each cause once, for all the results that share it."""
+    names: dict[str, list[str]] = {}
+    for each in results:
+        if each.stale:
+            names.setdefault(listing(each.stale), []).append(each.name)
+    return [f"The results of {listing(own)} are stale ({cause})." for cause, own in names.items()]
+
+
+def with_staleness(root: Path, results: Sequence[Result], *, asks_dvc: bool = True) -> list[Result]:
+    """Fill in what has changed since each result was made. Every command that shows results calls this.
+
+    The workspace's are checked against all their inputs that this machine has. A commit's are checked against
+    its params and its Python files. `asks_dvc` covers the stages before prepare-run, and takes DVC's lock.
+    """
+    workspace = _Workspace(root, asks_dvc)
+    return [
+        replace(each, stale=_commit_changes(root, each) if each.revision.commit else workspace.changes(each))
+        for each in results
+    ]
+
+
+def input_changes(project: Project, summary: Summary, absent: Sequence[str], home: Path) -> list[str]:
+    """List what differs between a result's record and the project, apart from the `absent` dependencies.
+
+    `home` is where the result was made. An absolute path into it was recorded as a relative one.
+    """
+    record, inputs = summary.record, Inputs(project, absent)
+    changes = _param_changes(summary, project.params)
+    changes += [f"{key}: reordered" for key in reordered(record.key_orders, project.params.training())]
+    pairs = [(record.inputs, inputs.plan.inputs)]
+    if record.evaluation_inputs:  # An older result lacks these.
+        pairs.append((record.evaluation_inputs, chain.evaluation_plan(inputs, absent).inputs))
+    for recorded, present in pairs:
+        now = {path.removeprefix(f"{home.as_posix()}/"): digest for path, digest in folded(present).items()}
+        # A folder of many files has one digest, which says nothing if a part of it is absent.
+        whole = [path[:-1] for path in recorded if path.endswith("/") and overlaps(path[:-1], absent)]
+        changes += changed_files(*(_without(side, [*absent, *whole]) for side in (recorded, now)))
+    return list(dict.fromkeys(changes))
+
+
+class _Workspace:
+    """Reads the project once, for all its results."""
+
+    def __init__(self, root: Path, asks_dvc: bool) -> None:
+        self._root, self._asks_dvc = root, asks_dvc
+        self._base: Project | None = None
+        self._shared: list[str] = []
+        self._absent: list[str] = []
+
+    def changes(self, result: Result) -> list[str]:
+        if not (self._root / PARAMS).exists():
+            return []  # These are results alone, with no project to hold them to.
+        try:
+            project = (self._base or self._read()).select(result.revision.variant)
+            return input_changes(project, result.summary, self._absent, self._root) + self._shared
+        except UserError as error:
+            return [str(error).rstrip(".")]
+
+    def _read(self) -> Project:
+        root = self._root
+        base = Project(root, load_params(root / PARAMS))
+        stages = (PREPARE, EVALUATE.name, EVALUATE.variant_name)
+        needed = {path for stage in stages for path in base.dependencies(stage)}
+        self._absent = sorted(path for path in needed if not (path.endswith(".py") or (root / path).exists()))
+        lock = dvc_internals.read_lock(root) if self._absent else None
+        self._shared = [
+            f"{path}.dvc: edited" for path in self._absent if dvc_internals.has_moved_on(root, lock, path)
+        ]
+        self._shared += stale_earlier_stages(base) if self._asks_dvc else []
+        self._base = base
+        return base
+
+
+def _commit_changes(root: Path, result: Result) -> list[str]:
+    revision, record = result.revision, result.summary.record
+    if revision.baseline:
+        return []  # DVC commits an experiment only once its pipeline has run.
+    changes = []
+    written = written_params(root, revision)
+    with suppress(UserError):  # If this release cannot read the params, they say nothing about the results.
+        base = Project(root, parse_params(written, PARAMS))
+        if revision.variant not in (None, *base.params.variants):
+            return [f"variants.{revision.variant}: removed"]
+        changes = _param_changes(result.summary, base.select(revision.variant).params)
+    older = tuple(f"{key}:" for key in changed_defaults(record, written))
+    code = {
+        path: digest
+        for path, digest in {**record.inputs, **record.evaluation_inputs}.items()
+        if path.endswith(".py")
+    }
+    edited = [
+        f"{path}: edited"
+        for path, content in zip(code, read_paths(root, revision, list(code)), strict=True)
+        if content is not None and code[path] not in digests_of(path, content)
+    ]
+    return [change for change in changes if not change.startswith(older)] + edited
+
+
+def changed_defaults(record: ResultRecord, written: Mapping[str, Any]) -> list[str]:
+    """List the keys that params.yaml leaves out, and that had the value that an older release gave them."""
+    keys = flatten(written)
+    return [
+        key
+        for key, value in OMITTED.items()
+        if record.params.get(key, not value) == value and not any(each.endswith(key) for each in keys)
+    ]
+
+
+def _param_changes(summary: Summary, params: Params) -> list[str]:
+    now = flatten(plain(redact_settings(params.training() | {"evaluate": params.evaluate.model_dump()})))
+    changes = [line for line in differences(summary.record.params, now) if HIDDEN not in line]
+    if not summary.record.params:
+        changes = ["results/record.json is missing"]
+    if absent := [seed for seed in params.seeds if seed not in summary.seeds]:
+        changes.append(f"no results for {seed_list(absent)}")
+    if dropped := [seed for seed in summary.seeds if seed not in params.seeds]:
+        changes.append(f"{seed_list(dropped)} no longer listed")
+    return changes
+
+
+def _without(digests: Mapping[str, str], paths: Sequence[str]) -> dict[str, str]:
+    return {path: digest for path, digest in digests.items() if not overlaps(path.rstrip("/"), paths)}

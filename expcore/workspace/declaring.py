@@ -1,0 +1,248 @@
+"""Finds the files that DVC must be told of, and adds their lines to the deps of prepare-run."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from expcore.config.params import parse_params
+from expcore.config.yaml12 import parse_yaml, to_yaml
+from expcore.errors import UserError, listing
+from expcore.files.atomic import keep_out_of_git, write_bytes
+from expcore.files.records import read_json, write_json
+from expcore.runs.metadata import Plan
+from expcore.sources.written import WrittenFiles
+from expcore.workspace import scope
+from expcore.workspace.digests import combined, scan
+from expcore.workspace.dvc_internals import dvc_root, locked_params, read_lock
+from expcore.workspace.plan import Inputs
+from expcore.workspace.project import Project, state_folder, within, within_any
+from expcore.workspace.run_id import OUTPUTS, PLAN, PLANS, PREPARE, RUN_FOLDERS
+from expcore.workspace.scope import EVALUATION
+from expcore.workspace.stage_definition import PARAMS, PIPELINE, USED_BY
+
+_ALWAYS_DECLARED = ("code", "data.path", "evaluate.path", "train.init.path")
+_MOST_LINES = 4  # More files than this, under one top folder, get one line for the folder that holds them.
+
+
+@dataclass(frozen=True)
+class Line:
+    path: str
+    user: str | None = None
+    """With no user, the path counts for every training."""
+
+    def __str__(self) -> str:
+        spelled = self.path if self.path.startswith("${") else to_yaml([self.path])[2:].strip()
+        return f"- {spelled}" + (f"  {USED_BY} {self.user}" if self.user else "")
+
+    @property
+    def advice(self) -> str:
+        advice = f"Add `{self}` to the deps of prepare-run in dvc.yaml, or run `expcore doctor --fix`."
+        is_data = not (self.path.startswith("${") or self.path.endswith(".py"))
+        return advice + f" If your own code writes {self.path}, list it in .dvcignore instead." * is_data
+
+
+def require_declared(project: Project, inputs: Sequence[Inputs] = ()) -> None:
+    """Fail if DVC does not watch a file that the params name, or that the code of `inputs` uses."""
+    for line, problem in _missing_lines(project, inputs):
+        raise UserError(f"{problem} {line.advice}")
+
+
+def require_no_left_over(project: Project) -> None:
+    """Fail if a line that only some configuration named would now retrain the others."""
+    for line in _left_over(project):
+        raise UserError(
+            f"dvc.yaml: {line.path} is left over from a variant or a param that is gone, and would now count "
+            "for every training. Remove its line from the deps of prepare-run, or run `expcore doctor --fix`."
+        )
+
+
+def declare_inputs(project: Project) -> list[str]:
+    """Give dvc.yaml each line that it lacks, and return a sentence for each change."""
+    done: list[str] = []
+    while True:
+        project = Project(project.root, project.params)
+        lines = [line for line, _ in _missing_lines(project, ())] + _left_over(project)
+        if PARAMS not in project.stage(PREPARE).dependencies():  # Only then does DVC see a new order of keys.
+            lines.append(Line(PARAMS))
+        if not lines:
+            with suppress(UserError):  # An earlier stage may be yet to make a dependency.
+                inputs = [Inputs(each) for each in project.configurations]
+                lines = [line for line, _ in _missing_lines(project, inputs)]
+        said = {f"dvc.yaml: the deps of prepare-run now have `{line}`.": line for line in lines}
+        if not (new := [sentence for sentence in said if sentence not in done]):
+            return done
+        for sentence in new:
+            _write_line(Project(project.root, project.params), said[sentence])
+        done += new
+
+
+def refuse_unplanned(inputs: Inputs, files: Mapping[str, str | None], who: str, *, evaluating: bool) -> str:
+    """Word the refusal of a stage that used `files` outside its plan, and store the lines that it needs."""
+    project, (first, *_) = inputs.project, sorted(files)
+    used = f"{who} {'ran' if first.endswith('.py') else 'read'} {listing(sorted(files))}"
+    if within_any(first, RUN_FOLDERS):
+        return f"{used}, so nothing is recorded. {_output_advice(first)}"
+    problem = f"{used}, which its plan does not hold, so nothing is recorded."
+    lines = _lines_for(project, {path: EVALUATION if evaluating else user for path, user in files.items()})
+    if lines:
+        with suppress(UserError):
+            keep_out_of_git(state_folder())
+            write_json(_notes(inputs), [vars(line) for line in lines], sync=False)
+        return f"{problem} {lines[0].advice}"
+    if inputs.used.code is None or not first.endswith(".py"):
+        return f"{problem} An edit under evaluate.path never retrains, so move what training needs out of it."
+    importer = project.params.evaluate.path if evaluating else "a module that it imports"
+    return (
+        f'{problem} Import it, or spell out its name, with a line such as `USES = "{Path(first).name}"` in '
+        f"{importer}. Or set train.track_code to folder."
+    )
+
+
+def _missing_lines(project: Project, inputs: Sequence[Inputs]) -> Iterator[tuple[Line, str]]:
+    """Yield each line with the reason for it."""
+    declared, unseen = project.dependencies(PREPARE), _Unseen(project)
+    for each in project.configurations:
+        named = {each.relative(each.params.code): "code"} | scope.training_paths(each)
+        for path, key in (scope.evaluation_paths(each) | named).items():
+            where = f"params.yaml: {each.key(key)}: {path}"
+            if within_any(path, RUN_FOLDERS):
+                raise UserError(f"{where} is an output. {_output_advice(path)}")
+            if key in _ALWAYS_DECLARED:
+                is_missing = not within_any(path, declared) and (project.root / path).exists()
+            else:
+                is_missing = unseen.holds(path, [] if path in named else scope.evaluation_dependencies(each))
+            if is_missing:
+                is_shipped = key in _ALWAYS_DECLARED[:3] and not each.variant
+                line = Line(f"${{{key}}}") if is_shipped else Line(path, PARAMS)
+                yield line, f"{where} is no dependency, so a change to it would rerun nothing."
+    for own in inputs:
+        for sources, user in ((own.used.sources, None), (own.used.evaluation_sources, EVALUATION)):
+            more = scope.evaluation_dependencies(own.project) if user else []
+            for path, source in scope.spelled_paths(own.project, sources).items():
+                if not path.endswith(".py") and unseen.holds(path, more):
+                    problem = f"{source} names {path}, which is no dependency, so a change to it would rerun"
+                    yield Line(path, user or source), f"{problem} nothing."
+        for line in _noted_lines(own):
+            has_line = line.path in declared and line.user in (None, *project.users.get(line.path, ()))
+            if not has_line and unseen.holds_input(line.path):
+                yield line, f"A run has used {line.path}, which its plan does not hold."
+        for link in sorted(own.used.watched.linked_folders - set(declared)):
+            user = PARAMS if within_any(link, scope.training_paths(own.project)) else None
+            yield Line(link, user), f"DVC does not follow the link {link}, so a change there would go unseen."
+
+
+class _Unseen:
+    """Finds the user's files in the repository that DVC does not watch."""
+
+    def __init__(self, project: Project) -> None:
+        self._root, self._declared = project.root, project.dependencies(PREPARE)
+        self._is_exempt, self._written = scope.Exemptions.of(project), WrittenFiles(project.root)
+
+    def holds(self, path: str, more: Sequence[str]) -> bool:
+        """Tell whether there is such a file at or under `path`, which is not among `more` either."""
+        declared, whole = [*self._declared, *more], Path(os.path.normpath(self._root / path))
+        if within_any(path, declared) or scope.overlaps(path, OUTPUTS):
+            return False
+        return whole.is_relative_to(dvc_root(self._root)) and self.holds_input(path, declared)
+
+    def holds_input(self, path: str, without: Sequence[str] = ()) -> bool:
+        """Tell whether `path` has a file that can be an input, other than those `without`."""
+        return os.path.exists(self._root / path) and any(  # noqa: PTH110 - A text may be too long for a path.
+            not (within_any(name, without) or self._is_exempt(name) or self._written.may_hold(name))
+            for name in scan(self._root, path)
+        )
+
+
+def _left_over(project: Project) -> list[Line]:
+    """List the lines with no comment that no params name now, and that some did at the last prepare-run."""
+    unclaimed = set(project.dependencies(PREPARE)) - scope.claimed_paths(project)
+    earlier: list[Project] = []
+    with suppress(UserError):
+        params = parse_params(locked_params(read_lock(project.root), PREPARE), PARAMS)
+        earlier += Project(project.root, params).configurations
+    for file in (project.root / PLANS).glob(f"*/{Plan.FILE}"):  # These outlast only a stage run by hand.
+        with suppress(UserError):
+            params = parse_params({**Plan.read(file.parent).config, "seeds": [0]}, PARAMS)
+            earlier.append(Project(project.root, params, file.parent.name))
+    trainings: dict[str, set[str | None]] = {
+        path: set() for each in earlier for path in scope.evaluation_paths(each)
+    }
+    for each in earlier:
+        for path in scope.training_paths(each):
+            trainings.setdefault(path, set()).add(each.variant)
+    now, code = {each.variant for each in project.configurations}, project.relative(project.params.code)
+    return [
+        Line(path, PARAMS) for path in sorted(unclaimed & trainings.keys() - {code}) if now - trainings[path]
+    ]
+
+
+def _lines_for(project: Project, files: Mapping[str, str | None]) -> list[Line]:
+    """Choose the lines for files that a stage used. Code that DVC already watches needs none."""
+    declared, evaluation = project.dependencies(PREPARE), project.relative(project.params.evaluate.path)
+    lines, groups, claimed = [], defaultdict(list), scope.claimed_paths(project)
+    for path, user in sorted(files.items()):
+        if within_any(path, RUN_FOLDERS):
+            continue
+        if not path.endswith(".py") or within_any(path, claimed & set(declared)):
+            if not within(path, evaluation):
+                groups[path.partition("/")[0], user].append(path)
+        elif not within_any(path, declared):
+            top = path.partition("/")[0]
+            lines.append(Line(top if top.isidentifier() and not within_any(evaluation, [top]) else path))
+    for (_, user), paths in groups.items():
+        folder = Path(os.path.commonpath(paths)).as_posix()
+        is_whole = len(paths) > _MOST_LINES and not any(within(each, folder) for each in OUTPUTS)
+        for path in [folder] if is_whole and folder != ".." else paths:
+            # A path that others claim needs a user, and every training reaches the stage's script.
+            lines.append(
+                Line(path, user or ("stages/train_wrapper.py" if within_any(path, claimed) else None))
+            )
+    return list(dict.fromkeys(lines))
+
+
+def _notes(inputs: Inputs) -> Path:
+    """Name the file of the lines that these very inputs were found to need."""
+    evaluation = {"params": inputs.project.params.evaluate.model_dump(), **inputs.used.evaluation}
+    return state_folder() / "undeclared" / f"{combined({'plan': inputs.plan.fingerprint, **evaluation})}.json"
+
+
+def _noted_lines(inputs: Inputs) -> list[Line]:
+    return [Line(**fields) for fields in read_json(_notes(inputs))] if _notes(inputs).exists() else []
+
+
+def _write_line(project: Project, line: Line) -> None:
+    """Add a line, or add its user to the path's line. All else in the file stays as it is."""
+    file = project.root / PIPELINE
+    text = file.read_bytes().decode()
+    deps: Any = yaml.compose(text, yaml.SafeLoader)
+    for key in ("stages", PREPARE, "deps"):
+        deps = next(value for name, value in deps.value if name.value == key)
+    if deps.flow_style:
+        raise UserError(f"dvc.yaml: give each dep of prepare-run a line of its own, and add `{line}`.")
+    own = next((each for each in deps.value if project.relative(each.value) == line.path), None)
+    start = (own or deps.value[-1]).end_mark.index
+    end = start + len(re.split(r"\r?\n", text[start:], maxsplit=1)[0])
+    if own is None:
+        added = ("\r\n" if "\r\n" in text else "\n") + " " * deps.start_mark.column + str(line)
+    elif line.user in (None, *project.users.get(line.path, ())):
+        return
+    else:
+        added = f", {line.user}" if line.path in project.users else f"  {USED_BY} {line.user}"
+    content = (text[:end] + added + text[end:]).encode()
+    parse_yaml(content, PIPELINE)
+    write_bytes(file.resolve(), content)
+    (project.root / PLAN).unlink(missing_ok=True)  # DVC does not see a comment, so this reruns prepare-run.
+
+
+def _output_advice(path: str) -> str:
+    return (
+        f"DVC cannot make one run depend on another's {path}, so this run would not follow a change to it. "
+        "Copy it to a folder such as pretrained/, or make it in a project of its own."
+    )
