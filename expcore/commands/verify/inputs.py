@@ -1,15 +1,18 @@
 """Gets the data that a checkout's stages depend on, and checks it and the code against dvc.lock."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ruamel.yaml import YAML
+
 from expcore.commands.verify.sandbox import Sandbox
 from expcore.config.yaml12 import read_yaml, to_yaml
 from expcore.errors import UserError
 from expcore.files.atomic import write_text
+from expcore.git import git
 from expcore.workspace import dvc_internals
 from expcore.workspace.borrowing import Lender, overlap
 from expcore.workspace.dvc_internals import StatusEntry, borrow_settings
@@ -44,6 +47,7 @@ def prepare(
     lock, frozen = dvc_internals.read_lock(box.project), _frozen_stages(box.project)
     lender = Lender(root.resolve(), box.project, box.scratch)
     lender.repair_links(dvc_internals.locked_dependencies(lock))
+    imports = _detach_imports(root, box.project)
     status = box.status()
     outputs = [entry for entry in status if entry.kind == "outs"]
     stored = [
@@ -54,7 +58,7 @@ def prepare(
     if needed := [each for each in stored if any(overlap(each.path, path) for path in wanted)]:
         show(f"Getting {', '.join(dict.fromkeys(each.stage for each in needed))}")
         with suppress(UserError) if quick else nullcontext():
-            _fetch(root, box, needed)
+            _fetch(root, box, needed, imports)
         status = box.status()
     copied = [path for path in _changed_dependencies(status) if lender.lend(path, made)]
     lender.shield(made)
@@ -78,8 +82,26 @@ def prepare(
         }:
             with suppress(UserError):
                 fetch_stages(root, box, sorted(earlier))
-    _detach_sources(box.project, [each.stage for each in needed], frozen)
+    _detach_frozen(box.project, frozen)
     return stale, borrowed
+
+
+def _detach_imports(root: Path, checkout: Path) -> dict[Path, Any]:
+    """Drop each import's source, which `dvc status` would visit. Return the files as a pull needs them."""
+    top, home, imports = dvc_internals.dvc_root(checkout), dvc_internals.dvc_root(root.resolve()), {}
+    for name in filter(None, (git("ls-files", "-z", "--", "*.dvc", cwd=top) or "").split("\0")):
+        if "deps" in (source := read_yaml(top / name) or {}):
+            for repository in [each["repo"] for each in source["deps"] if "repo" in each]:
+                if (home / repository["url"]).is_dir():  # A relative path leads nowhere from the checkout.
+                    repository["url"] = str((home / repository["url"]).resolve())
+            imports[top / name] = source
+    _write_pointers(imports, ("wdir", "outs"))
+    return imports
+
+
+def _write_pointers(imports: Mapping[Path, Any], keys: Sequence[str]) -> None:
+    for path, source in imports.items():
+        write_text(path, to_yaml({key: source[key] for key in keys if key in source}))
 
 
 def _changed_dependencies(status: Sequence[StatusEntry]) -> list[str]:
@@ -97,17 +119,19 @@ def _settings(root: Path) -> dict[str, Any]:
     return settings
 
 
-def _fetch(root: Path, box: Sandbox, outputs: Sequence[StatusEntry]) -> None:
-    """An output that only the workspace has is left to borrow."""
+def _fetch(root: Path, box: Sandbox, outputs: Sequence[StatusEntry], imports: Mapping[Path, Any]) -> None:
+    """Get stored outputs. One that only the workspace has is left to borrow."""
     try:
-        fetch_stages(root, box, list(dict.fromkeys(each.stage for each in outputs)))
+        fetch_stages(root, box, list(dict.fromkeys(each.stage for each in outputs)), imports)
     except UserError:
         if not all((box.project / each.path).exists() or (root / each.path).exists() for each in outputs):
             raise
 
 
-def fetch_stages(root: Path, box: Sandbox, stages: Sequence[str]) -> None:
-    """Get the stages' outputs from the cache, or else from the remote."""
+def fetch_stages(
+    root: Path, box: Sandbox, stages: Sequence[str], imports: Mapping[Path, Any] | None = None
+) -> None:
+    """Get the stages' outputs from the cache, or else from the remote or the source of the `imports`."""
     # The workspace's cache is only ever read: a pull goes to the sandbox's own.
     settings, absent = _settings(root), list(stages)
     if Path(settings["cache"]["dir"]).is_dir():
@@ -120,21 +144,21 @@ def fetch_stages(root: Path, box: Sandbox, stages: Sequence[str]) -> None:
     if absent:
         failure = f"The data of {', '.join(absent)} is in neither the cache nor the remote."
         fix = "Run `dvc push` where the data is, and check `dvc remote list` here."
-        box.dvc("pull", "--force", "--", *absent, failure=failure, fix=fix)
+        _write_pointers(imports or {}, ("wdir", "frozen", "deps", "outs"))
+        try:
+            box.dvc("pull", "--force", "--", *absent, failure=failure, fix=fix)
+        finally:
+            _write_pointers(imports or {}, ("wdir", "outs"))
 
 
-def _detach_sources(project: Path, sources: Sequence[str], frozen: Sequence[str]) -> None:
-    """Drop the deps of imports and frozen stages. Only a forced rerun would need them."""
-    for name in sources:
-        if name.endswith(".dvc") and "deps" in (source := read_yaml(project / name)):
-            write_text(
-                project / name, to_yaml({key: source[key] for key in ("wdir", "outs") if key in source})
-            )
+def _detach_frozen(project: Path, frozen: Sequence[str]) -> None:
+    """Drop the deps of frozen stages. Only a forced rerun would need them."""
     if frozen:
-        pipeline = read_yaml(project / "dvc.yaml")
+        yaml = YAML()  # It keeps the comments, which say who uses a dependency.
+        pipeline = yaml.load(project / "dvc.yaml")
         for stage in (pipeline["stages"][name] for name in frozen):
             stage.get("do", stage).pop("deps", None)
-        write_text(project / "dvc.yaml", to_yaml(pipeline))
+        yaml.dump(pipeline, project / "dvc.yaml")
 
 
 def _staleness(project: Path, status: Sequence[StatusEntry]) -> list[str]:
@@ -150,6 +174,8 @@ def _staleness(project: Path, status: Sequence[StatusEntry]) -> list[str]:
             # prepare-run tracks all of params.yaml, but these sections change no result.
             if keys := [key for key in state if path != PARAMS or key not in ("runtime", "verify")]:
                 stale.append(f"{stage}: {path} ({', '.join(keys)})")
+        elif path == PARAMS:
+            continue  # It is a dependency too, so that a new order of its keys reruns prepare-run.
         elif state == "modified" if kind == "outs" else not any(overlap(path, each) for each in unmade):
             stale.append(f"{stage}: {path}")
     # DVC cannot see these while the output between two stages is absent. It then lists both stages.
