@@ -15,10 +15,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from expcore.commands.sweep import shared_inputs, snapshot
-from expcore.commands.sweep.spec import SweepFile, overrides, read_sweep_file, sweep_name
+from expcore.commands.sweep.spec import SweepFile, overrides, read_sweep_file, sweep_name, with_real_ranges
 from expcore.config.yaml12 import read_yaml
 from expcore.errors import EXIT_MISTAKE, ChildFailed, Stopped, UserError, listing
-from expcore.files.atomic import remove, writing
+from expcore.files.atomic import keep_out_of_git, remove, writing
 from expcore.files.locks import holding, try_lock
 from expcore.results.compare.command import compare_named
 from expcore.results.revisions import resolve
@@ -26,7 +26,8 @@ from expcore.runs.folder import LOCK_WAIT
 from expcore.runs.stopping import Stopper
 from expcore.text import Block, Table, brief, counted, number
 from expcore.workspace.dvc_internals import experiment_refs
-from expcore.workspace.project import Project, keep_out_of_git, state_folder
+from expcore.workspace.health import stage_with_own_command
+from expcore.workspace.project import Project, state_folder
 from expcore.workspace.trials import Sweep, SweepRecord, Trial
 
 log = logging.getLogger("expcore")
@@ -42,12 +43,18 @@ def run_sweep(root: Path, file: Path, jobs: int) -> tuple[dict[str, Any], list[B
     from expcore.commands.sweep.ledger import Ledger, archive_attempts, confirmations
 
     resolve(root, "HEAD")
+    spec = with_real_ranges(spec, project.params)
     corners = shared_inputs.corners(root, spec, file.name)
     if any(each.params.data.folds for each in corners):
-        log.warning(
-            "With data.folds, each fold's test rows are in the other folds' training and validation "
-            "splits, which steer this search. They are no longer held out, so the test metrics will "
-            "flatter the winner."
+        raise UserError(
+            "params.yaml: with data.folds, each fold's test rows are in the other folds' validation splits, "
+            "which would steer this search, and the winner's test metrics would be biased upward. Set "
+            "data.folds to null, so that one test split stays held out."
+        )
+    if stage := stage_with_own_command(corners[0]):
+        raise UserError(
+            f"dvc.yaml gives {stage} a command of your own, and a sweep runs only the stage's script. Move "
+            "what the command adds into that script, or queue the trials with `dvc exp run --queue`."
         )
     with Stopper(project.params.runtime.time_limit) as stopper, _holding(sweep) as scratch:
         paths = snapshot.dependencies(corners)
@@ -59,12 +66,12 @@ def run_sweep(root: Path, file: Path, jobs: int) -> tuple[dict[str, Any], list[B
         _begin(root, sweep, spec, file, shared_inputs.describe(copies[0][0], spec, file.name))
         if Ledger(sweep, spec).has_work:
             ended = sum(trial.state != "running" for trial in sweep.search())
-            jobs = min(jobs, max(spec.trials - ended, 2 if spec.confirm else 1))
+            jobs = min(jobs, max(spec.most_trials - ended, 2 if spec.confirm else 1))
             log.info(
                 "%s: %d of %s ended. Running %d at a time.",
                 sweep.name,
                 ended,
-                counted(spec.trials, "trial"),
+                counted(spec.most_trials, "trial"),
                 jobs,
             )
             copies += [
@@ -165,6 +172,10 @@ def _report(
         Table(["trial", "state", spec.metric, *best.params], rows),
         f"The best is {best.name}, with {spec.metric} {number(best.value)}.",
     ]
+    if spec.size < spec.trials:
+        blocks.append(
+            f"The space has only {counted(int(spec.size), 'combination')}, and each was tried once."
+        )
     confirmed = None
     if failed := [each for each in confirming if each.state != "complete"]:
         blocks += [f"It is not confirmed, since {each.name} failed: {each.error}" for each in failed]

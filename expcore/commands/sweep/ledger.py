@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -52,7 +52,7 @@ class Ledger:
     @property
     def has_work(self) -> bool:
         """Tell whether a trial is unfinished or yet to begin, whichever job has it."""
-        return bool(self._open_trials()) or len(self._sweep.search()) < self._spec.trials
+        return bool(self._open_trials()) or self._may_draw(self._sweep.search())
 
     @contextmanager
     def next_trial(self) -> Iterator[Trial | None]:
@@ -87,8 +87,9 @@ class Ledger:
                     return trial, lock
                 lock.release()
         earlier = self._sweep.search()
-        if (number := len(earlier)) >= self._spec.trials:
+        if not self._may_draw(earlier):
             return None, None
+        number = len(earlier)
         params, seeds = search.suggest(self._spec, earlier), list(self._spec.seeds)
         trial = Trial(name=f"{self._sweep.name}-{number}", number=number, params=params, seeds=seeds)
         lock = try_lock(self._lock_file(trial.name), -1)
@@ -98,7 +99,7 @@ class Ledger:
     def _open_trials(self) -> list[Trial]:
         trials = self._sweep.search()
         running = [each for each in trials if each.state == "running"]
-        if running or len(trials) < self._spec.trials:
+        if running or self._may_draw(trials):
             return running
         stored = {(each.name, tuple(each.seeds)): each for each in self._sweep.trials()}
         wanted = [
@@ -106,6 +107,10 @@ class Ledger:
             for each in confirmations(self._sweep, self._spec)
         ]
         return [each for each in wanted if each.state == "running"]
+
+    def _may_draw(self, trials: Sequence[Trial]) -> bool:
+        """Tell whether the sweep wants another trial, and the space has params that none has had."""
+        return len(trials) < self._spec.trials and len(search.tried(trials)) < self._spec.size
 
     def _lock_file(self, name: str) -> Path:
         return self._sweep.trial_folder(name) / LOCK

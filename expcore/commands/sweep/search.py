@@ -5,7 +5,8 @@ seeded by the trial's number, so the answer does not depend on when the sweep wa
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import optuna
@@ -13,7 +14,10 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import FrozenTrial, TrialState
 
 from expcore.commands.sweep.spec import Range, SweepFile
+from expcore.errors import UserError
 from expcore.workspace.trials import Trial
+
+_RANDOM_TRIES = 100
 
 # Optuna would ignore a failed trial, and so keep drawing where training diverges.
 _STATES = {
@@ -27,8 +31,34 @@ optuna.logging.set_verbosity(optuna.logging.WARNING)
 
 
 def suggest(spec: SweepFile, earlier: Sequence[Trial]) -> dict[str, Any]:
-    drawn = _study(spec, earlier).ask(_distributions(spec)).params
-    return {key: _value(dimension, drawn[key]) for key, dimension in spec.dimensions.items()}
+    """Return params that no earlier trial has had. The space must not be used up."""
+    taken = tried(earlier)
+    for params in _candidates(spec, earlier):
+        if _identity(params) not in taken:
+            return params
+    raise UserError("The sweep finds no params that it has not tried. Widen its ranges, or lower trials.")
+
+
+def tried(trials: Sequence[Trial]) -> set[str]:
+    return {_identity(trial.params) for trial in trials}
+
+
+def _identity(params: Mapping[str, Any]) -> str:
+    return repr(sorted(params.items()))
+
+
+def _candidates(spec: SweepFile, earlier: Sequence[Trial]) -> Iterator[dict[str, Any]]:
+    """Yield the sampler's choice, then random ones, and last every combination of a finite space."""
+    at_random = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed=len(earlier)))
+    for study in (_study(spec, earlier), *[at_random] * _RANDOM_TRIES):
+        drawn = study.ask(_distributions(spec)).params
+        yield {key: _value(dimension, drawn[key]) for key, dimension in spec.dimensions.items()}
+    if math.isfinite(spec.size):
+        values = [
+            each if isinstance(each, list) else range(each.low, each.high + 1)
+            for each in spec.dimensions.values()
+        ]
+        yield from (dict(zip(spec.dimensions, each, strict=True)) for each in product(*values))
 
 
 def _value(dimension: Range | list[Any], drawn: Any) -> Any:

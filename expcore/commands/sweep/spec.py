@@ -1,5 +1,6 @@
 """Reads a sweep's file, and makes the params.yaml of each trial from it."""
 
+import inspect
 import io
 import json
 import math
@@ -13,8 +14,9 @@ from pydantic import AfterValidator, Field, model_validator
 from ruamel.yaml import YAML
 
 from expcore.config.params import validate
-from expcore.config.schema import Count, Section, Seeds, TrainingParams
-from expcore.config.values import leaves
+from expcore.config.schema import Count, EmaParams, Params, Section, Seeds, TrainingParams, TrainParams
+from expcore.config.targets import resolve
+from expcore.config.values import flatten, leaves
 from expcore.config.yaml12 import Date, read_yaml
 from expcore.errors import UserError, suggestion
 
@@ -72,6 +74,21 @@ class SweepFile(Section):
         space = sorted(self.space.items())
         return {key: each if isinstance(each, list) else Range(**each) for key, each in space}
 
+    @property
+    def size(self) -> float:
+        """Count the combinations in the space. A range of real numbers makes them infinite."""
+
+        def count(each: Range | list[Any]) -> float:
+            if isinstance(each, list):
+                return len(set(map(repr, each)))
+            return each.high - each.low + 1 if each.is_whole else math.inf
+
+        return math.prod(map(count, self.dimensions.values()))
+
+    @property
+    def most_trials(self) -> int:
+        return int(min(self.trials, self.size))
+
 
 def sweep_name(path: Path) -> str:
     """Each trial's name begins with this, and must suit a git ref, a folder and a command line."""
@@ -93,6 +110,38 @@ def read_sweep_file(path: Path) -> SweepFile:
             "ones."
         )
     return spec
+
+
+def with_real_ranges(spec: SweepFile, params: Params) -> SweepFile:
+    """Turn the whole ends of a range into floats where its param is a real number, as a weight decay is."""
+    space = dict(spec.space)
+    for key, each in spec.dimensions.items():
+        if isinstance(each, Range) and each.is_whole:
+            kinds = _number_kinds(params, key)
+            # Two whole numbers would be written as a list, unless the param can be nothing else.
+            if float in kinds or ((each.low, each.high) == (0, 1) and int not in kinds):
+                space[key] = {**space[key], "low": float(each.low), "high": float(each.high)}
+    return spec.model_copy(update={"space": space})
+
+
+def _number_kinds(params: Params, key: str) -> set[type]:
+    """Tell whether a param is a float or an int, by its value and by what its section or target declares."""
+    values = flatten(params.training())
+    kinds: set[type] = {float} if type(values.get(key)) is float else set()
+    section, _, name = key.rpartition(".")
+    declared: Any = {"train": TrainParams, "train.ema": EmaParams}.get(section)
+    if (
+        target := values.get(f"{section.removesuffix('.params')}.target")
+        if section.endswith(".params")
+        else None
+    ):
+        declared = resolve(target, f"params.yaml: {section.removesuffix('.params')}")
+    with suppress(TypeError, ValueError, KeyError):
+        parameter = inspect.signature(declared).parameters[name]
+        words = re.findall(r"\w+", str(parameter.annotation))
+        kinds |= {kind for kind in (int, float) if kind.__name__ in words}
+        kinds |= {float} & {type(parameter.default)}
+    return kinds
 
 
 def _check_dimension(file: str, key: str, dimension: Any, space: Mapping[str, Any]) -> None:
