@@ -4,7 +4,7 @@ DEVICE ?= cuda
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 PY := .venv/bin/python
 
-.PHONY: run test setup bytecode check test-slow test-cpus test-slurm gpu-check bench drill compare-release
+.PHONY: run test setup bytecode check test-slow test-cpus test-slurm gpu-check bench drill compare-release false-positives
 
 run: setup  ## Reproduce the pipeline
 	$(PY) -m dvc repro
@@ -55,3 +55,6 @@ drill: setup  ## Kill runs at random times, and compare their bytes
 
 compare-release: setup  ## Train under the release and under the working tree, and compare their bytes
 	$(PY) -m benchmarks.compare_release $(ARGS)
+
+false-positives: setup  ## Simulate how often equal methods are called different
+	$(PY) -m benchmarks.false_positives $(ARGS)
