@@ -28,6 +28,9 @@ class MuonWithAdamW(Optimizer):
         if not hasattr(torch.optim, "Muon"):
             raise UserError(f"MuonWithAdamW needs torch 2.9 or later, and this is {torch.__version__}.")
         shared: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay}
+        for name, default in {"lr": 1e-3, "weight_decay": 0.01}.items():
+            if name in (muon or {}) and name in (adamw or {}) and shared[name] != default:
+                raise UserError(f"MuonWithAdamW's {name} does nothing, since muon and adamw each give one.")
         # Each begins with an empty group. At each step it is lent this optimizer's groups and state.
         self._muon = torch.optim.Muon(
             [{"params": []}], **{**shared, "adjust_lr_fn": "match_rms_adamw", **(muon or {})}

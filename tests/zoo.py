@@ -160,8 +160,8 @@ class Rivals(Task):
         return {"loss": functional.softplus(-score).mean(), "score": score.mean()}
 
 
-def own_loop(run, task, data, lr=0.05):
-    optimizer = torch.optim.SGD(task.parameters(), lr=lr, momentum=0.9)
+def own_loop(run, task, data):
+    optimizer = torch.optim.SGD(task.parameters(), lr=run.config.optimizer.params.lr, momentum=0.9)
     run.track(optimizer=optimizer)
     for batch in run.batches(data):
         optimizer.zero_grad()

@@ -29,6 +29,9 @@ from expcore.errors import UserError, suggestion
 from expcore.files.layout import LAST, SNAPSHOTS, saved_checkpoints, step_name, step_of
 from expcore.randomness import random_state, set_random_state
 
+REVISION = 1
+"""A run notes this as it begins. Raise it with each fix that changes what a run computes."""
+
 Position = Callable[[], Mapping[str, Any]]
 """This returns the run's place in its data and its logs, which a checkpoint holds beside the states."""
 
@@ -47,6 +50,8 @@ class Checkpointer:
         """No object has been tracked for these saved states yet."""
         self.settings: dict[str, Settings] = self.loaded.get("settings", {})
         """Each optimizer began with these settings."""
+        self.notes: dict[str, Any] = self.loaded.get("notes", {}) if self.resumed else {"revision": REVISION}
+        """Each checkpoint holds these plain values beside the states."""
         self.flags = FlagChanges(self.loaded.get("flags", {}), self.step)
         self.as_built: dict[str, AsBuilt] = {}
         """Of these tracked objects, only what has changed since they were built is stored."""
@@ -63,6 +68,19 @@ class Checkpointer:
     @property
     def optimizers(self) -> dict[str, Any]:
         return {name: thing for name, thing in self._tracked.items() if is_optimizer(thing)}
+
+    @property
+    def is_outdated(self) -> bool:
+        """Tell whether an earlier release, which computed some things otherwise, began this run."""
+        return bool(self.notes.get("revision", 0) < REVISION)
+
+    def require_current(self, fault: str) -> None:
+        """Refuse to continue a run that began under a release with this `fault`."""
+        if self.is_outdated:
+            raise UserError(
+                f"This run began under an earlier expcore, which {fault}, so it cannot continue. "
+                f"Start it again after `expcore clean {self._folder.name}`."
+            )
 
     def track(self, things: Mapping[str, Any], *, may_be_new: bool = False) -> None:
         # The settings are read first, since restoring one state can change another object's settings.
@@ -94,6 +112,7 @@ class Checkpointer:
             "settings": self.settings,
             "shapes": self._shapes | {name: shapes_of(each) for name, each in self.optimizers.items()},
             "flags": self.flags.state_dict(),
+            "notes": self.notes,
             **position(),
             "random": random_state() if with_random else None,
         }

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,22 @@ from torch.nn.parameter import is_lazy
 from expcore.checkpoint.unchanged import AsBuilt
 from expcore.checkpoint.weights import checksums, plain_state, require_savable, saved_buffers
 from expcore.config.params import HYDRA_HINT
-from expcore.config.schema import Params, TrainingParams, TrainParams
+from expcore.config.schema import Params, Target, TrainingParams, TrainParams
+from expcore.config.targets import call, declares, resolve
 from expcore.config.values import leaves
 from expcore.data.batches import BatchSource
 from expcore.devices import set_tf32, use_channels_last
 from expcore.diagnostics import parameter_table
 from expcore.errors import UserError
-from expcore.factories import apply_init, build_data, build_task, describe_data, offers, require_same_data
+from expcore.factories import (
+    LENGTHS,
+    apply_init,
+    build_data,
+    build_task,
+    describe_data,
+    offers,
+    require_same_data,
+)
 from expcore.files.layout import WEIGHTS
 from expcore.randomness import reseed
 from expcore.ranks import Ranks
@@ -33,10 +43,10 @@ from expcore.training.backward import DivergenceCheck, Gradients, Replicas
 from expcore.training.compiling import compile_networks
 from expcore.training.determinism import reporting_nondeterminism
 from expcore.training.dry_run import try_loss, try_monitors
-from expcore.training.ema import Ema
+from expcore.training.ema import Ema, require_useful_average
 from expcore.training.optimizers import build_optimizers
-from expcore.training.own_loop import OwnLoop
 from expcore.training.schedulers import Scheduler
+from expcore.training.settings import SettingsCheck
 from expcore.training.trainer import Trainer
 from expcore.training.validation import Validator
 
@@ -84,7 +94,6 @@ def build_trainer(
     trainer = build_parts(context, params, context.batch_source(data, params.train), max_eval_batches)
     context.checkpointer.track(trainer.states())
     trainer.should_stop = trainer.validator.out_of_patience
-    _warn_of_stale_average(context, params.train, trainer.batches)
     return trainer
 
 
@@ -98,6 +107,11 @@ def build_parts(
     """Build the task and give it its weights, and then build the other parts, which are not yet restored."""
     train, data = params.train, batches.data
     total_steps = batches.last_step(train.epochs, train.steps)
+    trial = max_eval_batches is not None
+    if not trial:
+        require_useful_average(train, total_steps)
+    in_use = SettingsCheck(context, params, trial=trial)
+    context.config = in_use.watched(context.config)
     reseed(context.seed, "build", device=context.device)
     task = build_task(params, data.info, total_steps).to(context.device)
     task.run, task.data, task.step = run_handle(context, train), data, 0
@@ -115,6 +129,8 @@ def build_parts(
         _hint_at_saving_less(context, task)
     before_restoring(task)
     _convert_layers(context, task, train)
+    if train.compile:
+        compile_networks(task, lambda: in_use.use(["train.compile"]))
     validator = Validator(context, task, train, max_eval_batches)
     try_monitors(context, task, params, validator)
     context.checkpointer.track({"task": task})
@@ -124,13 +140,14 @@ def build_parts(
 
     offered, built_in = offers(data.info, total_steps), train.loop is None
     optimizers = build_optimizers(task, params, offered) if built_in else []
+    in_use.use(key for objective in optimizers for key in objective.settings_in_use)
     scaler = GradScaler(context.device.type) if built_in and train.precision == "fp16" else None
     schedulers = [Scheduler(each.optimizer, params, batches, task) for each in optimizers if params.scheduler]
     # DDP needs one backward pass, a fixed set of trainable parameters, and weights that are known beforehand.
     fits_ddp = len(optimizers) == 1 and not weighted and all(each.requires_grad for each in task.parameters())
     ddp_loss = optimizers[0].loss if fits_ddp and context.ranks.size > 1 else None
-    own_loop = OwnLoop(train.loop, params, offered) if train.loop else None
-    _describe_task(context, task, total_steps, buffers)
+    own_loop = _own_loop(train.loop, offered, in_use) if train.loop else None
+    _describe_task(context, task, params, total_steps, buffers)
     return Trainer(
         context=context,
         settings=train,
@@ -144,11 +161,22 @@ def build_parts(
         validator=validator,
         divergence=DivergenceCheck(context),
         replicas=replicas,
+        in_use=in_use,
         own_loop=own_loop,
+        trial=trial,
     )
 
 
-def _describe_task(context: RunContext, task: Task, total_steps: int, buffers: dict[str, int]) -> None:
+def _own_loop(spec: Target, offered: dict[str, Any], in_use: SettingsCheck) -> Callable[..., Any]:
+    loop = resolve(spec.target, "params.yaml: train.loop")  # The plan is checked once all code is imported.
+    if any(declares(loop, name) and name not in spec.params for name in LENGTHS):
+        in_use.use_length()
+    return partial(call, spec.target, spec.params, "train.loop", offers=offered)
+
+
+def _describe_task(
+    context: RunContext, task: Task, params: TrainingParams, total_steps: int, buffers: dict[str, int]
+) -> None:
     """Write task.json, and put the parameter counts and the environment into the provenance."""
     if context.provenance is not None:
         data, table = describe_data(task.data), parameter_table(task)
@@ -156,17 +184,7 @@ def _describe_task(context: RunContext, task: Task, total_steps: int, buffers: d
         record.write(context.folder)
         context.log.info("Parameters:\n%s", table, extra=FILE_ONLY)
         context.provenance.record.parameters = [asdict(row) for row in table.rows]
-        context.provenance.note_environment(context.device, context.config.train.processes, context.config)
-
-
-def _warn_of_stale_average(context: RunContext, train: TrainParams, batches: BatchSource) -> None:
-    steps = batches.last_step(train.epochs, train.steps)
-    if context.ranks.rank == 0 and train.ema and (share := train.ema.stale_share(steps)):
-        context.log.warning(
-            "After all %d steps, the initial weights will still make up %.0f%% of the EMA, which is what is "
-            "validated and kept. Set train.ema.warmup to true, or lower train.ema.decay.",
-            *(steps, 100 * share),
-        )
+        context.provenance.note_environment(context.device, params.train.processes, params.training())
 
 
 def _hint_at_saving_less(context: RunContext, task: Task) -> None:
@@ -186,5 +204,3 @@ def _convert_layers(context: RunContext, task: Task, train: TrainParams) -> None
         nn.SyncBatchNorm.convert_sync_batchnorm(task)
     if train.memory_format == "channels_last":
         use_channels_last(task)
-    if train.compile:
-        compile_networks(task)

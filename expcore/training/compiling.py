@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from typing import Any
 
@@ -13,14 +13,23 @@ from torch import nn
 _MANY_GRAPHS = 64
 
 
-def compile_networks(task: nn.Module) -> None:
-    """The task itself is not compiled, since its `step` changes every time."""
+def compile_networks(task: nn.Module, on_first_call: Callable[[], None] = lambda: None) -> None:
+    """Compile each network of the task. The task itself is left out, since its `step` changes every time."""
     _configure()
     for network in _networks(task):
         # `Module.compile` sets this too, but to a function of torch's, in which the compiler skips a layer
         # or a Sequential. Shapes are fixed, since a graph that depends on the shapes seen so far would differ
         # after a resume.
-        network._compiled_call_impl = torch.compile(_caller(network), dynamic=False)
+        compiled = torch.compile(_caller(network), dynamic=False)
+        network._compiled_call_impl = partial(_first_call, network, compiled, on_first_call)
+
+
+def _first_call(
+    network: nn.Module, compiled: Callable[..., Any], notify: Callable[[], None], /, *args: Any, **kwargs: Any
+) -> Any:
+    network._compiled_call_impl = compiled
+    notify()
+    return compiled(*args, **kwargs)
 
 
 def _networks(module: nn.Module) -> Iterator[nn.Module]:

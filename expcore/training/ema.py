@@ -9,7 +9,26 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from expcore.checkpoint.weights import plain_parameters
-from expcore.config.schema import EmaParams
+from expcore.config.schema import EmaParams, TrainParams
+from expcore.errors import UserError
+
+
+def require_useful_average(train: TrainParams, total_steps: int) -> None:
+    """Refuse an EMA that would never be updated, or would mostly hold the weights that were drawn first."""
+    if train.ema is None:
+        return
+    updates = total_steps // train.ema.every
+    if not updates:
+        raise UserError(
+            f"params.yaml: train.ema.every is {train.ema.every}, and the run has only {total_steps} steps, "
+            "so nothing would be averaged. Lower it, or set train.ema to null."
+        )
+    if not train.ema.warmup and train.init is None and (share := train.ema.decay**updates) > 0.5:
+        raise UserError(
+            f"params.yaml: after all {total_steps} steps, the initial weights would still make up "
+            f"{share:.0%} of the EMA, which is what is scored. Set train.ema.warmup to true, or lower "
+            "train.ema.decay."
+        )
 
 
 class Ema:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from expcore.checkpoint.weights import plain_parameters
 from expcore.config.schema import Target, TrainingParams
 from expcore.config.targets import call, resolve
+from expcore.config.values import flatten, thaw
 from expcore.errors import UserError, listing
 from expcore.task import Loss, Task
 from expcore.training.fused_adam import FusedAdamStep
@@ -29,6 +30,8 @@ class ObjectiveOptimizer:
     parameters: list[Tensor]
     needs_closure: bool
     quicker_step: FusedAdamStep | None
+    settings_in_use: list[str]
+    """These are the dotted keys of `optimizer.params` that hold for at least one parameter group."""
 
     def step(self) -> None:
         (self.quicker_step or self.optimizer.step)()
@@ -74,7 +77,7 @@ def build_optimizers(
             raise UserError(
                 f"{type(task).__name__} has no parameters for {name!r}. Keep its networks as attributes."
             )
-        settings = dict(spec.params)
+        settings, in_use = dict(spec.params), _settings_in_use(spec, groups)
         if fused := _can_fuse(spec, groups, parameters):
             settings["fused"] = True
         _require_matrices_for_muon(spec, task, parameters)
@@ -93,7 +96,9 @@ def build_optimizers(
         for each in with_modes([optimizer]):
             each.train()  # It has no state yet, so this moves no weights. Checkpoints are in train mode too.
         quicker = FusedAdamStep(optimizer) if fused and all(each.is_cpu for each in parameters) else None
-        objectives.append(ObjectiveOptimizer(name, pair[1], optimizer, parameters, needs_closure, quicker))
+        objectives.append(
+            ObjectiveOptimizer(name, pair[1], optimizer, parameters, needs_closure, quicker, in_use)
+        )
     return objectives
 
 
@@ -113,6 +118,14 @@ def raise_refusal(key: str, spec: Target, error: Exception) -> NoReturn:
     raise UserError(
         f"params.yaml: {key}.params: {spec.target} refuses {dict(spec.params)}: {error}."
     ) from error
+
+
+def _settings_in_use(spec: Target, groups: Sequence[Mapping[str, Any]]) -> list[str]:
+    return [
+        f"optimizer.params.{key}"
+        for key, value in flatten(spec.params).items()
+        if any(group["params"] and thaw(group.get(key, value)) == value for group in groups)
+    ]
 
 
 def _is_two_step(optimizer: Any) -> bool:

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from expcore.config.schema import TRAIN_LOSS, SchedulerParams, TrainingParams, TrainParams
+from expcore.config.schema import TRAIN_LOSS, SchedulerParams, Target, TrainingParams, TrainParams
 from expcore.config.targets import call, declares, resolve
 from expcore.data.batches import BatchSource
-from expcore.errors import UserError
+from expcore.errors import UserError, listing
 from expcore.factories import LENGTHS, offers
 from expcore.task import Task
 from expcore.training.optimizers import raise_refusal
@@ -59,13 +59,14 @@ class Scheduler:
         offered = {**offers(task.data.info, length), "optimizer": optimizer}
         if metric and declares(target, "patience"):
             offered["mode"] = task.goals.get(metric.removeprefix("val/"), "min")
-        self._spec = spec
+        self._spec, rates = spec, [group.get("lr") for group in optimizer.param_groups]
         try:
             self._scheduler = call(spec.target, spec.params, "scheduler", optimizer, offers=offered)
         except _REFUSALS as error:
             raise_refusal("scheduler", spec, error)
         if not callable(getattr(self._scheduler, "step", None)):
             raise UserError(f"params.yaml: scheduler.target: what {spec.target} returns has no step method.")
+        _require_not_replaced(params.optimizer, optimizer, rates, spec.target)
         self._metric = metric if wants_metric(self._scheduler) else None
         if self._metric is None and spec.monitor:
             raise UserError(f"params.yaml: {spec.target} takes no metric. Set scheduler.monitor to null.")
@@ -134,6 +135,23 @@ class Scheduler:
             vars(self._scheduler).update(state["scheduler"])
         self._ticks, self._value = state["ticks"], state["value"]
         self._loss_sum, self._loss_count = state.get("losses", (0.0, 0))
+
+
+def _require_not_replaced(spec: Target, optimizer: Optimizer, rates: list[Any], scheduler: str) -> None:
+    """Refuse an optimizer's setting that the scheduler has replaced, as OneCycleLR and CyclicLR do."""
+    groups = optimizer.param_groups
+    replaced = {
+        "lr": all(
+            rate not in (group.get("initial_lr", rate), group.get("max_lr"))
+            for group, rate in zip(groups, rates, strict=True)
+        ),
+        "momentum": all("max_momentum" in group and "betas" not in group for group in groups),
+    }
+    if unused := [f"optimizer.params.{key}" for key in spec.params if replaced.get(key)]:
+        raise UserError(
+            f"params.yaml sets {listing(unused)}, which {scheduler} replaces with values of its own. "
+            "Remove that, and set those under scheduler.params."
+        )
 
 
 def _argument(scheduler: Any) -> str | None:

@@ -1,7 +1,7 @@
 """Runs the training loop. `train`, `train_step` and `after_step` show one whole step, in order."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ from expcore.checkpoint.weights import save_weights
 from expcore.config.schema import TRAIN_LOSS, TrainParams
 from expcore.data.batches import BatchSource
 from expcore.data.loader import MicroBatch
+from expcore.errors import UserError
 from expcore.files.layout import LAST, SNAPSHOTS, WEIGHTS, step_name
 from expcore.runs.context import RunContext
 from expcore.runs.metadata import Best
@@ -24,8 +25,8 @@ from expcore.training.backward import DivergenceCheck, Gradients, Metrics, Repli
 from expcore.training.ema import Ema
 from expcore.training.optimizer_modes import in_eval_mode
 from expcore.training.optimizers import ObjectiveOptimizer, parameter_names
-from expcore.training.own_loop import OwnLoop
 from expcore.training.schedulers import Scheduler
+from expcore.training.settings import SettingsCheck
 from expcore.training.validation import Validator
 from expcore.workspace.chain import weights_digest
 
@@ -48,7 +49,10 @@ class Trainer:
     validator: Validator
     divergence: DivergenceCheck
     replicas: Replicas
-    own_loop: OwnLoop | None = None
+    in_use: SettingsCheck
+    own_loop: Callable[..., Any] | None = None
+    trial: bool = False
+    """A trial takes a few tiny steps, which say nothing of how a whole run would end."""
     on_step_start: Sequence[Callable[["Trainer", Any], None]] = ()
     """Each of these is called with the trainer and the step's batch."""
     on_validation: Sequence[Callable[[int, dict[str, float]], None]] = ()
@@ -61,12 +65,12 @@ class Trainer:
         loop = self.context.loop
         if self.own_loop is not None:
             self.task.run = run_handle(self.context, self.settings, loop=self)
-            self.own_loop(self.task.run, self.task)
+            self.own_loop(self.task.run, self.task, self.task.data)
             loop.save_after_break(resumable=False)  # A resume from there would miss the `break`.
             return
         last = self.batches.last_step(self.settings.epochs, self.settings.steps)
         logs_every_loss = any(each.watches_loss for each in self.schedulers)  # adopt replays them.
-        with loop.running(last, self.batches), closing(self.batches.batches(loop.step + 1, last)) as batches:
+        with self._running(last, self.batches), closing(self.batches.batches(loop.step + 1, last)) as batches:
             while loop.step < last and not self.should_stop:
                 micro_batches = next(batches)
                 self.begin_step(micro_batches)
@@ -82,13 +86,11 @@ class Trainer:
     def iterate(self, items: Iterator[T], last: int, source: BatchSource | None) -> Generator[T]:
         """Serve `run.batches` and `run.steps` in a user's own loop, whose body takes `train_step`'s place."""
         loop = self.context.loop
-        with loop.running(last, source):
+        with self._running(last, source):
             while loop.step < last and not self.should_stop:
                 item = next(items)
                 self.begin_step(item)
                 yield item
-                if self.own_loop is not None:
-                    self.own_loop.warn_of_ignored_keys(self.task.run)
                 self.after_step(last)
 
     def begin_step(self, batch: Any) -> None:
@@ -141,6 +143,8 @@ class Trainer:
         """Do all that follows the update, in the built-in loop and in a user's own."""
         loop, settings = self.context.loop, self.settings
         step = vars(self.task)["step"] = loop.step  # Module.__setattr__ is slow.
+        if self.in_use.due:
+            self.in_use.check_step()
         self.replicas.sync_buffers()
         if self.ema is not None:
             self.ema.update(step)
@@ -184,11 +188,8 @@ class Trainer:
         if self.own_loop is not None or validator.selection["validated"] != step:
             self.validate()
         self.divergence.flush()
-        if self.ema and not self.ema_updated:
-            context.log.warning(
-                "train.ema was never updated, so the weights are not averaged. It needs at least "
-                "train.ema.every steps, taken from run.batches or run.steps."
-            )
+        if not self.trial:
+            self._require_usable_result()
         if context.provenance is None:
             return
         context.before_save()
@@ -200,8 +201,6 @@ class Trainer:
             record.best = Best(step=selection["step"], value=selection["value"])
             kept = f"step {selection['step']} ({monitor} {selection['value']:.4g})"
         else:
-            if monitor:
-                context.log.warning("%s was never finite, so the last weights are kept.", monitor)
             with self.averaged_weights():
                 save_weights(context.folder / WEIGHTS, context.checkpointer.stored_state("task"))
             record.best, kept = None, "the last step"
@@ -235,6 +234,24 @@ class Trainer:
             self.ema.applied() if self.ema and self.ema_updated else nullcontext(),
         ):
             yield
+
+    def _running(self, last: int, source: BatchSource | None) -> AbstractContextManager[None]:
+        total = self.batches.last_step(self.settings.epochs, self.settings.steps)
+        self.in_use.loop_starts(last, source, total, has_val=self.task.data.val is not None)
+        return self.context.loop.running(last, source)
+
+    def _require_usable_result(self) -> None:
+        self.in_use.check_end()
+        if self.ema and not self.ema_updated:
+            raise UserError(
+                "train.ema was never updated, so nothing is averaged. It needs at least train.ema.every "
+                "steps, taken from run.batches or run.steps. Or set it to null."
+            )
+        if self.settings.monitor and self.validator.selection["step"] is None:
+            raise UserError(
+                f"{self.settings.monitor} was never finite, so it selected no weights. Fix that metric, or "
+                "set train.monitor to null; `expcore adopt` then continues from the last checkpoint."
+            )
 
     def _closure(self, objective: ObjectiveOptimizer, micro_batches: Sequence[MicroBatch]) -> Any:
         self.context.loop.seed_step()  # An optimizer such as LBFGS must see the same function each time.

@@ -39,11 +39,10 @@ def test_a_warmup_resumes_exactly(tmp_path):
     assert (states["ema"]["model.0.weight"] - states["task"]["model.0.weight"]).abs().max() < 0.1
 
 
-def test_a_stale_average_is_named_before_training_and_in_the_results(tiny, caplog):
-    tiny.set({"train.ema": {"decay": 0.99}})
+def test_the_initial_weights_share_is_named_in_the_results(tiny):
+    tiny.set({"train.ema": {"decay": 0.95, "warmup": False}})
     printed = tiny.stages()
-    assert "After all 18 steps, the initial weights will still make up 83% of the EMA" in caplog.text
-    share = 0.99 ** tiny.json("results/record.json")["runs"][0]["best_step"]
+    share = 0.95 ** tiny.json("results/record.json")["runs"][0]["best_step"]
     for text in (printed, (tiny / "results/report.md").read_text()):
         assert f"The initial weights make up {share:.0%} of the EMA that was scored for seed 0." in text
 

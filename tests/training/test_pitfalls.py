@@ -6,25 +6,7 @@ from torch.optim import lr_scheduler
 
 from expcore import Run, Task, UserError
 from tests import zoo
-from tests.training.driving import column, outcome, train_in
-
-
-def loop_of_its_own_steps(run, task, data):
-    optimizer = torch.optim.SGD(task.parameters(), lr=0.1)
-    for _ in range(5):
-        task.loss(torch.utils.data.default_collate([data.train[n] for n in range(9)])).backward()
-        optimizer.step()
-
-
-@pytest.mark.parametrize(
-    ("changes", "ema"),
-    [({"train.loop": {"target": f"{__name__}.loop_of_its_own_steps"}}, {}), ({}, {"every": 1000})],
-)
-def test_an_average_that_never_moved_does_not_replace_the_trained_weights(tmp_path, caplog, changes, ema):
-    train_in(tmp_path / "averaged", changes | {"train.ema": ema})
-    train_in(tmp_path / "plain", changes)
-    assert outcome(tmp_path / "averaged") == outcome(tmp_path / "plain")
-    assert "train.ema was never updated" in caplog.text
+from tests.training.driving import column, train_in
 
 
 class OneElement(Task):
@@ -46,7 +28,8 @@ class Odd(zoo.Classifier):
 
 
 def scheduler(name, **params):
-    return {"scheduler": {"target": f"torch.optim.lr_scheduler.{name}", "params": params}}
+    target = f"torch.optim.lr_scheduler.{name}"
+    return {"scheduler": {"target": target, "params": params}, "optimizer.params": {}}
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ SCHEDULERS = [
     {"target": "expcore.schedules.WarmupCosine", "params": {"warmup": 3}},
     {"target": "expcore.schedules.StepDecay", "params": {"every": 1, "factor": 0.5}, "interval": "epoch"},
     {"target": "torch.optim.lr_scheduler.CosineAnnealingLR", "params": {"T_max": 18}},
-    {"target": "torch.optim.lr_scheduler.OneCycleLR", "params": {"max_lr": 0.1}},
+    {"target": "torch.optim.lr_scheduler.OneCycleLR", "params": {"max_lr": 0.05}},
     {"target": "torch.optim.lr_scheduler.MultiStepLR", "params": {"milestones": [4, 9]}},
     {"target": "torch.optim.lr_scheduler.ReduceLROnPlateau", "params": {"patience": 0, "threshold": 0.3}},
 ]

@@ -1,0 +1,146 @@
+"""Refuses a run that would be recorded under a setting that it does not use.
+
+A setting counts as used once expcore has applied it, or the user's code has read it from `run.config`. One
+at its default needs neither. Most are checked as the first step ends, and the rest as training ends.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from expcore.config.schema import TrainingParams, TrainParams
+from expcore.config.values import Config, flatten
+from expcore.data.batches import BatchSource, IndexedSource
+from expcore.errors import UserError, listing
+from expcore.runs.context import RunContext
+
+_LENGTH = ("train.epochs", "train.steps")
+_SIZES = ("batch_size", "drop_last", "micro_batches", "shuffle_buffer")
+_OF_EACH_STEP = ("precision", "clip_norm", "micro_batches", "log_every")
+_OF_SOME_PHASE = ("epochs", "steps", "batch_size", "drop_last", "shuffle_buffer", "compile")
+_PERIODIC = ("eval_every", "keep_every", "monitor", "patience")
+
+_NEVER_VALIDATES = "This run has no epoch's end to validate at. Set train.eval_every, or set it to null."
+_CAUSES = {
+    "train.monitor": _NEVER_VALIDATES,
+    "train.patience": _NEVER_VALIDATES,
+    "train.eval_every": "It needs a val split, and steps taken from the run. Or set it to null.",
+    "train.shuffle_buffer": "It shuffles only a stream that expcore reads. Set it to null.",
+    "train.compile": "It compiles the calls of the task's networks, such as self.model(inputs), and there "
+    "was none. Set it to false.",
+}
+_NOT_READ = (
+    "expcore does not apply that in your own loop. Read it from run.config before the first step ends, as in "
+    "`build(run.config.optimizer, task.parameters())`, or remove it from params.yaml. A loop with no length "
+    "takes train.steps: 1."
+)
+_OVERRIDDEN = "Every parameter group of Task.objectives has its own value. Remove it there, or here."
+
+
+class SettingsCheck:
+    """Tracks which settings a run has used. A `trial` has other sizes and periods, which are not checked."""
+
+    def __init__(self, context: RunContext, params: TrainingParams, *, trial: bool) -> None:
+        self._context, self._train = context, params.train
+        late = () if trial else _OF_SOME_PHASE + _PERIODIC
+        self._asked = _changed_settings(params, _OF_EACH_STEP + late)
+        # Checkpoints keep these, since a resume does not repeat the steps that read them.
+        self._used: dict[str, Any] = context.checkpointer.notes.setdefault("used", {})
+        self._postponed = {f"train.{key}" for key in late if key not in _OF_EACH_STEP}
+        self._first_step = context.loop.step
+        self.due = False
+        """This is true until the first step of the latest loop has been checked."""
+        if params.train.loop is None:
+            self.use(f"train.{key}" for key in _OF_EACH_STEP)
+            self.use(key for key in self._asked if key.startswith(("scheduler.", "optimizer.target")))
+
+    def watched(self, config: Config) -> Config:
+        """Return a copy of `config` in which reading a setting counts as using it."""
+        return _WatchedConfig(config, self._asked, self._used)
+
+    def use(self, keys: Iterable[str]) -> None:
+        self._used |= {key: self._asked[key] for key in keys if key in self._asked}
+
+    def use_length(self) -> None:
+        self.use(_LENGTH)
+
+    def loop_starts(self, last: int, source: BatchSource | None, total_steps: int, *, has_val: bool) -> None:
+        """Note what a loop up to step `last` applies. If it reaches the run's end, no setting can wait."""
+        train, self.due = self._train, True
+        is_indexed = isinstance(source, IndexedSource)
+        planned = source.last_step(train.epochs, train.steps) if source and is_indexed else total_steps
+        applied = {key: getattr(source, key, None) == getattr(train, key) for key in _SIZES} | {
+            "epochs": last == planned,
+            "steps": last == planned,
+            "keep_every": True,
+            "eval_every": has_val,
+            "monitor": train.eval_every or source,
+            "patience": train.eval_every or (source and source.epoch(last + 1) > 1),
+        }
+        self.use(f"train.{key}" for key, is_applied in applied.items() if is_applied)
+        if last >= planned:
+            self._postponed &= {
+                "train.patience" if source and not is_indexed else "",  # A stream may yet end an epoch.
+                "train.compile" if train.loop else "",
+            }
+
+    def check_step(self) -> None:
+        self.due = False
+        self._require(key for key in self._asked if key not in self._postponed)
+
+    def check_end(self) -> None:
+        loop = self._context.loop
+        if loop.source and loop.source.epoch(loop.step + 1) > 1:
+            self.use(["train.patience"])
+        if not loop.started and 1 in (self._train.epochs, self._train.steps):
+            self.use_length()
+        # An earlier release's checkpoint does not say what its steps read.
+        if loop.step > self._first_step or not self._context.checkpointer.is_outdated:
+            self._require(self._asked)
+
+    def _require(self, keys: Iterable[str]) -> None:
+        causes: dict[str, list[str]] = {}
+        for key in keys:
+            if key not in self._used or self._used[key] != self._asked[key]:
+                cause = _CAUSES.get(key, _NOT_READ if self._train.loop else _OVERRIDDEN)
+                causes.setdefault(cause, []).append(key)
+        lines = [
+            f"params.yaml sets {listing(unused, 20)}, which this run does not use. {cause}"
+            for cause, unused in causes.items()
+        ]
+        if lines:
+            raise UserError(" ".join(lines))
+
+
+def _changed_settings(params: TrainingParams, train_keys: Iterable[str]) -> dict[str, Any]:
+    """Map the dotted keys of the optimizer, the scheduler and `train_keys` to values that are no default."""
+    defaults = {f"train.{key}": TrainParams.model_fields[key].default for key in train_keys}
+    default_optimizer = TrainingParams.model_fields["optimizer"].get_default(call_default_factory=True)
+    defaults["optimizer.target"] = default_optimizer.target
+    return {
+        key: value
+        for key, value in flatten(params.training()).items()
+        if (key in defaults or key.startswith(("optimizer.", "scheduler.")))
+        and value not in (None, defaults.get(key))
+    }
+
+
+class _WatchedConfig(Config):
+    """Copies each of the `asked` settings into `used` as it is read."""
+
+    def __init__(
+        self, values: Mapping[Any, Any], asked: dict[str, Any], used: dict[str, Any], prefix: str = ""
+    ) -> None:
+        super().__init__(values)
+        vars(self).update(_asked=asked, _used=used, _prefix=prefix)
+        for key, value in values.items():
+            if isinstance(value, Mapping):
+                self._values[key] = _WatchedConfig(value, asked, used, f"{prefix}{key}.")
+
+    def __getitem__(self, key: Any) -> Any:
+        if (dotted := f"{self._prefix}{key}") in self._asked:
+            self._used[dotted] = self._asked[dotted]
+        return super().__getitem__(key)
+
+    def __getattr__(self, name: str) -> Any:
+        super().__getattr__(name)
+        return self[name]
