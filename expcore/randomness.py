@@ -44,9 +44,20 @@ def random_state() -> dict[str, Any]:
 
 def set_random_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
-    if state["cuda"] is not None and torch.cuda.is_available():
+    has_cuda = state["cuda"] is not None and torch.cuda.is_available()
+    if has_cuda and not torch.equal(state["cuda"], torch.cuda.get_rng_state()):  # See restart_rnn_dropout.
         torch.cuda.set_rng_state(state["cuda"])
     if state.get("mps") is not None and torch.backends.mps.is_available():
         torch.mps.set_rng_state(state["mps"])
     np.random.set_state(state["numpy"])
     random.setstate(state["python"])
+
+
+def restart_rnn_dropout() -> None:
+    """Have cuDNN's RNN dropout draw a new state from the CUDA generator, as it does after a resume.
+
+    That state lies outside `get_rng_state`. torch draws it anew whenever the generator is seeded or set, even
+    to the value that it has. So a step, which is seeded, needs no more than that.
+    """
+    if torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(torch.cuda.get_rng_state())

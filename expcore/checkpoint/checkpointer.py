@@ -12,6 +12,7 @@ from expcore.checkpoint.optimizer_state import Shapes, is_optimizer, shapes_of
 from expcore.checkpoint.staging import storable
 from expcore.checkpoint.states import (
     Settings,
+    arguments_of,
     check_storable,
     frozen_keys,
     in_restoring_order,
@@ -26,8 +27,9 @@ from expcore.checkpoint.store import CheckpointStore, read_checkpoint, write_che
 from expcore.checkpoint.unchanged import AsBuilt
 from expcore.checkpoint.weights import checksums
 from expcore.errors import UserError, suggestion
+from expcore.files.atomic import writing
 from expcore.files.layout import LAST, SNAPSHOTS, saved_checkpoints, step_name, step_of
-from expcore.randomness import random_state, set_random_state
+from expcore.randomness import random_state, restart_rnn_dropout, set_random_state
 
 REVISION = 1
 """A run notes this as it begins. Raise it with each fix that changes what a run computes."""
@@ -87,13 +89,17 @@ class Checkpointer:
         settings = {name: settings_of(thing) for name, thing in things.items() if is_optimizer(thing)}
         for name, thing in in_restoring_order(things):
             check_storable(name, thing)
+            arguments = arguments_of(thing)
             if name in self.pending:
+                self._keep_new_arguments(name, thing, arguments, settings)
                 self._restore(name, thing, settings.get(name))
             elif self.resumed and not may_be_new and self._tracked.get(name) is not thing:
                 raise UserError(
                     f"The checkpoint of step {self.step} in {self._folder} has no state named {name!r}, "
                     f"which would start untrained.{suggestion(name, self.pending)}"
                 )
+            if arguments:
+                self.notes.setdefault("schedulers", {})[name] = arguments
             self._tracked[name] = thing
             self.flags.track(name, thing)
         self.settings |= settings
@@ -123,13 +129,20 @@ class Checkpointer:
                 f"Cannot save step {step}: {self._folder} already has a checkpoint of step {self.step}."
             )
         self.step, self._random = step, None
+        if with_random:
+            restart_rnn_dropout()
         if self._writes:
             self.write(self.checkpoint(step, position, with_random=with_random), keep=keep)
 
     def write(self, checkpoint: Mapping[str, Any], *, keep: bool, resumable: bool = True) -> None:
+        """Write a checkpoint. One that is not `resumable` is last.pt, until the next one."""
         if keep:
             write_checkpoint(self._folder / SNAPSHOTS / step_name(checkpoint["step"], ".pt"), checkpoint)
-        if resumable:
+        if not resumable:
+            write_checkpoint(self._folder / LAST, checkpoint)
+        else:
+            with writing(self._folder):
+                (self._folder / LAST).unlink(missing_ok=True)
             self.step = checkpoint["step"]
             things = {name: thing for name, thing in self._tracked.items() if name in checkpoint["states"]}
             self.store.save(checkpoint, frozen_keys(things, checkpoint["states"]))
@@ -171,6 +184,22 @@ class Checkpointer:
             restore(name, thing, states[name], strict=strict, source=source, shapes=shapes.get(name))
         return int(checkpoint["step"])
 
+    def _keep_new_arguments(
+        self, name: str, scheduler: Any, arguments: Mapping[str, Any], settings: Mapping[str, Settings]
+    ) -> None:
+        """Have a scheduler with other arguments replayed, since its saved state holds the old ones."""
+        then = self.notes.get("schedulers", {}).get(name, {})
+        if changed := {key: value for key, value in arguments.items() if then.get(key, value) != value}:
+            owner = next((key for key in settings if self._tracked[key] is scheduler.optimizer), None)
+            if owner is None:
+                raise UserError(
+                    f"{name} has another {min(changed)} than the run began with. To apply that, pass it to "
+                    "run.track in the same call as its optimizer."
+                )
+            self.pending[name] |= changed
+            rewind_rates(scheduler.optimizer, settings[owner])
+            self._rewound.append(scheduler.optimizer)
+
     def _restore(self, name: str, thing: Any, settings: Settings | None) -> None:
         state, source = self.pending.pop(name), f"the checkpoint in {self._folder}"
         if settings is not None:
@@ -191,5 +220,7 @@ class Checkpointer:
             return newest or read_checkpoint(files[-1])
         steps = {step_of(path): path for path in files if path.name != LAST}
         if step not in steps:
+            if files[-1].name == LAST and (last := read_checkpoint(files[-1]))["step"] == step:
+                return last
             raise UserError(f"{self._folder} has no checkpoint of step {step}. It has: {sorted(steps)}.")
         return read_checkpoint(steps[step])

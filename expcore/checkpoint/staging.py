@@ -52,6 +52,21 @@ def restored(value: Any) -> Any:
     return type(value)(map(restored, value)) if type(value) in (list, tuple) else value
 
 
+def on_cpu(value: Any, *, copy: bool) -> Any:
+    """Return `storable(value)` with its tensors on the CPU. Tied ones stay tied, and so are written once."""
+    copies: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
+
+    def move(tensor: Tensor, _: str) -> Tensor:
+        if tensor.layout != torch.strided or (tensor.is_cpu and not copy):
+            return tensor.detach().to("cpu", copy=copy)
+        if (identity := identity_of(tensor)) not in copies:
+            # The original is kept, since a freed tensor's address could be reused.
+            copies[identity] = tensor, tensor.detach().to("cpu", copy=True)
+        return copies[identity][1]
+
+    return storable(value, "run", move)
+
+
 def identity_of(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
 

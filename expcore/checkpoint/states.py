@@ -2,8 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import Mapping
-from itertools import chain
+from collections.abc import Iterable, Mapping
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from expcore.checkpoint.optimizer_state import (
     is_optimizer,
     load_optimizer_state,
     optimizer_state,
+    parameters_of,
     place_steps,
 )
 from expcore.checkpoint.staging import StateKey, storable
@@ -50,6 +51,22 @@ def state_of(name: str, thing: Any) -> dict[str, Any]:
 
 def check_storable(name: str, thing: Any) -> None:
     storable(state_of(name, thing), name, lambda tensor, _: tensor)
+
+
+def untracked_parameters(optimizers: Iterable[Any], things: Mapping[str, Any]) -> list[Tensor]:
+    """List the tensors that the optimizers train, and that are part of none of the tracked `things`."""
+    trained = [each for optimizer in optimizers for each in parameters_of(optimizer) if each.requires_grad]
+    held: list[Tensor] = []
+    for name, thing in things.items() if trained else ():
+        if isinstance(thing, nn.Module):
+            held += thing.parameters()
+        storable(state_of(name, thing), name, lambda tensor, _: held.append(tensor))
+    places = {_place(tensor) for tensor in held}
+    return [parameter for parameter in trained if _place(parameter) not in places]
+
+
+def _place(tensor: Tensor) -> int:
+    return tensor.data_ptr() if _dense(tensor) else id(tensor)
 
 
 def frozen_keys(things: Mapping[str, Any], states: Mapping[str, Mapping[str, Any]]) -> set[StateKey]:
@@ -89,7 +106,7 @@ def restore(
         elif isinstance(thing, torch.Generator):
             thing.set_state(state["generator"])
         elif isinstance(thing, dict):
-            moved = _on_same_devices(dict(state), thing)
+            moved = _in_place_of(dict(state), thing)
             thing.clear()
             thing.update(moved)
         elif is_optimizer(thing):
@@ -109,15 +126,18 @@ def in_restoring_order(things: Mapping[str, Any]) -> list[tuple[str, Any]]:
     )
 
 
-def _on_same_devices(saved: Any, live: Any) -> Any:
-    """Move each tensor in `saved` to the device of the tensor that it replaces."""
+def _in_place_of(saved: Any, live: Any) -> Any:
+    """Move each tensor in `saved` to the device of the one that it replaces, or into it if that trains."""
     if isinstance(saved, Tensor) and isinstance(live, Tensor):
+        if live.requires_grad and live.is_leaf and live.shape == saved.shape:  # An optimizer holds this one.
+            live.detach().copy_(saved)
+            return live
         return saved.to(live.device)
     if type(saved) is dict and isinstance(live, dict):
-        return {key: _on_same_devices(value, live.get(key)) for key, value in saved.items()}
+        return {key: _in_place_of(value, live.get(key)) for key, value in saved.items()}
     if type(saved) in (list, tuple) and isinstance(live, list | tuple) and live:
-        last = len(live) - 1
-        return type(saved)(_on_same_devices(value, live[min(at, last)]) for at, value in enumerate(saved))
+        further = live[-1].detach() if isinstance(live[-1], Tensor) else live[-1]
+        return type(saved)(map(_in_place_of, saved, chain(live, repeat(further))))
     return saved
 
 
@@ -132,6 +152,14 @@ def settings_of(optimizer: Optimizer) -> Settings:
         {key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups
     ]
     return list(storable(groups, "optimizer", lambda tensor, _: tensor.tolist()))
+
+
+def arguments_of(scheduler: Any) -> dict[str, Any]:
+    """Return the settings of a torch scheduler that has not stepped, without its rates."""
+    if not isinstance(scheduler, LRScheduler) or getattr(scheduler, "last_epoch", 0) > 0:
+        return {}
+    state = storable(scheduler.state_dict(), "scheduler", lambda tensor, _: tensor.tolist())
+    return {key: value for key, value in state.items() if not key.startswith(("_", "base_lrs"))}
 
 
 def restore_optimizer(

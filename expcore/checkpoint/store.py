@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from expcore.checkpoint.staging import StagingBuffers, StateKey, identity_of, restored, storable
+from expcore.checkpoint.staging import StagingBuffers, StateKey, on_cpu, restored
 from expcore.errors import UserError
 from expcore.files.atomic import replacing, sync_file, writing
 from expcore.files.layout import CHECKPOINTS, HISTORY, history_lines, saved_checkpoints, step_name
@@ -46,17 +46,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 def write_checkpoint(path: Path, checkpoint: Mapping[str, Any], needs: Sequence[str] = ()) -> None:
     """Write one file that holds all its states, now."""
     whole = {**checkpoint, "format": FORMAT, "shared": {}, "needs": list(needs)}
-    copies: dict[tuple[Any, ...], tuple[torch.Tensor, torch.Tensor]] = {}
-
-    def on_cpu(tensor: torch.Tensor, _: str) -> torch.Tensor:
-        """The file must open on a machine with no GPU. Tied weights are copied, and written, once."""
-        if tensor.is_cpu or tensor.layout != torch.strided:
-            return tensor.detach().cpu()
-        if (identity := identity_of(tensor)) not in copies:
-            copies[identity] = tensor, tensor.detach().cpu()  # A freed tensor's address could be reused.
-        return copies[identity][1]
-
-    _write(path, storable(whole, "run", on_cpu))
+    _write(path, on_cpu(whole, copy=False))  # The file must open on a machine with no GPU.
 
 
 class CheckpointStore:

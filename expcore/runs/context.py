@@ -1,6 +1,5 @@
 """Opens the parts of a run, and closes them with the right status."""
 
-import logging
 import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -12,15 +11,13 @@ from torch.utils.data import IterableDataset
 
 from expcore.checkpoint.checkpointer import Checkpointer
 from expcore.config.schema import RuntimeParams, TrainParams
-from expcore.config.values import Config, differences, flatten, leaves, load_config, thaw
-from expcore.config.yaml12 import to_yaml
+from expcore.config.values import Config, flatten, leaves, load_config, thaw
 from expcore.data.batches import BatchSource, IndexedSource
 from expcore.data.datasets import Data
 from expcore.data.loader import LoaderOptions
 from expcore.data.stream_batches import StreamSource
 from expcore.devices import set_deterministic
 from expcore.errors import UserError, listing
-from expcore.files.atomic import write_text
 from expcore.files.layout import CONFIG, LOG, STATUS, newest_checkpoint_step
 from expcore.files.secrets import holds_hidden, redact_settings, without_hidden
 from expcore.randomness import reseed
@@ -31,6 +28,7 @@ from expcore.runs.loggers import Loggers
 from expcore.runs.metadata import Provenance, RunStatus
 from expcore.runs.provenance import DeclaredPaths, ProvenanceWriter
 from expcore.runs.recorder import RunRecorder
+from expcore.runs.saved_config import SavedConfig
 from expcore.runs.step_loop import StepLoop
 from expcore.runs.stopping import Stopper
 from expcore.runs.tensorboard import TensorBoardLogger, require_tensorboard
@@ -67,6 +65,7 @@ class RunContext:
         self.folder, self.device, self.runtime, self.ranks = Path(folder), device, runtime, ranks
         self.log, self.before_save = RunLog(None).logger, before_save
         self.provenance: ProvenanceWriter | None = None
+        self.saved_config: SavedConfig | None = None
         self.at_close = ExitStack()
         """What is pushed here ends as the run closes, on every rank."""
         self._resources: ExitStack | None = None
@@ -116,6 +115,13 @@ class RunContext:
             source.load_state_dict(self.loop.source_state())
         return source
 
+    def prepare_to_save(self, step: int) -> None:
+        """Bring the run's records up to date, before a checkpoint of `step` is written."""
+        if self.provenance and self.saved_config:
+            self.before_save()
+            self.saved_config.before_checkpoint(step, self.provenance)
+            self.provenance.save()
+
     def close(self, error: BaseException | None = None) -> None:
         """Finish what is being written. An error that this meets is raised, unless the run has failed."""
         resources, self._resources = self._resources, None
@@ -138,7 +144,11 @@ class RunContext:
                 if status_after(error) != "failed":
                     record_failure(self.folder, late, self.checkpointer.step)
                     raise
-            if error is None or status_after(error) == "finished":
+            if self.saved_config and self.saved_config.is_pending:
+                self.saved_config.roll_back()
+                if status_after(error) == "finished":
+                    raise self.saved_config.refusal()
+            elif error is None or status_after(error) == "finished":
                 write_status(self.folder, "finished", self.loop.step)
             else:
                 record_failure(self.folder, error, self.checkpointer.step)
@@ -147,6 +157,7 @@ class RunContext:
         self.folder, lock = claim(str(self.folder), resume=mode == "resume", replace=mode == "replace")
         with ExitStack() as resources:
             resources.callback(lock.release)
+            self.saved_config = SavedConfig(self.folder, self.config, is_script=declared is None)
             try:
                 write_status(self.folder, "running")
                 run_log = RunLog(self.folder / LOG)
@@ -155,7 +166,8 @@ class RunContext:
                 self.seed = _choose_seed(seed, self.config.get("seed"), Provenance.find(self.folder))
                 self._open_checkpoints(mode, writes=True)
                 self.provenance = ProvenanceWriter(self.folder, self.seed, self.checkpointer.step, declared)
-                self._save_config(self.provenance)
+                if not self.saved_config.is_pending:
+                    self.saved_config.write(self.provenance)
             except BaseException as error:
                 record_failure(self.folder, error)
                 raise
@@ -177,17 +189,11 @@ class RunContext:
             tensorboard = TensorBoardLogger(self.folder, loaded.get("tensorboard"), self._tensorboard_mirror)
         if writes and self.runtime.loggers and NO_LOGGERS not in os.environ:
             config = flatten(redact_settings(self.config)) | {"seed": self.seed}
+            name = self._name or self.folder.name
             loggers = Loggers(
-                self.runtime.loggers, self.folder, self._name or self.folder.name, config, self.log
+                self.runtime.loggers, self.folder, name, config, self.log, lambda: self.loop.is_stopping
             )
-        self.recorder = RunRecorder(self.folder, loaded, tensorboard, loggers, writes=writes)
-
-    def _save_config(self, provenance: ProvenanceWriter) -> None:
-        path, settings = self.folder / CONFIG, redact_settings(self.config)
-        if path.exists() and (changes := differences(load_config(path), settings)):
-            logging.getLogger("expcore").warning("Resuming with other settings: %s.", listing(changes))
-            provenance.note_changes(changes)
-        write_text(path, to_yaml(settings))
+        self.recorder = RunRecorder(self.folder, self.checkpointer, tensorboard, loggers, writes=writes)
 
 
 def _choose_seed(given: int | None, configured: Any, earlier: Provenance | None) -> int:

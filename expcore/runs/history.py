@@ -30,7 +30,8 @@ class History:
         self._path = path
         self._sink = sink
         self._rows: list[Row] = []
-        self._on_device: list[tuple[Row, str, torch.Tensor]] = []
+        self._repeats: dict[str, int] = {}  # The open row has the mean of this many values of a name.
+        self._deferred: list[tuple[Row, str, Any, int]] = []  # Each is that row's nth value of that name.
         self._columns = {"step": None}
         self._latest: Row = {}
         self._width = 1  # The file has this many columns.
@@ -49,34 +50,43 @@ class History:
     def _load(self, saved: Mapping[str, Any]) -> None:
         self._columns = dict.fromkeys(saved["columns"])
         self._rows = [dict(saved["open"])] if saved["open"] else []
+        self._repeats = dict(saved.get("repeats", {}))
         self._rewrite(islice(history_lines(self._path), saved["rows"]))
 
-    def log(self, step: int, values: Mapping[str, Any], epoch: int | None = None) -> None:
-        rows = self._rows
+    def log(
+        self, step: int, values: Mapping[str, Any], epoch: int | None = None, *, replace: bool = False
+    ) -> None:
+        """Add values to the step's row. One whose name is there already is averaged in, unless `replace`."""
+        rows, repeats = self._rows, self._repeats
         if not rows or rows[-1]["step"] != step:
             if self._file is None:
                 self._start(step)
             rows.append({"step": step} if epoch is None else {"step": step, "epoch": epoch})
+            repeats.clear()
         row = rows[-1]
         for name, value in values.items():
-            if type(value) is float:
+            if type(value) is not float:
+                is_remote = isinstance(value, torch.Tensor) and not value.is_cpu and value.numel() == 1
+                # Reading it now would wait for the device.
+                value = value.detach().clone() if is_remote else _number(name, value)
+            if name not in row:
                 row[name] = value
-            elif isinstance(value, torch.Tensor) and not value.is_cpu and value.numel() == 1:
-                row[name] = value.detach().clone()  # Reading it now would wait for the device.
-                self._on_device.append((row, name, row[name]))
+                if type(value) is not float:
+                    self._deferred.append((row, name, value, 1))
             else:
-                row[name] = _number(name, value)
+                repeats[name] = 1 if replace or name in ("step", "epoch") else repeats.get(name, 1) + 1
+                self._deferred.append((row, name, value, repeats[name]))
         if len(rows) > _BLOCK_ROWS or time.monotonic() >= self._due:
             self.flush()
 
     def flush(self) -> None:
         if self._file is None:
             return
-        numbers = fetch([tensor for _, _, tensor in self._on_device])
-        for (row, name, tensor), number in zip(self._on_device, numbers, strict=True):
-            if row[name] is tensor:
-                row[name] = number
-        self._on_device.clear()
+        numbers = iter(fetch([value for _, _, value, _ in self._deferred if isinstance(value, torch.Tensor)]))
+        for row, name, value, count in self._deferred:
+            number = next(numbers) if isinstance(value, torch.Tensor) else value
+            row[name] = _running_mean(row[name], number, count)
+        self._deferred.clear()
         for row in self._rows:
             self._latest.update(row)
             if not row.keys() <= self._columns.keys():
@@ -108,7 +118,8 @@ class History:
         if self._file is None:
             self._start(None)
         last = dict(self._rows[0]) if self._rows else None
-        return {"columns": list(self._columns), "rows": self._closed_rows, "open": last}
+        repeats = {"repeats": dict(self._repeats)} if self._repeats else {}
+        return {"columns": list(self._columns), "rows": self._closed_rows, "open": last, **repeats}
 
     def close(self) -> None:
         try:
@@ -153,6 +164,10 @@ class History:
         self._width = width
         with writing(self._path):
             self._file = self._path.open("rb+")
+
+
+def _running_mean(mean: float, value: float, count: int) -> float:
+    return value if count == 1 or value == mean else mean * ((count - 1) / count) + value / count
 
 
 def fetch(tensors: Sequence[torch.Tensor]) -> list[float]:

@@ -5,7 +5,8 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,10 @@ class Logged(RecordFile):
 
 
 class Loggers:
-    """Marks each step as sent before it sends it, so a kill may lose one step but never repeats one."""
+    """Marks each step as sent before it sends it, so a kill may lose one step but never repeats one.
+
+    A tracker may take minutes to fail. So while the run `is_stopping`, the calls wait for its checkpoint.
+    """
 
     def __init__(
         self,
@@ -43,10 +47,13 @@ class Loggers:
         name: str,
         config: Mapping[str, Any],
         log: logging.Logger,
+        is_stopping: Callable[[], bool],
     ) -> None:
+        self._is_stopping, self._is_new = is_stopping, True
+        self._waiting: deque[tuple[Any, ...]] = deque()
         self._path, self._logged = folder / LOGGED, Logged(id=uuid.uuid4().hex)
         with suppress(UserError):
-            self._logged = Logged.read(folder)
+            self._logged, self._is_new = Logged.read(folder), False
         self._logged.write(folder)
         self._earlier = self._logged.model_copy(deep=True)
         offers = {"name": name, "id": self._logged.id, "config": config, "folder": folder}
@@ -54,23 +61,42 @@ class Loggers:
             _Receiver(each, f"runtime.loggers[{index}]", offers, log) for index, each in enumerate(targets)
         ]
 
+    def catch_up(self, history: Iterable[Mapping[str, Any]]) -> None:
+        """Queue the rows that a checkpoint holds, and that a kill kept from being sent."""
+        if not self._is_new:
+            self._queue(history)
+
     def add_rows(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        with _apart_from_training():
-            for row in rows:
-                if (step := row["step"]) > self._earlier.step:
-                    self._logged.step = max(step, self._logged.step)
-                    self._send("log_scalars", {name: row[name] for name in row if name != "step"}, step)
+        self._queue(rows)
+        self._send_waiting(self._is_stopping)
 
     def add_image(self, name: str, pixels: Any, step: int) -> None:
         if step > self._earlier.images.get(name, -1):
-            self._logged.images[name] = max(step, self._logged.images.get(name, step))
-            with _apart_from_training():
-                self._send("log_image", name, pixels, step)
+            self._waiting.append(("log_image", name, pixels, step))
+            self._send_waiting(self._is_stopping)
 
     def close(self) -> None:
+        self._send_waiting(lambda: False)
         with _apart_from_training():
             for receiver in self._receivers:
                 receiver.close()
+
+    def _queue(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        for row in rows:
+            if row["step"] > self._earlier.step:
+                values = {name: value for name, value in row.items() if name != "step"}
+                self._waiting.append(("log_scalars", values, row["step"]))
+
+    def _send_waiting(self, until: Callable[[], bool]) -> None:
+        logged = self._logged
+        with _apart_from_training():
+            while self._waiting and not until():
+                method, *args = self._waiting.popleft()
+                if method == "log_image":
+                    logged.images[args[0]] = max(args[-1], logged.images.get(args[0], -1))
+                else:
+                    logged.step = max(args[-1], logged.step)
+                self._send(method, *args)
 
     def _send(self, method: str, *args: Any) -> None:
         for receiver in self._receivers:  # This can take long, and a kill meanwhile must lose no step.

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import quote, unquote
 
+from expcore.checkpoint.checkpointer import Checkpointer
 from expcore.errors import UserError, suggestion
 from expcore.files.layout import HISTORY, step_name
 from expcore.files.records import read_json, write_json
-from expcore.runs.history import History
+from expcore.runs.history import History, read_history
 from expcore.runs.images import image_grid, save_images
 from expcore.runs.loggers import Loggers
 from expcore.runs.tensorboard import TensorBoardLogger
@@ -31,7 +32,7 @@ class RunRecorder:
     def __init__(
         self,
         folder: Path,
-        checkpoint: Mapping[str, Any],
+        checkpointer: Checkpointer,
         tensorboard: TensorBoardLogger | None,
         loggers: Loggers | None,
         *,
@@ -40,7 +41,10 @@ class RunRecorder:
         self._folder, self._muted, self._tensorboard = folder, not writes, tensorboard
         self._receivers = [each for each in (tensorboard, loggers) if each is not None]
         sink = self._pass_on if self._receivers else None
-        self.history = History(folder / HISTORY, checkpoint.get("history"), sink) if writes else None
+        self.history = History(folder / HISTORY, checkpointer.loaded.get("history"), sink) if writes else None
+        self._averages = not checkpointer.is_outdated  # One history keeps to one rule.
+        if loggers and checkpointer.resumed:
+            loggers.catch_up(read_history(folder / HISTORY))
         self.refusal: str | None = None
         """Once this says why nothing can be written, each attempt to write is an error."""
 
@@ -54,9 +58,15 @@ class RunRecorder:
         return self._folder / name
 
     def log_scalars(self, values: Mapping[str, Any], step: int, epoch: int | None) -> None:
+        """Add values to the step's row. A name that is logged again in one step gets the mean."""
         self.require_writable()
         if self.history is not None and not self._muted:
-            self.history.log(step, values, epoch)
+            self.history.log(step, values, epoch, replace=not self._averages)
+
+    def set_scalars(self, values: Mapping[str, Any], step: int, epoch: int | None) -> None:
+        """Put the Trainer's own values in the step's row, in place of any of those names."""
+        if self.history is not None and not self._muted:
+            self.history.log(step, values, epoch, replace=True)
 
     def log_images(self, name: str, images: Any, step: int, **options: Any) -> None:
         self.require_writable()

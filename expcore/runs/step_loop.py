@@ -1,12 +1,12 @@
 """Counts a run's steps, seeds each one, and decides when to take a checkpoint or to stop."""
 
-import copy
 import math
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from expcore.checkpoint.staging import on_cpu
 from expcore.data.batches import BatchSource
 from expcore.errors import Stopped, UserError
 from expcore.randomness import reseed
@@ -35,7 +35,8 @@ class StepLoop:
         self._source_state = context.checkpointer.loaded.get("order", {"shift": 0})
         self.replay = ReplayGuard(context)
         self._in_step, self._last = False, 0
-        self._at_break: dict[str, Any] | None = None
+        self._at_break: tuple[dict[str, Any], bool] | None = None
+        self._in_script = self._agreed_to_stop = False
         self._completed = -1  # The latest loop that ran to its end had this last step.
         self._save_requested = self._keep_requested = False
         self._save_at = self._next_save_time()
@@ -49,11 +50,17 @@ class StepLoop:
         """Tell whether the latest loop ran to its end, and no step has been taken since."""
         return self._completed == self.step
 
+    @property
+    def is_stopping(self) -> bool:
+        """Tell whether this rank knows of a request to stop."""
+        return self._agreed_to_stop or self._stopper.reason is not None
+
     def source_state(self) -> dict[str, Any]:
         return self.source.state_dict() if self.source else self._source_state
 
     def iterate(self, items: Iterator[T], last: int, source: BatchSource | None) -> Generator[T]:
         """Yield an item for each step that is left, up to `last`."""
+        self._in_script = True
         with self.running(last, source):
             while self.step < last:
                 item = next(items)
@@ -79,9 +86,11 @@ class StepLoop:
             )
         context, history = self._context, self._context.recorder.history
         self.save_after_break()
+        if context.saved_config:
+            context.saved_config.loop_starts(last)
         self.replay.loop_starts(last)
         self._source_state, self.source = self.source_state(), source
-        self.started, self.stopped, self._last = True, None, last
+        self.started, self.stopped, self._agreed_to_stop, self._last = True, None, False, last
         context.checkpointer.flags.begin_loop(last)
         bar = history is not None and context.runtime.verbosity != "warning"
         self._progress = Progress(
@@ -95,6 +104,7 @@ class StepLoop:
             raise
         finally:
             self._in_step = False
+            self.replay.end_watch()
         self._completed = last
         reseed(context.seed, "after", last, context.ranks.rank, context.device)
 
@@ -110,6 +120,7 @@ class StepLoop:
     def end_step(self) -> tuple[bool, bool]:
         """Return whether to save now, and whether to stop after that. All ranks get the same answer."""
         self._in_step = False
+        self.replay.end_watch()
         context, now = self._context, time.monotonic()
         writer, every = context.checkpointer.store.writer, context.runtime.checkpoint_steps
         if writer.error is not None:
@@ -122,6 +133,7 @@ class StepLoop:
             save = save or (now >= self._save_at and not writer.busy)
         if context.ranks.size > 1:
             save, stop = context.ranks.any(save, stop)
+            self._agreed_to_stop = stop
             if self.source and (save or self.step == self._last):
                 self.source.sync()
         return save, stop
@@ -137,24 +149,30 @@ class StepLoop:
 
     def save(self, *, with_random: bool = False) -> None:
         keep, self._save_requested, self._keep_requested = self._keep_requested, False, False
-        if provenance := self._context.provenance:
-            self._context.before_save()
-            provenance.save()
+        self.replay.check_optimizers(self._context.checkpointer.optimizers.values())
+        self._context.prepare_to_save(self.step)
         self._context.checkpointer.save(self.step, self.position, keep=keep, with_random=with_random)
         self._save_at = self._next_save_time()
 
     def save_after_break(self, *, resumable: bool = True) -> None:
-        """Write the checkpoint that a step asked for before it left its loop, if no error followed."""
-        checkpoint, self._at_break = self._at_break, None
-        if checkpoint is not None:
+        """Write the state that a step left its loop with. Call this only if no error followed.
+
+        It becomes a checkpoint if that step asked for one. Otherwise it is last.pt, which can be loaded, but
+        from which no resume starts: that would miss the `break`.
+        """
+        if self._at_break is not None:
+            (checkpoint, requested), self._at_break = self._at_break, None
             keep, self._keep_requested = self._keep_requested, False
-            self._context.checkpointer.write(checkpoint, keep=keep, resumable=resumable)
+            self._context.prepare_to_save(checkpoint["step"])
+            self._context.checkpointer.write(checkpoint, keep=keep, resumable=resumable and requested)
 
     def copy_at_break(self) -> None:
-        """`break` and an error close a loop alike, and an error leaves half a step. So this only copies."""
-        if self._in_step and self._save_requested and self._context.provenance:
-            self._at_break = copy.deepcopy(self._context.checkpointer.checkpoint(self.step, self.position))
-        self._save_requested = False
+        """Copy the state in mid-step. `break` and an error close a loop alike, so nothing is written yet."""
+        checkpointer, requested = self._context.checkpointer, self._save_requested
+        is_wanted = requested or (self._in_script and checkpointer.tracked)
+        if self._in_step and is_wanted and self._context.provenance:
+            self._at_break = on_cpu(checkpointer.checkpoint(self.step, self.position), copy=True), requested
+        self._save_requested = self._in_step = False
 
     def position(self) -> dict[str, Any]:
         """Return the run's place in its data and in its logs, which each checkpoint holds."""

@@ -45,7 +45,7 @@ from expcore.training.determinism import reporting_nondeterminism
 from expcore.training.dry_run import try_loss, try_monitors
 from expcore.training.ema import Ema, require_useful_average
 from expcore.training.optimizers import build_optimizers
-from expcore.training.schedulers import Scheduler
+from expcore.training.schedulers import build_schedulers
 from expcore.training.settings import SettingsCheck
 from expcore.training.trainer import Trainer
 from expcore.training.validation import Validator
@@ -142,7 +142,7 @@ def build_parts(
     optimizers = build_optimizers(task, params, offered) if built_in else []
     in_use.use(key for objective in optimizers for key in objective.settings_in_use)
     scaler = GradScaler(context.device.type) if built_in and train.precision == "fp16" else None
-    schedulers = [Scheduler(each.optimizer, params, batches, task) for each in optimizers if params.scheduler]
+    schedulers = build_schedulers(optimizers, params, batches, task)
     # DDP needs one backward pass, a fixed set of trainable parameters, and weights that are known beforehand.
     fits_ddp = len(optimizers) == 1 and not weighted and all(each.requires_grad for each in task.parameters())
     ddp_loss = optimizers[0].loss if fits_ddp and context.ranks.size > 1 else None

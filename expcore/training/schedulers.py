@@ -2,19 +2,19 @@
 
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 from torch.optim import Optimizer
 
-from expcore.config.schema import TRAIN_LOSS, SchedulerParams, Target, TrainingParams, TrainParams
+from expcore.config.schema import TRAIN_LOSS, SchedulerParams, TrainingParams, TrainParams
 from expcore.config.targets import call, declares, resolve
 from expcore.data.batches import BatchSource
-from expcore.errors import UserError, listing
+from expcore.errors import UserError
 from expcore.factories import LENGTHS, offers
 from expcore.task import Task
-from expcore.training.optimizers import raise_refusal
+from expcore.training.optimizers import ObjectiveOptimizer, raise_refusal
 
 _COUNTS = ("epoch", "step", "t")
 _REFUSALS = (ValueError, TypeError, ZeroDivisionError)
@@ -66,7 +66,7 @@ class Scheduler:
             raise_refusal("scheduler", spec, error)
         if not callable(getattr(self._scheduler, "step", None)):
             raise UserError(f"params.yaml: scheduler.target: what {spec.target} returns has no step method.")
-        _require_not_replaced(params.optimizer, optimizer, rates, spec.target)
+        self.replaced = _replaced_settings(optimizer, rates)
         self._metric = metric if wants_metric(self._scheduler) else None
         if self._metric is None and spec.monitor:
             raise UserError(f"params.yaml: {spec.target} takes no metric. Set scheduler.monitor to null.")
@@ -137,8 +137,23 @@ class Scheduler:
         self._loss_sum, self._loss_count = state.get("losses", (0.0, 0))
 
 
-def _require_not_replaced(spec: Target, optimizer: Optimizer, rates: list[Any], scheduler: str) -> None:
-    """Refuse an optimizer's setting that the scheduler has replaced, as OneCycleLR and CyclicLR do."""
+def build_schedulers(
+    optimizers: Sequence[ObjectiveOptimizer], params: TrainingParams, batches: BatchSource, task: Task
+) -> list[Scheduler]:
+    """Build a scheduler for each optimizer, and refuse a setting of theirs that all schedulers replace."""
+    if params.scheduler is None or not optimizers:
+        return []
+    schedulers = [Scheduler(objective.optimizer, params, batches, task) for objective in optimizers]
+    if unused := [key for key in params.optimizer.params if all(key in each.replaced for each in schedulers)]:
+        raise UserError(
+            f"params.yaml sets optimizer.params.{unused[0]}, which {params.scheduler.target} replaces with "
+            "values of its own. Remove it, and set those under scheduler.params."
+        )
+    return schedulers
+
+
+def _replaced_settings(optimizer: Optimizer, rates: list[Any]) -> set[str]:
+    """Name what a new scheduler has set for every group, as OneCycleLR and CyclicLR do."""
     groups = optimizer.param_groups
     replaced = {
         "lr": all(
@@ -147,11 +162,7 @@ def _require_not_replaced(spec: Target, optimizer: Optimizer, rates: list[Any], 
         ),
         "momentum": all("max_momentum" in group and "betas" not in group for group in groups),
     }
-    if unused := [f"optimizer.params.{key}" for key in spec.params if replaced.get(key)]:
-        raise UserError(
-            f"params.yaml sets {listing(unused)}, which {scheduler} replaces with values of its own. "
-            "Remove that, and set those under scheduler.params."
-        )
+    return {name for name, is_replaced in replaced.items() if is_replaced}
 
 
 def _argument(scheduler: Any) -> str | None:

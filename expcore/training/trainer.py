@@ -76,9 +76,9 @@ class Trainer:
                 self.begin_step(micro_batches)
                 metrics = self.train_step(micro_batches)
                 if loop.step % self.settings.log_every == 0 or loop.step == last:
-                    self.context.recorder.log_scalars(metrics, loop.step, loop.epoch)
+                    self.context.recorder.set_scalars(metrics, loop.step, loop.epoch)
                 elif logs_every_loss:
-                    self.context.recorder.log_scalars(
+                    self.context.recorder.set_scalars(
                         {TRAIN_LOSS: metrics[TRAIN_LOSS]}, loop.step, loop.epoch
                     )
                 self.after_step(last, metrics[TRAIN_LOSS])

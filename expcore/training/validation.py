@@ -42,7 +42,7 @@ class Validator:
         """Log the metrics of the weights that the task holds, and keep those weights if they are the best."""
         loop, monitor = self._context.loop, self._train.monitor
         metrics = self.measure()
-        self._context.recorder.log_scalars(metrics, loop.step, loop.epoch)
+        self._context.recorder.set_scalars(metrics, loop.step, loop.epoch)
         if monitor:
             self._select(loop.step, monitor, metrics[monitor])
         self.selection["validated"] = loop.step

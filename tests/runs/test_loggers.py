@@ -1,4 +1,6 @@
 import json
+import signal
+import subprocess
 import sys
 
 import pytest
@@ -64,6 +66,43 @@ def test_a_script_sends_each_step_once_and_keeps_its_random_numbers(tmp_path):
         (step, "noise", (2, 2, 3)) for step in (1, 2, 3, 4)
     ]
     assert RECEIVED.count("closed") == 2
+
+
+STOPPING = """
+import os, signal, sys, torch, expcore
+from pathlib import Path
+
+class Tracker:
+    def log_scalars(self, values, step):
+        print(step, len(list(Path("run/checkpoints").glob("step-*.pt"))), flush=True)
+        if step == 2 and stop:
+            os.kill(os.getpid(), signal.SIGKILL)  # as the cluster does, when a tracker hangs
+
+    def log_image(self, name, pixels, step):
+        sys.exit(print("an image was sent first"))
+
+stop = int(sys.argv[1])
+with expcore.Run("run", resume=True, runtime={"loggers": [{"target": "__main__.Tracker"}]}) as run:
+    for step in run.steps(6):
+        if step == stop:
+            os.kill(os.getpid(), signal.SIGUSR1)
+            run.log_scalars({"x": 1}, 1), run.log_scalars({"x": 1}, 2), run.log_scalars({"x": 1}, 3)
+            run.history()
+            run.log_images("noise", torch.zeros(2, 2))
+        if step >= 4:
+            run.log_scalars({"x": 1})
+"""
+
+
+@pytest.mark.dvc
+def test_after_a_signal_no_tracker_is_called_before_the_checkpoint_and_a_resume_sends_the_rest(tmp_path):
+    def run(stop):
+        command = [sys.executable, "-c", STOPPING, str(stop)]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    killed = run(4)
+    assert (killed.returncode, killed.stdout) == (-signal.SIGKILL, "1 1\n2 1\n")
+    assert [line.split()[0] for line in run(0).stdout.splitlines()] == ["3", "4", "5", "6"]
 
 
 @pytest.mark.dvc

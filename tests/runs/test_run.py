@@ -146,11 +146,11 @@ def test_a_state_that_the_checkpoint_lacks_is_not_started_afresh():
 
 
 def test_a_changed_setting_survives_the_optimizer_being_restored(caplog):
-    for lr in (0.1, 0.5):
+    for step, lr in enumerate((0.1, 0.5), 1):
         with Run("a", resume=True, config={"lr": lr}) as run:
-            optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr)
-            run.track(optimizer=optimizer)
-            run.save(1)
+            optimizer = torch.optim.SGD((model := nn.Linear(1, 1)).parameters(), lr)
+            run.track(model=model, optimizer=optimizer)
+            run.save(step)
     assert optimizer.param_groups[0]["lr"] == 0.5
     assert "Resuming with other settings: lr: 0.1 -> 0.5" in caplog.text
 

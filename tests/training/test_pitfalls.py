@@ -68,7 +68,7 @@ def test_a_loop_for_each_epoch_is_refused_but_phases_are_not(tmp_path):
 def test_a_new_rate_holds_under_a_tracked_scheduler(tmp_path, schedule, tracked_first):
     def rates(folder, lr, until):
         with Run(tmp_path / folder, resume=True) as run:
-            optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=lr)
+            optimizer = torch.optim.SGD([torch.zeros(1)], lr=lr)
             if tracked_first:
                 run.track(optimizer=optimizer)
             scheduler = schedule(optimizer)
