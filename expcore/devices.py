@@ -1,10 +1,12 @@
 """Chooses a device, and sets its precision, memory format and determinism."""
 
 import os
+import re
 import shutil
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +18,42 @@ from expcore.errors import UserError
 _NVIDIA_DEVICES = Path("/dev")
 
 
+def usable_gpus() -> list[int]:
+    """List the NVIDIA GPUs that CUDA can start, and that this build of torch has kernels for."""
+    return [index for index in range(_gpu_count()) if _has_kernels(index)]
+
+
+def _gpu_count() -> int:
+    """Until CUDA has started, torch asks NVML, which ignores the driver's age and miscounts under MIG."""
+    if not torch.cuda.is_available():
+        return 0
+    try:
+        torch.cuda.init()
+    except (RuntimeError, torch.cuda.DeferredCudaCallError):
+        return 0
+    return torch.cuda.device_count()
+
+
+def _has_kernels(index: int) -> bool:
+    """A binary (sm_80) runs on later cards of its generation, and PTX (compute_80) on any later card."""
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    card = torch.cuda.get_device_capability(index)
+    return not builds or any(  # ROCm's builds have other names.
+        (int(major), int(minor)) <= card and (kind == "compute" or int(major) == card[0])
+        for kind, major, minor in builds
+    )
+
+
 def list_devices() -> list[str]:
-    names = map(torch.cuda.get_device_name, range(torch.cuda.device_count()))
-    gpus = [f"cuda:{index} ({name})" for index, name in enumerate(names)]
+    gpus = [f"cuda:{index} ({torch.cuda.get_device_name(index)})" for index in usable_gpus()]
     return ["cpu", *gpus, *(["mps"] if torch.backends.mps.is_available() else [])]
 
 
 def device_kind(wanted: str) -> str:
     """Resolve auto, cpu, cuda or mps to a kind of device that this machine has."""
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if wanted == "cpu":
+        return wanted
+    present = {"cuda": bool(usable_gpus()), "mps": torch.backends.mps.is_available(), "cpu": True}
     if wanted == "auto":
         return next(kind for kind, there in present.items() if there)
     if not present.get(wanted):
@@ -39,21 +68,29 @@ def unused_gpu() -> str | None:
     """Say why torch cannot use this machine's NVIDIA GPU, if it has one that the user has not hidden."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
     is_present = any(_NVIDIA_DEVICES.glob("nvidia[0-9]*")) or shutil.which("nvidia-smi")
-    if torch.cuda.is_available() or is_hidden or not is_present:
+    if is_hidden or usable_gpus() or not (is_present or torch.cuda.device_count()):
         return None
-    if torch.version.cuda is None:
+    build = "for the CUDA version that `nvidia-smi` shows"
+    if _gpu_count():
+        major, minor = torch.cuda.get_device_capability(0)
+        cause = f"This build has no kernels for the {torch.cuda.get_device_name(0)} (sm_{major}{minor})."
+        build = "that has, such as one for CUDA 12.6 if the card is old"
+    elif torch.cuda.device_count():
+        cause = (
+            f"The driver lists it, but CUDA {torch.version.cuda} does not start: the driver may be too old."
+        )
+    elif torch.version.cuda is None:
         cause = "This build of torch has no CUDA."
     else:
         cause = f"Its CUDA {torch.version.cuda} may be too new for the driver, or this job was given no GPU."
     return (
         f"This machine has an NVIDIA GPU, but torch {torch.__version__} cannot use it. {cause} Install a "
-        "torch, from 2.6 on, for the CUDA version that `nvidia-smi` shows. If you mean to use the CPU, set "
-        "train.device to cpu."
+        f"torch, from 2.6 on, {build}. If you mean to use the CPU, set train.device to cpu."
     )
 
 
 def allowed_gpus(chosen: Sequence[int] | None) -> list[int]:
-    present = list(range(torch.cuda.device_count()))
+    present = usable_gpus()
     if absent := [index for index in chosen or () if index not in present]:
         raise UserError(
             f"runtime.gpus lists {absent}, but torch finds only: {', '.join(list_devices())}. Set it to null."
@@ -68,7 +105,8 @@ def choose_device(
     device = torch.device(device_kind(str(wanted)) if wanted in ("auto", "cpu", "cuda", "mps") else wanted)
     if device.type == "cuda":
         if device.index is None:
-            device = torch.device("cuda", allowed_gpus(gpus)[0] if gpus else torch.cuda.current_device())
+            allowed, current = allowed_gpus(gpus), torch.cuda.current_device()
+            device = torch.device("cuda", current if not gpus and current in allowed else allowed[0])
         if make_current:
             torch.cuda.set_device(device)
     return device
@@ -82,7 +120,10 @@ def set_deterministic(mode: bool | str, device: torch.device) -> None:
         if device.type == "cuda":
             use_deterministic_attention()
     torch.backends.cudnn.deterministic = bool(mode)
-    # Unlike use_deterministic_algorithms, this does not import the compiler, which takes a second.
+    # The compiler has a mode of its own. Importing it takes a second, and it reads the variable then.
+    os.environ["TORCHINDUCTOR_DETERMINISTIC"] = str(int(bool(mode)))
+    if "torch._inductor.config" in sys.modules:
+        torch.use_deterministic_algorithms(bool(mode))
     torch.set_deterministic_debug_mode("error" if mode == "strict" else "warn" if mode else "default")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
@@ -108,7 +149,19 @@ def tf32_in_use() -> str:
 def autocast(precision: str, device: torch.device) -> Callable[[], AbstractContextManager[Any]]:
     if precision == "fp32":
         return nullcontext
-    return partial(torch.autocast, device.type, torch.bfloat16 if precision == "bf16" else torch.float16)
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float16
+    return partial(torch.autocast, device.type, dtype, cache_enabled=autocast_cache_is_safe())
+
+
+@cache
+def autocast_cache_is_safe() -> bool:
+    """An older torch reuses a weight that it cast under `no_grad`, so the next pass gives it no gradient."""
+    with torch.inference_mode(False), torch.autocast("cpu", torch.bfloat16, cache_enabled=True):
+        weight = torch.ones(1, 1, device="cpu", requires_grad=True)
+        with torch.no_grad():
+            weight @ weight
+        with torch.enable_grad():
+            return (weight @ weight).requires_grad
 
 
 def use_channels_last(module: torch.nn.Module) -> None:

@@ -69,8 +69,8 @@ class Classification(_Supervised):
     def loss(self, batch: Any) -> Loss:
         logits, targets = self._logits_and_targets(batch)
         if self.ignore_index is None or targets.is_floating_point():
-            return functional.cross_entropy(logits, targets)
-        total = functional.cross_entropy(logits, targets, ignore_index=self.ignore_index, reduction="sum")
+            return _cross_entropy(logits, targets)
+        total = _cross_entropy(logits, targets, ignore_index=self.ignore_index, reduction="sum")
         counted = (targets != self.ignore_index).sum()
         return {"loss": total / counted.clamp(min=1), "weight": counted}
 
@@ -227,6 +227,14 @@ def _pair(batch: Any) -> tuple[Any, Tensor]:
         "Classification and Regression need examples that are (inputs, target) pairs, with numbers as "
         "targets. Return such pairs from the dataset, or subclass expcore.Task and write your own loss."
     )
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor, **options: Any) -> Tensor:
+    """Compute `cross_entropy` over flat rows. CUDA sums a sequence's or a mask's in no fixed order."""
+    if logits.ndim == 2 or targets.shape != logits.shape[:1] + logits.shape[2:]:
+        return functional.cross_entropy(logits, targets, **options)
+    rows = logits.log_softmax(1).movedim(1, -1).flatten(0, -2)
+    return functional.nll_loss(rows, targets.flatten(), **options)
 
 
 def _upcast(outputs: Tensor) -> Tensor:

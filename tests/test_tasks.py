@@ -213,3 +213,17 @@ def test_an_ignored_target_counts_in_neither_the_loss_nor_the_metrics():
     losses = [task.loss(batch) for batch in batches]
     assert sum(each["loss"] * each["weight"] for each in losses).item() / 7 == pytest.approx(expected)
     assert task.loss((torch.randn(1, 3), torch.tensor([-1])))["loss"] == 0
+
+
+@pytest.mark.parametrize("ignored", [None, -100])
+@pytest.mark.parametrize("positions", [(700,), (31, 17)])
+def test_sequences_and_masks_get_torchs_loss_from_a_kernel_that_cuda_repeats(positions, ignored):
+    logits, targets = torch.randn(5, 4, *positions, requires_grad=True), torch.randint(4, (5, *positions))
+    targets[0] = -100
+    result = Classification(nn.Identity(), ignore_index=ignored).loss([logits, targets])
+    loss = result if ignored is None else result["loss"]
+    expected = torch.nn.functional.cross_entropy(logits, targets)
+    assert torch.equal(loss, expected)
+    assert torch.equal(*(torch.autograd.grad(each, logits)[0] for each in (loss, expected)))
+    node = loss.grad_fn if ignored is None else loss.grad_fn.next_functions[0][0]
+    assert (node.name(), expected.grad_fn.name()) == ("NllLossBackward0", "NllLoss2DBackward0")

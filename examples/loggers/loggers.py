@@ -1,7 +1,15 @@
 """Loggers for MLflow and Weights & Biases. Copy this file into your code folder."""
 
+import hashlib
+import re
 from collections.abc import Mapping
 from typing import Any
+
+
+def mlflow_name(name: str) -> str:
+    """Return a name that MLflow takes. A changed one ends in a hash, so that it stays distinct."""
+    safe = re.sub(r"[^\w. /-]|^[./]|/$|/(?=[./])", "_", name.replace("@", "_at_"))[:240]
+    return name if safe == name else f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
 
 
 class MLflow:
@@ -15,14 +23,18 @@ class MLflow:
         run = earlier[0] if earlier else self.client.create_run(home, tags={"expcore_id": id}, run_name=name)
         self.run = run.info.run_id
         for key, value in config.items():
-            self.client.log_param(self.run, key, value)
+            # A resume may have other settings, and MLflow refuses to change a param.
+            if run.data.params.get(mlflow_name(key), str(value)) == str(value):
+                self.client.log_param(self.run, mlflow_name(key), value)
+            else:
+                self.client.set_tag(self.run, mlflow_name(f"resumed with {key}"), value)
 
     def log_scalars(self, values: Mapping[str, float], step: int) -> None:
         for key, value in values.items():
-            self.client.log_metric(self.run, key, value, step=step)
+            self.client.log_metric(self.run, mlflow_name(key), value, step=step)
 
     def log_image(self, name: str, pixels: Any, step: int) -> None:
-        self.client.log_image(self.run, pixels, key=name, step=step, synchronous=True)
+        self.client.log_image(self.run, pixels, key=mlflow_name(name), step=step, synchronous=True)
 
     def close(self) -> None:
         self.client.set_terminated(self.run)

@@ -59,7 +59,7 @@ def untracked_parameters(optimizers: Iterable[Any], things: Mapping[str, Any]) -
     held: list[Tensor] = []
     for name, thing in things.items() if trained else ():
         if isinstance(thing, nn.Module):
-            held += thing.parameters()
+            held.extend(thing.parameters())
         storable(state_of(name, thing), name, lambda tensor, _: held.append(tensor))
     places = {_place(tensor) for tensor in held}
     return [parameter for parameter in trained if _place(parameter) not in places]

@@ -16,10 +16,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from expcore.checkpoint.adapting import dry_run, load_state, name_as_built
+from expcore.checkpoint.master_weights import upcast, were_upcast
 from expcore.checkpoint.tensor_bytes import checksum, raw_bytes
 from expcore.checkpoint.unchanged import filled_in, is_digest
 from expcore.errors import UserError, listing
 from expcore.files.atomic import replacing
+from expcore.task import Task
 
 _COMPILED = "_orig_mod"
 _WRAPPERS = ("module", _COMPILED)
@@ -116,7 +118,10 @@ def load_weights(module: nn.Module, weights: Mapping[str, Any], *, strict: bool 
     A tied weight needs only one of its names; a second name with other values is left over. BatchNorm's
     count of batches may be absent, as it is from old files. Other shapes and keys load if the module's own
     `load_state_dict` takes them. A pruned weight prunes its layer. Nothing changes unless the checks pass.
+    A task that was built in 16 bits and trained in float32 is upcast first, as training did.
     """
+    if strict and isinstance(module, Task) and were_upcast(plain_parameters(module), weights):
+        upcast(module)
     fit, values = _match_weights(module, weights)
     kind, fix = type(module).__name__, fit.parametrization_hint()
     if not fit.loaded and (fit.missing or fit.mismatched):

@@ -42,20 +42,23 @@ class Workers:
     def __init__(self, reader: Any, count: int, finish: Callable[[Any], Any], *, pin: bool) -> None:
         self.dataset, self._jobs = reader.dataset, _Jobs()
         self._processes: set[BaseProcess] = set()
-        self._loader: DataLoader[Any] | None = DataLoader(
+        self._loader: DataLoader[Any] | None = None
+        self._make_loader = partial(
+            DataLoader,
             reader,
             batch_size=None,
             sampler=self._jobs,
             num_workers=count,
             collate_fn=finish,
             pin_memory=pin,
-            persistent_workers=True,
             worker_init_fn=partial(_start_worker, current_watch()),
             generator=torch.Generator(),  # Without this, the loader would draw from the step's randomness.
         )
 
-    def read(self, jobs: Iterable[Any]) -> Generator[Any]:
-        assert self._loader is not None
+    def read(self, jobs: Iterable[Any], *, persistent: bool = True) -> Generator[Any]:
+        """An older torch holds each persistent worker that pins, with its open files, until the exit."""
+        if self._loader is None:
+            self._loader = self._make_loader(persistent_workers=persistent)
         others, self._jobs.jobs = set(multiprocessing.active_children()), jobs
         batches = iter(self._loader)
         self._processes |= set(multiprocessing.active_children()) - others
@@ -68,7 +71,7 @@ class Workers:
     def read_once(self, jobs: Iterable[Any]) -> Generator[Any]:
         """Close the generator to end the workers."""
         with closing(self):
-            yield from self.read(jobs)
+            yield from self.read(jobs, persistent=False)
 
     def close(self) -> None:
         self._loader = None

@@ -18,13 +18,11 @@ from expcore.diagnostics import gradient_norm
 from expcore.errors import UserError
 from expcore.ranks import Ranks
 from expcore.runs.context import RunContext
-from expcore.runs.history import fetch
 from expcore.task import Loss, Task
 from expcore.training.optimizers import ObjectiveOptimizer
 
 Metrics = dict[str, Any]
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-_MOST_PENDING = 256
 
 
 class _LossModule(nn.Module):
@@ -61,13 +59,13 @@ class Gradients:
                 options["init_sync"] = False
             self._ddp = DistributedDataParallel(module, **options)
 
-    def forward(self, objective: ObjectiveOptimizer, micro_batch: MicroBatch) -> Metrics:
+    def _forward(self, objective: ObjectiveOptimizer, micro_batch: MicroBatch) -> Metrics:
         with self._autocast(), _single_example(self._task) if micro_batch.examples <= 1 else nullcontext():
             if self._ddp is None:
                 return as_metrics(objective.loss(micro_batch.batch))
             return {"loss": self._ddp(micro_batch.batch), **self._ddp.module.metrics}
 
-    def backward(self, loss: Tensor) -> None:
+    def _backward(self, loss: Tensor) -> None:
         try:
             (loss if self._scaler is None else self._scaler.scale(loss)).backward()
         except RuntimeError as error:
@@ -78,19 +76,33 @@ class Gradients:
                 "Pass that to torch.utils.checkpoint.checkpoint."
             ) from error
 
-    def accumulate(self, objective: ObjectiveOptimizer, micro_batches: Sequence[MicroBatch]) -> Metrics:
-        """Leave the whole batch's gradient in the objective's parameters, and return the batch's metrics."""
+    def compute(self, objective: ObjectiveOptimizer, micro_batches: Sequence[MicroBatch]) -> Metrics:
+        """Leave the batch's gradient in the objective's parameters, and return its metrics.
+
+        A batch with no weight has neither.
+        """
+        for parameter in objective.parameters:
+            parameter.grad = None
+        if len(micro_batches) > 1 or self._ranks.size > 1:
+            return self._accumulate(objective, micro_batches)
+        metrics = self._forward(objective, micro_batches[0])
+        if "weight" in metrics and not self._weight(metrics, micro_batches[0]):
+            return {}
+        self._backward(metrics["loss"])
+        return metrics
+
+    def _accumulate(self, objective: ObjectiveOptimizer, micro_batches: Sequence[MicroBatch]) -> Metrics:
         sums: Metrics = {}
         weights: dict[str, float] = {"loss": 0.0}
         # The total weight is known only at the end. A guess at it keeps fp16 gradients in range meanwhile.
         guess = self._batch_size / self._ranks.size if self._ddp else 0.0
         for micro_batch in micro_batches:
             with self._ddp.no_sync() if self._ddp and micro_batch is not micro_batches[-1] else nullcontext():
-                metrics = self.forward(objective, micro_batch)
+                metrics = self._forward(objective, micro_batch)
                 weight = self._weight(metrics, micro_batch)
                 guess = guess or weight * len(micro_batches)
                 if weight or not micro_batch.examples:  # A dummy still takes part in DDP's all-reduce.
-                    self.backward(metrics["loss"] * (weight / guess if weight else 0.0))
+                    self._backward(metrics["loss"] * (weight / guess if weight else 0.0))
             if weight:
                 for name, value in metrics.items():
                     value = value.detach().float() if isinstance(value, Tensor) else value
@@ -119,12 +131,16 @@ class Gradients:
         for theirs, _ in reports:
             for name, weight in theirs.items():
                 totals[name] = totals.get(name, 0.0) + weight
-        factor = (self._batch_size if self._ddp else guess) / (totals["loss"] or 1.0)
+        if not totals["loss"]:
+            for parameter in parameters:
+                parameter.grad = None  # A dummy has left zeros.
+            return {}
+        factor = (self._batch_size if self._ddp else guess) / totals["loss"]
         for parameter in parameters:
             if factor != 1 and parameter.grad is not None:
                 parameter.grad.mul_(factor)
         if self._ranks.size == 1:
-            return {name: sums.get(name, 0.0) / (total or 1.0) for name, total in totals.items()}
+            return {name: sums[name] / total for name, total in totals.items()}
         sparse = {index: is_sparse for _, found in reports for index, is_sparse in found.items()}
         self._all_reduce(parameters, sparse)
         vector = torch.zeros(len(totals), device=self._device)
@@ -194,38 +210,6 @@ def _is_reentrant(loss: Tensor) -> bool:
             seen.add(node)
             nodes += [before for before, _ in node.next_functions]
     return any(node.name() == "CheckpointFunctionBackward" for node in seen)
-
-
-class DivergenceCheck:
-    """Values on a GPU are read in blocks, so that a step does not wait for the device."""
-
-    def __init__(self, context: RunContext) -> None:
-        self._context = context
-        self._pending: list[tuple[int, str, Tensor]] = []
-
-    def observe(self, name: str, value: float | Tensor) -> None:
-        if isinstance(value, Tensor):
-            self._pending.append((self._context.loop.step, name, value))
-            if len(self._pending) >= _MOST_PENDING:
-                self.flush()
-        elif not math.isfinite(value):
-            raise self._error(self._context.loop.step, name, value)
-
-    def flush(self) -> None:
-        """Check the values that are still on the device. Call this before anything is saved."""
-        pending, self._pending = self._pending, []
-        for (step, name, _), value in zip(pending, fetch([each[2] for each in pending]), strict=True):
-            if not math.isfinite(value):
-                raise self._error(step, name, value)
-
-    def _error(self, step: int, name: str, value: float) -> UserError:
-        fix = "Lower optimizer.params.lr, set train.clip_norm or fix the loss"
-        advice = f"{fix}, and run `dvc repro`."
-        if self._context.checkpointer.step:
-            advice = (
-                f"Checkpoints from before it are kept. {fix}; `expcore adopt` then continues from the last."
-            )
-        return UserError(f"The {name} became {value} at step {step}. {advice}")
 
 
 class Replicas:

@@ -1,25 +1,25 @@
 """Opens a training run, and builds the Trainer's parts from params.yaml."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parameter import is_lazy
 
-from expcore.checkpoint.unchanged import AsBuilt
+from expcore.checkpoint.master_weights import half_parameters, upcast
+from expcore.checkpoint.unchanged import AsBuilt, MatrixWatch
 from expcore.checkpoint.weights import checksums, plain_state, require_savable, saved_buffers
 from expcore.config.params import HYDRA_HINT
 from expcore.config.schema import Params, Target, TrainingParams, TrainParams
 from expcore.config.targets import call, declares, resolve
 from expcore.config.values import leaves
 from expcore.data.batches import BatchSource
-from expcore.devices import set_tf32, use_channels_last
+from expcore.devices import autocast_cache_is_safe, set_tf32, use_channels_last
 from expcore.diagnostics import parameter_table
 from expcore.errors import UserError
 from expcore.factories import (
@@ -39,11 +39,13 @@ from expcore.runs.log import FILE_ONLY
 from expcore.runs.metadata import TaskRecord
 from expcore.runs.run import run_handle
 from expcore.task import Task
-from expcore.training.backward import DivergenceCheck, Gradients, Replicas
+from expcore.training.backward import Gradients, Replicas
 from expcore.training.compiling import compile_networks
 from expcore.training.determinism import reporting_nondeterminism
+from expcore.training.divergence import FIRST_SCALE, DivergenceCheck
 from expcore.training.dry_run import try_loss, try_monitors
 from expcore.training.ema import Ema, require_useful_average
+from expcore.training.layers import enter_train_mode, sync_batch_norms
 from expcore.training.optimizers import build_optimizers
 from expcore.training.schedulers import build_schedulers
 from expcore.training.settings import SettingsCheck
@@ -112,21 +114,7 @@ def build_parts(
         require_useful_average(train, total_steps)
     in_use = SettingsCheck(context, params, trial=trial)
     context.config = in_use.watched(context.config)
-    reseed(context.seed, "build", device=context.device)
-    task = build_task(params, data.info, total_steps).to(context.device)
-    task.run, task.data, task.step = run_handle(context, train), data, 0
-    task.train()
-    lazy = {name for name, value in plain_state(task).items() if is_lazy(value)}
-    weighted = try_loss(context, task, train, batches)
-    require_savable(plain_state(task), WEIGHTS)  # It is better to fail now than after the last step.
-    buffers = checksums(saved_buffers(task))
-    if train.save == "trainable" or not context.checkpointer.resumed:
-        apply_init(task, train, context.seed)
-    if train.save == "trainable":  # `load` runs no batch, so it could not rebuild a lazy layer.
-        built = {name: value for name, value in plain_state(task).items() if name not in lazy}
-        context.checkpointer.as_built["task"] = AsBuilt(built)
-    else:
-        _hint_at_saving_less(context, task)
+    task, weighted, buffers = _build_task(context, params, batches, total_steps)
     before_restoring(task)
     _convert_layers(context, task, train)
     if train.compile:
@@ -141,7 +129,7 @@ def build_parts(
     offered, built_in = offers(data.info, total_steps), train.loop is None
     optimizers = build_optimizers(task, params, offered) if built_in else []
     in_use.use(key for objective in optimizers for key in objective.settings_in_use)
-    scaler = GradScaler(context.device.type) if built_in and train.precision == "fp16" else None
+    scaler = GradScaler(context.device.type, FIRST_SCALE) if built_in and train.precision == "fp16" else None
     schedulers = build_schedulers(optimizers, params, batches, task)
     # DDP needs one backward pass, a fixed set of trainable parameters, and weights that are known beforehand.
     fits_ddp = len(optimizers) == 1 and not weighted and all(each.requires_grad for each in task.parameters())
@@ -159,12 +147,52 @@ def build_parts(
         scaler=scaler,
         ema=Ema(task, train.ema) if train.ema else None,
         validator=validator,
-        divergence=DivergenceCheck(context),
+        divergence=DivergenceCheck(context, scaler),
         replicas=replicas,
         in_use=in_use,
         own_loop=own_loop,
         trial=trial,
     )
+
+
+def _build_task(
+    context: RunContext, params: TrainingParams, batches: BatchSource, total_steps: int
+) -> tuple[Task, bool, dict[str, int]]:
+    """Return the task with its first weights, whether its loss gives a weight, and its buffers' checksums."""
+    train, checkpointer, matrices = params.train, context.checkpointer, MatrixWatch()
+    saves_all = train.save == "all"
+    reseed(context.seed, "build", device=context.device)
+    with nullcontext() if saves_all else matrices:
+        task = build_task(params, batches.data.info, total_steps)
+    task.to(context.device)
+    task.run, task.data, task.step = run_handle(context, train), batches.data, 0
+    switched_back = checkpointer.flags.pending.get("task", {})
+    if spared := [name for name in enter_train_mode(task) if switched_back.get(f"{name}.training", True)]:
+        checkpointer.require_current(f"put the frozen {spared[0]} in train mode")
+    if train.precision != "fp32" and not autocast_cache_is_safe():
+        checkpointer.require_current("could lose gradients under this torch's autocast")
+    lazy = {name for name, value in plain_state(task).items() if is_lazy(value)}
+    # `load` gives the warm start to the task as it is built, and the digests must come out the same.
+    if is_half := bool(half_parameters(dict(task.named_parameters()))):
+        checkpointer.require_current("trained 16-bit weights without float32 copies")
+        context.log.info("The model was built in 16 bits, and is trained and saved in float32.")
+        if not saves_all:
+            apply_init(task, train, context.seed)
+        upcast(task)
+    weighted = try_loss(context, task, train, batches)
+    require_savable(plain_state(task), WEIGHTS)  # It is better to fail now than after the last step.
+    buffers = checksums(saved_buffers(task))
+    if saves_all:
+        if not checkpointer.resumed:
+            apply_init(task, train, context.seed)
+        _hint_at_saving_less(context, task)
+    else:
+        if not is_half:
+            apply_init(task, train, context.seed)
+        # `load` runs no batch, so it could not rebuild a lazy layer.
+        built = {name: value for name, value in plain_state(task).items() if name not in lazy}
+        checkpointer.as_built["task"] = AsBuilt(built, is_rounded=matrices.seen)
+    return task, weighted, buffers
 
 
 def _own_loop(spec: Target, offered: dict[str, Any], in_use: SettingsCheck) -> Callable[..., Any]:
@@ -201,6 +229,6 @@ def _convert_layers(context: RunContext, task: Task, train: TrainParams) -> None
     if train.sync_batchnorm and context.ranks.size > 1:
         if context.device.type != "cuda":
             raise UserError("params.yaml: train.sync_batchnorm needs CUDA GPUs. Set it to false.")
-        nn.SyncBatchNorm.convert_sync_batchnorm(task)
+        sync_batch_norms(task)
     if train.memory_format == "channels_last":
         use_channels_last(task)

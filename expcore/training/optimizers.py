@@ -54,7 +54,8 @@ class ObjectiveOptimizer:
         for index, group in enumerate(self.optimizer.param_groups):
             if group.get("lr") is not None:
                 row[f"lr{suffix}/{index}" if index else "lr" + suffix] = group["lr"]
-        row["grad_norm" + suffix] = norm
+        if metrics:
+            row["grad_norm" + suffix] = norm
         return row
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
+from expcore.checkpoint.master_weights import require_no_half_parameters
 from expcore.checkpoint.store import write_checkpoint
 from expcore.checkpoint.weights import save_weights
 from expcore.config.schema import TRAIN_LOSS, TrainParams
@@ -21,7 +22,8 @@ from expcore.runs.context import RunContext
 from expcore.runs.metadata import Best
 from expcore.runs.run import run_handle
 from expcore.task import Task
-from expcore.training.backward import DivergenceCheck, Gradients, Metrics, Replicas, clip_gradients
+from expcore.training.backward import Gradients, Metrics, Replicas, clip_gradients
+from expcore.training.divergence import DivergenceCheck
 from expcore.training.ema import Ema
 from expcore.training.optimizer_modes import in_eval_mode
 from expcore.training.optimizers import ObjectiveOptimizer, parameter_names
@@ -77,11 +79,11 @@ class Trainer:
                 metrics = self.train_step(micro_batches)
                 if loop.step % self.settings.log_every == 0 or loop.step == last:
                     self.context.recorder.set_scalars(metrics, loop.step, loop.epoch)
-                elif logs_every_loss:
+                elif logs_every_loss and TRAIN_LOSS in metrics:
                     self.context.recorder.set_scalars(
                         {TRAIN_LOSS: metrics[TRAIN_LOSS]}, loop.step, loop.epoch
                     )
-                self.after_step(last, metrics[TRAIN_LOSS])
+                self.after_step(last, metrics.get(TRAIN_LOSS))
 
     def iterate(self, items: Iterator[T], last: int, source: BatchSource | None) -> Generator[T]:
         """Serve `run.batches` and `run.steps` in a user's own loop, whose body takes `train_step`'s place."""
@@ -100,16 +102,18 @@ class Trainer:
 
     def train_step(self, micro_batches: Sequence[MicroBatch]) -> Metrics:
         """Update the weights for each objective in turn, and return the step's row of the history."""
-        several = len(self.optimizers) > 1
-        row: Metrics = {"train/loss": 0.0} if several else {}
+        several, losses = len(self.optimizers) > 1, []
+        row: Metrics = {TRAIN_LOSS: 0.0} if several else {}
         for objective in self.optimizers:
             metrics, norm = self.loss_backward_clip(objective, micro_batches)
+            row |= objective.history_row(metrics, norm, named=several)
+            if not metrics:  # A batch with no weight has no loss, and updates nothing.
+                self.context.checkpointer.require_current("took a batch with no weight for a loss of 0")
+                continue
+            losses.append(metrics["loss"])
             self.divergence.observe("training loss", metrics["loss"])
             if self.scaler is None:  # Under fp16, an infinite gradient only skips the update.
                 self.divergence.observe("gradient", norm)
-            row |= objective.history_row(metrics, norm, named=several)
-            if several:
-                row["train/loss"] = row["train/loss"] + metrics["loss"]
 
             if objective.needs_closure:
                 objective.step_with(partial(self._closure, objective, micro_batches))
@@ -117,7 +121,13 @@ class Trainer:
                 objective.step()
             elif any(each.grad is not None for each in objective.parameters):
                 self.scaler.step(objective.optimizer)
-        if self.scaler is not None:
+        if several:
+            row[TRAIN_LOSS] = sum(losses)
+            if len(losses) < len(self.optimizers):
+                del row[TRAIN_LOSS]
+        if self.scaler is not None and losses:
+            if not self.context.checkpointer.is_outdated:  # `get_scale` would wait for the device.
+                row["loss_scale"] = self.scaler.scale(torch.ones((), device=self.context.device))
             self.scaler.update()
         return row
 
@@ -125,14 +135,9 @@ class Trainer:
         self, objective: ObjectiveOptimizer, micro_batches: Sequence[MicroBatch]
     ) -> tuple[Metrics, float | Tensor]:
         """Return the batch's metrics, and the gradient's norm before it was clipped."""
-        for parameter in objective.parameters:
-            parameter.grad = None
-        if len(micro_batches) == 1 and self.context.ranks.size == 1:
-            metrics = self.gradients.forward(objective, micro_batches[0])
-            metrics.pop("weight", None)
-            self.gradients.backward(metrics["loss"])
-        else:
-            metrics = self.gradients.accumulate(objective, micro_batches)
+        metrics = self.gradients.compute(objective, micro_batches)
+        if not metrics:
+            return metrics, 0.0
         if isinstance(loss := metrics["loss"], Tensor):  # On a GPU, reading it would wait for the device.
             metrics["loss"] = loss.item() if loss.is_cpu else loss.detach()
         if self.scaler is not None:
@@ -162,6 +167,7 @@ class Trainer:
         save, stop = loop.end_step()
         if save:
             self.divergence.flush()
+            require_no_half_parameters(self.task)
             loop.save()
         if stop:
             loop.stop_if_asked()
@@ -188,6 +194,7 @@ class Trainer:
         if self.own_loop is not None or validator.selection["validated"] != step:
             self.validate()
         self.divergence.flush()
+        require_no_half_parameters(self.task)
         if not self.trial:
             self._require_usable_result()
         if context.provenance is None:
@@ -242,6 +249,7 @@ class Trainer:
 
     def _require_usable_result(self) -> None:
         self.in_use.check_end()
+        self.divergence.require_an_update()
         if self.ema and not self.ema_updated:
             raise UserError(
                 "train.ema was never updated, so nothing is averaged. It needs at least train.ema.every "

@@ -1,11 +1,14 @@
 """`train.save: trainable` stores what training changed, and digests of the rest."""
 
+import os
+
 import pytest
 import torch
 
 from expcore import UserError, load, warm_start
 from expcore.checkpoint.weights import read_weights, save_weights
 from expcore.commands.adopt.adoption import adopt
+from tests.training.driving import train_in
 
 ADAPTER = """
 def adapted(width=600):
@@ -105,3 +108,28 @@ def test_it_can_be_adopted_and_can_warm_start_the_same_model(adapter):
         adopt(["runs/train/0"])
     adapter.stages()
     assert adapter.starts()[-1] == 18
+
+
+def factored():
+    """It takes the largest singular value out of a frozen matrix, as PiSSA does."""
+    body = torch.nn.Linear(6, 300)
+    middle = torch.nn.Linear(300, 300).requires_grad_(False)
+    left, values, right = torch.linalg.svd(middle.weight)
+    middle.weight -= left[:, :1] * values[0] @ right[:1]
+    middle.weight *= float(os.environ.get("SCALE", "1"))
+    return torch.nn.Sequential(body, middle, torch.nn.Linear(300, 3))
+
+
+def test_a_frozen_part_that_is_computed_loads_up_to_rounding_and_no_further(tmp_path, monkeypatch):
+    train_in(tmp_path, {"model.target": f"{__name__}.factored", "train.save": "trainable"})
+    expected, threads = load(tmp_path).state_dict(), torch.get_num_threads()
+    assert not torch.is_tensor(read_weights(tmp_path / "model.safetensors")["model.1.weight"])
+    monkeypatch.setenv("SCALE", "1.000001")  # Not every CPU rounds otherwise with more threads.
+    torch.set_num_threads(threads + 1)
+    try:
+        torch.testing.assert_close(load(tmp_path).state_dict(), expected)
+    finally:
+        torch.set_num_threads(threads)
+    monkeypatch.setenv("SCALE", "1.001")
+    with pytest.raises(UserError, match=r"model\.1\.weight differs"):
+        load(tmp_path)

@@ -1,4 +1,7 @@
 import json
+import posixpath
+import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -132,6 +135,19 @@ def test_the_pipeline_sends_each_step_once_across_a_kill_and_outlasts_a_broken_l
     assert events.read_bytes() == (tiny / "runs/train/0/tensorboard" / events.name).read_bytes()
 
 
+ODD_NAMES = ["recall@10", "recall_at_10", "a+b", "a*b", "/x", "x/", "x//y", "../x", "loss (é)", "n" * 300]
+
+
+def test_names_that_mlflow_refuses_become_distinct_ones_that_it_takes():
+    rename = runpy.run_path(REPOSITORY / "examples/loggers/loggers.py")["mlflow_name"]
+    names = {rename(name) for name in ODD_NAMES}
+    assert len(names) == len(ODD_NAMES)
+    for name in names:
+        assert re.fullmatch(r"\w[\w. /-]{0,249}", name)
+        assert posixpath.normpath(name) == name
+    assert rename("val/top-1 accuracy") == "val/top-1 accuracy"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("package", ["mlflow", "wandb"])
 def test_the_recipes_work_offline(tmp_path, monkeypatch, package):
@@ -146,14 +162,15 @@ def test_the_recipes_work_offline(tmp_path, monkeypatch, package):
         "wandb": {"target": "loggers.WeightsAndBiases", "params": {"project": "digits", "mode": "offline"}},
     }[package]
     for last in (2, 4):
-        with Run("run", config={"lr": 0.1}, resume=True, runtime={"loggers": [logger]}) as run:
+        with Run("run", config={"steps": last, "k@": 1}, resume=True, runtime={"loggers": [logger]}) as run:
             for step in run.steps(last):
-                run.log_scalars({"train/loss": 1 / step})
+                run.log_scalars({**dict.fromkeys(ODD_NAMES, 0.5), "train/loss": 1 / step})
                 run.log_images("noise", torch.rand(4, 1, 8, 8))
     assert "failed" not in (tmp_path / "run/train.log").read_text()
     if package == "mlflow":
         client = tracker.MlflowClient(uri)
         (only,) = client.search_runs([client.get_experiment_by_name("digits").experiment_id])
+        assert len(only.data.metrics) == len(ODD_NAMES) + 1
         history = client.get_metric_history(only.info.run_id, "train/loss")
         assert [(each.step, each.value) for each in history] == [(step, 1 / step) for step in (1, 2, 3, 4)]
     else:

@@ -143,6 +143,7 @@ def fit(until, tracked, own_loop=False, folder="a"):
         run.track(**{name: things[name] for name in tracked})
         for step in range(run.step + 1, until + 1) if own_loop else run.steps(until):
             torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()  # as an attack's inner loop
+            optimizer.zero_grad()
             (model(shift) - 5).square().sum().backward()
             optimizer.step()
             if own_loop:

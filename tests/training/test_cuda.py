@@ -103,3 +103,16 @@ def test_a_resume_from_unfused_to_fused_adam(tmp_path):
                 model.weight.sum().backward()
                 optimizer.step()
     assert optimizer.state[model.weight]["step"].item() == 4
+
+
+def test_an_rnns_dropout_resumes_in_a_script_that_saves_by_itself(tmp_path):
+    def outputs(folder, until):
+        with Run(tmp_path / folder, resume=True, device="cuda") as run:
+            run.track(rnn=(rnn := torch.nn.LSTM(4, 16, 2, dropout=0.5).cuda()))
+            for step in range(run.step + 1, until + 1):
+                result = rnn(torch.ones(3, 2, 4, device="cuda"))[0]
+                run.save(step)
+        return result
+
+    outputs("cut", 2)
+    assert torch.equal(outputs("cut", 4), outputs("whole", 4))

@@ -3,21 +3,26 @@
 import copy
 import errno
 import fcntl
+import gc
 import multiprocessing
 import os
 import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from torch import nn
 
-from expcore import devices
+from expcore import Run, devices
 from expcore.checkpoint.optimizer_state import place_steps
+from expcore.data.loader import BatchReader
 from expcore.data.moving import move, unexpanded
+from expcore.data.workers import Workers
 from expcore.files import locks
 from expcore.models import MLP
+from expcore.randomness import random_state, set_random_state
 from expcore.training.compiling import compile_networks
 from tests import zoo
 from tests.harness import REPOSITORY, Workspace
@@ -108,6 +113,100 @@ def test_an_nvidia_gpu_that_torch_cannot_use_is_named(tiny, tmp_path, monkeypatc
         assert "has an NVIDIA GPU, but torch" in find_devices()[1][0]
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         assert find_devices()[1] == []
+
+
+def pretend_cuda(monkeypatch, *, listed, cards):
+    """NVML counts `listed` GPUs until CUDA has started, which it does only if it sees `cards`."""
+    started = []
+
+    def init():
+        if not cards:
+            raise RuntimeError("The NVIDIA driver on your system is too old.")
+        started.append(True)
+
+    fakes = {
+        "init": init,
+        "is_available": lambda: bool(cards),
+        "device_count": lambda: len(cards) if started else listed,
+        "get_device_name": lambda index: init() or cards[index][0],
+        "get_device_capability": lambda index: init() or cards[index][1],
+        "get_arch_list": lambda: ["sm_75", "sm_80", "sm_90", "sm_100", "compute_120"],
+    }
+    for name, fake in fakes.items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+@pytest.mark.parametrize(
+    ("cards", "cause"),
+    [([], "driver may be too old"), ([("V100", (7, 0))], "no kernels for the V100 (sm_70)")],
+)
+def test_a_gpu_that_cannot_run_breaks_no_cpu_run_and_is_explained(tiny, tmp_path, monkeypatch, cards, cause):
+    from expcore.commands.doctor import find_devices
+
+    pretend_cuda(monkeypatch, listed=1, cards=cards)
+    with Run(tmp_path / "run") as run:
+        assert run.device.type == "cpu"
+    for device in ("auto", "cuda"):
+        tiny.set({"train.device": device})
+        with tiny.entered():
+            found, (problem,) = find_devices()
+        assert (found, cause in problem) == (["cpu"], True)
+
+
+def test_gpus_are_counted_as_cuda_sees_them(monkeypatch):
+    pretend_cuda(monkeypatch, listed=8, cards=[("A", (8, 6)), ("B", (7, 2)), ("C", (10, 3)), ("D", (13, 0))])
+    assert devices.allowed_gpus(None) == [0, 2, 3]
+
+
+FIRST_GRAPH = """
+import torch, expcore
+
+def backend(graph, inputs):
+    from torch._inductor import config
+    print(getattr(config, "deterministic", mode))
+    return graph.forward
+
+for size, mode in enumerate([True, False, True], 1):
+    with expcore.Run(f"run-{size}", deterministic=mode):
+        torch.compile(lambda each: each + 1, backend=backend, dynamic=False)(torch.ones(size))
+"""
+
+
+def test_the_first_graph_is_compiled_in_the_runs_deterministic_mode(tmp_path):
+    assert Workspace(tmp_path).run(sys.executable, "-c", FIRST_GRAPH).stdout.split() == [
+        "True",
+        "False",
+        "True",
+    ]
+
+
+def test_the_cuda_generator_is_set_only_where_a_resume_would_set_it(tmp_path, monkeypatch):
+    """Each setting restarts cuDNN's RNN dropout."""
+    calls, state = [], torch.zeros(16, dtype=torch.uint8)
+    with Run(tmp_path / "run", device="cpu") as run:
+        for name in ("is_available", "is_initialized"):
+            monkeypatch.setattr(torch.cuda, name, lambda: True)
+        monkeypatch.setattr(torch.cuda, "get_rng_state", state.clone)
+        monkeypatch.setattr(torch.cuda, "set_rng_state", calls.append)
+        set_random_state(random_state())  # as around a tracker's call
+        assert not calls
+        run.save(1)
+        assert len(calls) == 1
+
+
+def test_pinned_workers_leave_no_files_open(monkeypatch):
+    for name in ("is_available", "current_device", "set_device"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_: True)
+    for name in ("is_available", "current_device_index", "set_device_index"):
+        monkeypatch.setattr(torch.accelerator, name, lambda *_: True, raising=False)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self, *_: self)
+    reader, counts = BatchReader([torch.ones(2)] * 4, None, 0, "data"), []
+    for _ in range(6):
+        assert len(list(Workers(reader, 2, list, pin=True).read_once([(0, [0, 1])]))) == 1
+        gc.collect()
+        counts.append(psutil.Process().num_fds())
+    assert counts[-1] - counts[1] < 12  # A leak is 4 files a pass, and a queue's own may close late.
 
 
 def test_tf32_is_set_and_described(default_tf32):

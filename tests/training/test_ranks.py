@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from expcore import Run, Stopped
 from tests.training.driving import column, outcome, train_in, weights
+from tests.training.test_numerics import MASKED
 
 pytestmark = pytest.mark.dvc
 
@@ -102,6 +103,7 @@ def _tasks(tmp_path, monkeypatch):
         (2, {}),
         (3, {"train.micro_batches": 2, "train.clip_norm": 0.5}),
         (3, {"task.target": "rank_tasks.Weighted"}),
+        (3, MASKED | {"data.params": {}, "train.batch_size": 3}),
         (2, {"task": {"target": "tests.zoo.Rivals", "params": {"noise": 0.0}}}),
     ],
 )
@@ -110,7 +112,7 @@ def test_several_ranks_give_the_gradient_of_one(tmp_path, size, changes):
         train_in(tmp_path / "one", PLAIN | changes),
         train_on(size, tmp_path / "many", PLAIN | changes),
     )
-    for name in one.history()[-1]:
+    for name in {name for row in one.history() for name in row}:
         assert column(many, name) == pytest.approx(column(one, name), rel=1e-4, abs=1e-6), name
     torch.testing.assert_close(weights(many), weights(one))
 
