@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from expcore.checkpoint import weights
+from expcore.checkpoint.checkpointer import REVISION
 from expcore.checkpoint.optimizer_state import optimizer_state
 from expcore.checkpoint.states import Settings, restore_optimizer
 from expcore.checkpoint.store import PARTS, CheckpointStore, read_checkpoint, write_checkpoint
@@ -57,6 +58,7 @@ def copy_state(source: Path, destination: Path, *, finished: bool) -> None:
 def refit(context: RunContext, params: TrainingParams) -> int:
     """Save a checkpoint that an ordinary resume can continue, and return the run's length in steps."""
     train, checkpointer, step = params.train, context.checkpointer, context.loop.step
+    checkpointer.notes["revision"] = REVISION  # An adoption is recorded, so it may cross a fix.
     batches = context.batch_source(build_data(params, context.seed), train)
     batches.keep_epochs(context.loop.source_state(), step)
     context.loop.source, total_steps = batches, batches.last_step(train.epochs, train.steps)
