@@ -170,7 +170,7 @@ CONFIGURATIONS = {
         for name, params in crash_drill.AS_IN_THE_RELEASE.items()
     },
     "augmentation in two workers": Configuration(zoo.PROJECT | {"runtime.workers": 2}),
-    "a scheduler by step": Configuration(zoo.PROJECT | scheduler("OneCycleLR", "step", max_lr=0.1)),
+    "a scheduler by step": Configuration(zoo.PROJECT | scheduler("OneCycleLR", "step", max_lr=0.05)),
     "a scheduler by epoch": Configuration(zoo.PROJECT | scheduler("ExponentialLR", "epoch", gamma=0.5)),
     "fp16 with clipping": Configuration(zoo.PROJECT | {"train.precision": "fp16", "train.clip_norm": 0.5}),
     "LBFGS": Configuration(

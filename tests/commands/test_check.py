@@ -226,7 +226,7 @@ def test_a_mistake_exits_with_2(project):
         {"train.micro_batches": 4, "train.ema": {"every": 100}, "train.patience": 1},
         {"scheduler": {"target": "expcore.schedules.StepDecay", "interval": "epoch"}},
         {"scheduler": {"target": "torch.optim.lr_scheduler.ReduceLROnPlateau", "interval": "epoch"}},
-        {"scheduler": {"target": "torch.optim.lr_scheduler.OneCycleLR", "params": {"max_lr": 0.1}}},
+        {"scheduler": {"target": "torch.optim.lr_scheduler.OneCycleLR", "params": {"max_lr": 0.05}}},
         {"train.loop": {"target": "project.zoo.own_loop"}},
         {"train.epochs": None, "train.steps": 2},
         {"evaluate.target": "project.faults.extra"},
