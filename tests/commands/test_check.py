@@ -65,7 +65,8 @@ class HalfLoadedDecay(Decay):
 
 
 def decaying_loop(run, task, data, saves):
-    optimizer, decay = torch.optim.SGD(task.parameters()), HalfLoadedDecay() if saves else Decay()
+    optimizer = torch.optim.SGD(task.parameters(), run.config.optimizer.params.lr)
+    decay = HalfLoadedDecay() if saves else Decay()
     run.track(optimizer=optimizer, decay=decay)
     for batch in run.batches(data):
         optimizer.zero_grad()
@@ -118,7 +119,7 @@ def words(path):
 
 
 def forgetful_loop(run, task, data):
-    optimizer = torch.optim.SGD(task.parameters(), lr=0.1, momentum=0.9)
+    optimizer = torch.optim.SGD(task.parameters(), run.config.optimizer.params.lr, momentum=0.9)
     for _ in run.steps(10**9):
         optimizer.zero_grad()
         loss = task.loss([data.train.inputs, data.train.targets])
@@ -285,6 +286,11 @@ def test_a_loop_that_counts_its_own_steps_is_cut_short(space):
     verdict, output = checked(space, {"train.loop": {"target": "project.faults.endless_loop"}})
     assert verdict is None
     assert "no resume was tried" in output
+
+
+def test_a_setting_that_the_loop_ignores_is_refused(space):
+    with pytest.raises(UserError, match=r"sets train\.clip_norm, which this run does not use"):
+        checked(space, {"train.loop": {"target": "project.zoo.own_loop"}, "train.clip_norm": 1})
 
 
 def test_a_wrong_argument_of_the_loop_is_named_by_its_key(space):
