@@ -27,9 +27,9 @@ BRIEF = {
     "runtime.checkpoint_steps": 2,
 }
 SMALLER = {
-    "diffusion": {"task.params.sampling_steps": 4},
+    "diffusion": {"task.params.sampling_steps": 4, "train.eval_every": None},
     "image_fit": {"data.params.size": 20},
-    "gan": {},
+    "gan": {"train.eval_every": None},
     "text_stream": {
         "data.path": "text.txt",
         "data.params": {"context": 8, "val_every": 4},

@@ -55,14 +55,14 @@ def check_storable(name: str, thing: Any) -> None:
 
 def untracked_parameters(optimizers: Iterable[Any], things: Mapping[str, Any]) -> list[Tensor]:
     """List the tensors that the optimizers train, and that are part of none of the tracked `things`."""
-    trained = [each for optimizer in optimizers for each in parameters_of(optimizer) if each.requires_grad]
-    held: list[Tensor] = []
-    for name, thing in things.items() if trained else ():
-        if isinstance(thing, nn.Module):
-            held.extend(thing.parameters())
-        storable(state_of(name, thing), name, lambda tensor, _: held.append(tensor))
-    places = {_place(tensor) for tensor in held}
-    return [parameter for parameter in trained if _place(parameter) not in places]
+    modules = [thing for thing in things.values() if isinstance(thing, nn.Module)]
+    in_modules = {id(parameter) for module in modules for parameter in module.parameters()}
+    trained = (each for optimizer in optimizers for each in parameters_of(optimizer) if each.requires_grad)
+    others = [parameter for parameter in trained if id(parameter) not in in_modules]
+    places: set[int] = set()
+    for name, thing in things.items() if others else ():
+        storable(state_of(name, thing), name, lambda tensor, _: places.add(_place(tensor)))
+    return [parameter for parameter in others if _place(parameter) not in places]
 
 
 def _place(tensor: Tensor) -> int:

@@ -100,7 +100,8 @@ class StepLoop:
             with self._stopper, closing(self._progress):
                 yield
         except GeneratorExit:
-            self.copy_at_break()
+            if context.recorder.refusal is None:  # A variable may hold the loop until after the run's end.
+                self.copy_at_break()
             raise
         finally:
             self._in_step = False

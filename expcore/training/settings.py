@@ -20,7 +20,9 @@ _OF_SOME_PHASE = ("epochs", "steps", "batch_size", "drop_last", "shuffle_buffer"
 _PERIODIC = ("eval_every", "keep_every", "monitor", "patience")
 
 _NEVER_VALIDATES = "This run has no epoch's end to validate at. Set train.eval_every, or set it to null."
+_OTHER_LENGTH = "Take the loop's length from run.config.train. A loop with no steps takes train.steps: 1."
 _CAUSES = {
+    **dict.fromkeys(_LENGTH, _OTHER_LENGTH),
     "train.monitor": _NEVER_VALIDATES,
     "train.patience": _NEVER_VALIDATES,
     "train.eval_every": "It needs a val split, and steps taken from the run. Or set it to null.",
@@ -29,9 +31,8 @@ _CAUSES = {
     "was none. Set it to false.",
 }
 _NOT_READ = (
-    "expcore does not apply that in your own loop. Read it from run.config before the first step ends, as in "
-    "`build(run.config.optimizer, task.parameters())`, or remove it from params.yaml. A loop with no length "
-    "takes train.steps: 1."
+    "expcore does not apply that in your own loop. Read it from run.config before the first step ends, and "
+    "apply it, or remove it from params.yaml."
 )
 _OVERRIDDEN = "Every parameter group of Task.objectives has its own value. Remove it there, or here."
 
@@ -78,10 +79,9 @@ class SettingsCheck:
         }
         self.use(f"train.{key}" for key, is_applied in applied.items() if is_applied)
         if last >= planned:
-            self._postponed &= {
-                "train.patience" if source and not is_indexed else "",  # A stream may yet end an epoch.
-                "train.compile" if train.loop else "",
-            }
+            # A stream may yet end an epoch, and an own loop may call its networks later.
+            can_wait = {"train.patience": source and not is_indexed, "train.compile": train.loop}
+            self._postponed = {key for key in self._postponed if can_wait.get(key)}
 
     def check_step(self) -> None:
         self.due = False

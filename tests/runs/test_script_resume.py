@@ -52,6 +52,17 @@ def test_a_save_before_an_error_does_not_store_half_a_step():
     assert saved("a") == (3, 3.0)
 
 
+def test_a_loop_that_outlives_its_failed_run_writes_nothing():
+    with pytest.raises(Crash), Run("a") as run:
+        run.track(count=torch.zeros(()))
+        next(steps := run.steps(10))
+        raise Crash
+    before = (run.folder / "history.csv").stat()
+    steps.close()
+    assert (run.folder / "history.csv").stat().st_ino == before.st_ino
+    assert not (run.folder / "last.pt").exists()
+
+
 def two_phases(folder, crash_at=None, guarded=False):
     with Run(folder, resume=True, runtime={"checkpoint_steps": 1}) as run:
         run.track(weight=(weight := torch.ones(())))
