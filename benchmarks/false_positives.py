@@ -1,8 +1,8 @@
-"""`make false-positives`: simulates equal methods, and counts how often a table or `compare` tells them apart.
+"""`make false-positives`: counts how often a table, or `compare`, tells simulated equal methods apart.
 
-Each method is right or wrong on each example, by a difficulty that all methods share, one of its own, the luck
-of the seed and noise. The methods are equal on the population. Their scores go through evaluation's blocks and
-then through the code of `expcore table`.
+Each method is right or wrong on each example, by a difficulty that all methods share, one of its own, the
+luck of the seed and noise. The methods are equal on the population. Their scores are dealt into evaluation's
+blocks, and then go through the code of `expcore table`.
 """
 
 import sys

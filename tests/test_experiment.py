@@ -1,13 +1,14 @@
 import json
+import math
 import shutil
 import sys
 
 import pandas as pd
 import pytest
 import torch
+from scipy import stats
 
 from expcore import Experiment, UserError
-from expcore.results.statistics import over_examples
 from tests.harness import QUICK, Workspace
 from tests.results.fakes import run_command
 
@@ -107,7 +108,7 @@ def test_runs_that_a_checkout_left_behind_are_not_taken_for_its_results(space):
         Experiment().history()
 
 
-def test_compare_covers_the_examples_where_it_has_them(space):
+def test_compare_covers_the_examples_whether_or_not_the_runs_are_at_hand(space):
     def tests():
         answer = json.loads(run_command(space.root, "compare", "first", "second", "--json").stdout)
         return {row["metric"]: row["examples"] for row in answer["comparisons"]}
@@ -116,12 +117,13 @@ def test_compare_covers_the_examples_where_it_has_them(space):
         Experiment(name).examples().pivot(index="seed", columns="index", values="loss")
         for name in ("first", "second")
     ]
-    bounds, p = over_examples(*(side.to_numpy(float) for side in sides), None, same_seeds=True)
-    found = tests()["test/loss"]
-    assert [*found["ci95"], found["p"], found["p_adjusted"]] == pytest.approx([*bounds, p, p])
-    assert tests()["test/f1"] is None
-    assert "on new examples too" in run_command(space.root, "compare", "first", "second").stdout
+    gaps, found = (sides[1] - sides[0]).to_numpy(float), tests()
+    halves = [stats.t.ppf(0.975, len(means) - 1) * stats.sem(means) for means in (gaps.mean(1), gaps.mean(0))]
+    low, high = found["test/loss"]["ci95"]
+    assert (low + high) / 2 == pytest.approx(gaps.mean(), rel=1e-4)
+    assert (high - low) / 2 == pytest.approx(math.hypot(*halves), rel=0.1)
+    assert found["test/f1"] is not None
     run_command(space.root, "report", "first", "second")
     assert "Worst mistakes of seed 0 on test" in (space / "report.html").read_text()
     shutil.rmtree(".dvc/cache")
-    assert set(tests().values()) == {None}
+    assert tests() == found

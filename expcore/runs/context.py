@@ -28,7 +28,7 @@ from expcore.runs.loggers import Loggers
 from expcore.runs.metadata import Provenance, RunStatus
 from expcore.runs.provenance import DeclaredPaths, ProvenanceWriter
 from expcore.runs.recorder import RunRecorder
-from expcore.runs.saved_config import SavedConfig
+from expcore.runs.saved_config import SavedConfig, read_config
 from expcore.runs.step_loop import StepLoop
 from expcore.runs.stopping import Stopper
 from expcore.runs.tensorboard import TensorBoardLogger, require_tensorboard
@@ -76,7 +76,7 @@ class RunContext:
                     f"{folder} is not a run: it has no {STATUS}. Give a folder such as runs/train/0."
                 )
             last_step = max(RunStatus.read(self.folder).step, newest_checkpoint_step(self.folder))
-            self.config = load_config(self.folder / CONFIG, overrides)
+            self.config = read_config(self.folder, overrides)
             self.seed = Provenance.read(self.folder).seed
         else:
             if runtime.tensorboard:

@@ -1,16 +1,24 @@
 """Writes a run's config.yaml, and never puts new settings on weights that were trained under others."""
 
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 
+from expcore.config.stored import filled
 from expcore.config.values import Config, differences, load_config
 from expcore.config.yaml12 import to_yaml
 from expcore.errors import UserError, listing
 from expcore.files.atomic import write_bytes, write_text
 from expcore.files.layout import CONFIG, HISTORY, STATUS, newest_checkpoint_step
 from expcore.files.secrets import redact_settings
-from expcore.runs.metadata import RunStatus
+from expcore.runs.metadata import Provenance, RunStatus
 from expcore.runs.provenance import ProvenanceWriter
+
+
+def read_config(folder: Path, overrides: Iterable[str] = ()) -> Config:
+    """Read a run's config.yaml. A pipeline's older run gets the values that it had for keys added since."""
+    config, provenance = load_config(folder / CONFIG), Provenance.find(folder)
+    return load_config(filled(config) if provenance and provenance.plan else config, overrides)
 
 
 class SavedConfig:
@@ -19,7 +27,7 @@ class SavedConfig:
     def __init__(self, folder: Path, config: Config, *, is_script: bool) -> None:
         self._folder, self._settings = folder, redact_settings(config)
         path = folder / CONFIG
-        self._changes = differences(load_config(path), self._settings) if path.exists() else []
+        self._changes = differences(read_config(folder), self._settings) if path.exists() else []
         self._step, self._is_finished = 0, False
         self._before: dict[str, bytes] = {}
         if is_script and self._changes:

@@ -28,6 +28,12 @@ from expcore.workspace.scope import EVALUATION
 from expcore.workspace.stage_definition import PARAMS, PIPELINE, USED_BY
 
 _ALWAYS_DECLARED = ("code", "data.path", "evaluate.path", "train.init.path")
+# The run itself finds out whether it reads a file of these kinds, so a path that goes unused needs no line.
+_OPENED_BY_PYTHON = (
+    *(".py", ".csv", ".tsv", ".txt", ".md", ".json", ".jsonl", ".yaml", ".yml", ".toml"),
+    *(".pt", ".pth", ".ckpt", ".pkl", ".npy", ".npz"),
+)
+_COMPILED_READERS = {"pyarrow", "polars", "duckdb", "tokenizers", "sentencepiece"}
 _MOST_LINES = 4  # More files than this, under one top folder, get one line for the folder that holds them.
 
 
@@ -125,8 +131,10 @@ def _missing_lines(project: Project, inputs: Sequence[Inputs]) -> Iterator[tuple
     for own in inputs:
         for sources, user in ((own.used.sources, None), (own.used.evaluation_sources, EVALUATION)):
             more = scope.evaluation_dependencies(own.project) if user else []
+            imported = {name.partition(".")[0] for source in sources.values() for name in source.modules}
+            left_to_the_run = _OPENED_BY_PYTHON if imported.isdisjoint(_COMPILED_READERS) else (".py",)
             for path, source in scope.spelled_paths(own.project, sources).items():
-                if not path.endswith(".py") and unseen.holds(path, more):
+                if not path.endswith(left_to_the_run) and unseen.holds(path, more):
                     problem = f"{source} names {path}, which is no dependency, so a change to it would rerun"
                     yield Line(path, user or source), f"{problem} nothing."
         for line in _noted_lines(own):

@@ -40,7 +40,7 @@ class Pipeline:
     def users(self) -> dict[str, list[str]]:
         """Map each dependency that has a `# used by` comment to the names in it."""
         text = (self.root / PIPELINE).read_text("utf-8", "replace")
-        lines = re.findall(rf"(?m)^ *- +([^#\n]*?) +(?:#.*)?{USED_BY} (.*)$", text)
+        lines = re.findall(rf"""(?m)^ *- +('.*?'|".*?"|[^'"\s].*?) +(?:#.*)?{USED_BY} (.*)$""", text)
         return {
             str(parse_yaml(path.encode(), PIPELINE)): [name.strip() for name in users.split(",")]
             for path, users in lines

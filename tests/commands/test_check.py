@@ -156,7 +156,9 @@ def checked(space, changes):
 
 
 def files(space):
-    found = (path for path in space.root.rglob("*") if not {".git", "__pycache__"} & set(path.parts))
+    found = (
+        path for path in space.root.rglob("*") if not {".git", "__pycache__", "written-1"} & set(path.parts)
+    )
     return {path: path.is_file() and path.read_bytes() for path in found}
 
 

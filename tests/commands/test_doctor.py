@@ -94,6 +94,22 @@ def test_every_key_that_dvc_needs_is_named_at_once(space, command):
     space.dvc("repro", "prepare-run")
 
 
+def test_edits_that_a_killed_experiment_left_in_the_stash_stop_the_next_run(space, caplog, monkeypatch):
+    monkeypatch.setattr("expcore.workspace.health._STASH_SECONDS", 0)
+    space.append("project/models.py", "MY_OWN_STASH = 1\n")
+    space.git("stash")
+    assert stage_warnings(space, caplog) == []
+    space.append("project/models.py", "A_DAYS_WORK = 1\n")
+    kill = "import os, dvc.repo\nwith dvc.repo.Repo().scm.stash_workspace():\n    os._exit(0)"
+    space.run("python", "-c", kill)
+    advice = problem(space)
+    with pytest.raises(UserError, match=r"left your edits to project/models\.py in git's stash"):
+        stage_warnings(space, caplog)
+    follow(space, advice, "git stash pop")
+    assert "A_DAYS_WORK" in (space / "project/models.py").read_text()
+    assert stage_warnings(space, caplog) == problems(space) == []
+
+
 def test_code_in_a_submodule(space):
     library = space.root.with_name("library")
     library.mkdir()
@@ -104,7 +120,7 @@ def test_code_in_a_submodule(space):
     space.commit()
     advice = problem(space)
     assert advice.startswith("project/library is a git submodule")
-    assert advice in space.dvc("exp", "run", "--temp", "prepare-run").output
+    assert advice in space.dvc("exp", "run", "--temp", "prepare-run", code=255).output
 
 
 @pytest.mark.dvc
@@ -229,7 +245,7 @@ def test_a_lock_that_is_cut_short(space, command):
 @pytest.mark.parametrize("ignored", [False, True])
 def test_code_that_a_queued_run_would_miss(space, ignored, monkeypatch, caplog):
     queued = space.copy(space.root.with_name("queued"))
-    space.write("project/réseau.py", "")
+    space.write("project/réseau.py", "WIDTH = 1\n")
     space.append(".gitignore", "réseau*\n" * ignored)
     advice = problem(space)
     assert "does not track project/réseau.py" in advice
@@ -237,7 +253,10 @@ def test_code_that_a_queued_run_would_miss(space, ignored, monkeypatch, caplog):
         experiment.setenv("DVC_EXP_NAME", "trial")
         experiment.setenv("DVC_ROOT", str(space.root))
         assert stage_warnings(space, caplog) == []
-        assert stage_warnings(queued, caplog) == [advice]
+        assert stage_warnings(queued, caplog) == []  # No run reaches it.
+        space.append("project/models.py", "import project.réseau\n")
+        with pytest.raises(UserError, match=re.escape(advice)):
+            stage_warnings(queued, caplog)
     space.git("add", "-f", "project")
     assert problems(space) == []
 
@@ -248,7 +267,8 @@ def test_raw_data_that_an_experiment_would_commit(space, monkeypatch, caplog):
     space.set({"data.path": "data/my scans"})
     advice = problem(space)
     monkeypatch.setenv("DVC_EXP_NAME", "trial")
-    assert stage_warnings(space, caplog) == [advice]
+    with pytest.raises(UserError, match=re.escape(advice)):
+        stage_warnings(space, caplog)
     follow(space, advice, "dvc add")
     assert "does not track data/my scans.dvc" in problem(space)
     space.git("add", "data")

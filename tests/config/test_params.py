@@ -23,7 +23,7 @@ def test_the_shipped_file_lists_every_key_with_its_default(tmp_path):
     for name in ("train", "evaluate", "runtime", "verify"):
         section = getattr(params, name)
         assert SHIPPED[name].keys() == type(section).model_fields.keys()
-        changed = {"epochs", "track_code", "portable"} if name == "train" else set()
+        changed = {"epochs", "portable"} if name == "train" else set()
         assert section.model_dump(exclude_defaults=True).keys() == changed
 
 

@@ -46,7 +46,10 @@ def merged(changes, name="v"):
         ({"data": {"params": {"drop": ["x"]}}}, {"data.params.drop": ["x"]}),
         ({"train": {"steps": 5}}, {"train.steps": 5, "train.epochs": None}),
         ({"train": {"ema": {"every": 2}}}, {"train.ema.every": 2}),
-        ({"train": {"ema": None}}, {"train.ema": None, "train.ema.decay": GONE, "train.ema.every": GONE}),
+        (
+            {"train": {"ema": None}},
+            {"train.ema": None, **{f"train.ema.{key}": GONE for key in ("decay", "every", "warmup")}},
+        ),
     ],
     ids=str,
 )

@@ -16,15 +16,11 @@ from expcore.tasks import Classification, Regression
 def written(folder, task, *tensors, info=None):
     task.data, examples = Data((), info=info or {}), TensorDataset(*tensors)
     scorer = Scorer(task, 0, 4, "fp32", LoaderOptions(torch.device("cpu")), Ranks(), keeps_examples=True)
-    means = write_examples(folder / "test.parquet", task, examples, scorer.score("test", examples))
-    return pd.read_parquet(folder / "test.parquet"), means
+    write_examples(folder / "test.parquet", task, examples, scorer.score("test", examples))
+    return pd.read_parquet(folder / "test.parquet")
 
 
 class Everything(Task):
-    def __init__(self, **more):
-        super().__init__()
-        self.more = more
-
     def evaluate(self, batch):
         (values,) = batch
         return {
@@ -36,7 +32,6 @@ class Everything(Task):
             "filled": torch.full_like(values, values.mean()),
             "vector": values[:, None].repeat(1, 2),
             "some": values[:2],
-            **self.more,
         }
 
     def metrics(self, outputs):
@@ -46,13 +41,11 @@ class Everything(Task):
 
 def test_only_values_of_an_examples_own_are_saved(tmp_path):
     values = torch.arange(9) / 10  # The last batch has one example.
-    frame, means = written(tmp_path, Everything(), values)
+    frame = written(tmp_path, Everything(), values)
     assert list(frame) == ["index", "own", "column", "right", "text"]
     assert frame.iloc[3].to_dict() == pytest.approx(
         {"index": 3, "own": 0.3, "column": 0.3, "right": 1, "text": "=0.3"}
     )
-    assert means == ["own", "right"]
-    assert written(tmp_path, Everything(weight=3), values)[1] == []
 
 
 def test_classes_and_the_worst_mistakes(tmp_path):
@@ -60,7 +53,7 @@ def test_classes_and_the_worst_mistakes(tmp_path):
         torch.tensor([[0.0, 1], [3, 0], [0, 9], [0, 0.1], [5, 0]]),
         torch.tensor([1, 1, 0, 1, 0]),
     )
-    frame, means = written(
+    frame = written(
         tmp_path, Classification(nn.Identity()), logits, targets, info={"classes": ["cat", "dog"]}
     )
     assert frame[["target", "prediction", "accuracy"]].T.values.tolist() == [
@@ -68,14 +61,13 @@ def test_classes_and_the_worst_mistakes(tmp_path):
         [1, 0, 1, 1, 0],
         [1, 0, 0, 1, 1],
     ]
-    assert means == ["loss", "accuracy"]
     worst = worst_mistakes({"examples/test.parquet": tmp_path / "test.parquet"})["test"]
     assert worst.rows == [["2", "cat", "dog", "9.000"], ["1", "dog", "cat", "3.049"]]
 
 
 def test_numbers_are_saved_in_their_own_units(tmp_path):
     info = {"target_mean": 100, "target_scale": 10}
-    frame, _ = written(
+    frame = written(
         tmp_path, Regression(nn.Identity()), torch.tensor([0.5, 1]), torch.tensor([0.0, 2]), info=info
     )
     assert frame[["target", "prediction"]].values.tolist() == [[100, 105], [120, 110]]

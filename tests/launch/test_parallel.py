@@ -1,6 +1,7 @@
 """`expcore repro -j`."""
 
 import os
+import re
 import signal
 import sys
 import time
@@ -147,13 +148,18 @@ def test_training_waits_for_a_stage_that_dvc_runs_every_time(tiny):
 def test_an_edited_stage_script_runs_before_torch_is_imported(tiny):
     script = (tiny / "stages/train_wrapper.py").read_text()
     tiny.write("stages/train_wrapper.py", f"import sys\nassert 'torch' not in sys.modules\n{script}")
+    tiny.run(*REPRO)
+    assert recorded(tiny, "summarize")
+
+
+def test_a_command_of_ones_own_is_run_by_dvc(tiny):
+    tiny.append("project/zoo.py", "assert os.environ['WIDTH'] == '64'\n")
     pipeline = (tiny / "dvc.yaml").read_text()
-    tiny.write(
-        "dvc.yaml", pipeline.replace("cmd: python -m stages.evaluate", "cmd: python -B -m stages.evaluate")
-    )
-    output = tiny.run(*REPRO).output
-    assert "gives evaluate a command of your own" in output
-    assert "gives train-wrapper" not in output
+    tiny.write("dvc.yaml", re.sub(r"cmd: (python -m stages\.\w+ --seed)", r"cmd: WIDTH=64 \1", pipeline))
+    assert "gives train-wrapper a command of your own" in tiny.run(*REPRO).output
+    assert tiny.json("results/record.json")["runs"][0]["variables"] == {"WIDTH": ["64"]}
+    tiny.write("lr.yaml", "trials: 1\nspace: {train.epochs: [1]}")
+    assert "a sweep runs only the stage's script" in tiny.expcore("sweep", "lr.yaml", code=2).output
 
 
 SETS_UP = """

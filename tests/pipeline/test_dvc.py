@@ -39,7 +39,7 @@ def test_only_what_a_change_affects_runs_again(tiny, tmp_path):
     assert "evaluate.batch_size" in tiny.dvc("params", "diff").stdout
 
     tiny.set({"seeds": [0], "evaluate.batch_size": 256})
-    tiny.append("project/evaluation.py", "# another metric\n")
+    tiny.append("project/evaluation.py", "ANOTHER_METRIC = 1\n")
     assert ran(tiny.dvc("repro")) == ["prepare-run", "evaluate@0", "summarize"]
     before, one_seed = one_seed, tiny.outcome()
     assert [name for name in before | one_seed if before[name] != one_seed[name]] == [

@@ -6,6 +6,7 @@ import select
 import signal
 import subprocess
 from contextlib import suppress
+from unittest.mock import patch
 
 import pytest
 
@@ -28,6 +29,8 @@ def planned(tiny):
 
 def test_killed_anywhere_the_same_command_ends_in_the_same_bytes(tiny):
     tiny.set({"runtime.checkpoint_steps": 2, "runtime.workers": 2, "train.ema": {"decay": 0.9}})
+    pipeline = (tiny / "dvc.yaml").read_text()
+    tiny.write("dvc.yaml", pipeline.replace("wrapper --seed ${item}", "wrapper --seed ${item} && $AFTER"))
     process = tiny.start_until("evaluate:12", "dvc", "repro")
     workers = process.trainer.children()
     process.trainer.kill()
@@ -36,8 +39,6 @@ def test_killed_anywhere_the_same_command_ends_in_the_same_bytes(tiny):
     assert workers
 
     # The stage has delivered its outputs, and dies with DVC before DVC has recorded them.
-    pipeline = (tiny / "dvc.yaml").read_text()
-    tiny.write("dvc.yaml", pipeline.replace("wrapper --seed ${item}", "wrapper --seed ${item} && $AFTER"))
     tiny.set({"runtime.workers": 0})
     process = tiny.start("dvc", "repro", env={"AFTER": "kill -9 0"})
     assert process.wait() == -signal.SIGKILL
@@ -46,7 +47,8 @@ def test_killed_anywhere_the_same_command_ends_in_the_same_bytes(tiny):
     done = tiny.dvc("repro", env={"AFTER": "true"})
     assert "continuing from the finished attempt" in done.output
     assert tiny.starts() == [0, 10]
-    assert tiny.outcome() == tiny.uninterrupted()
+    with patch.dict(os.environ, DVC_STAGE="train-wrapper@0"):  # Only DVC may start a command of one's own.
+        assert tiny.outcome() == tiny.uninterrupted()
 
     tiny.dvc("repro", "--force", "--single-item", "train-wrapper@0", env={"AFTER": "true"})
     assert tiny.starts() == [0]

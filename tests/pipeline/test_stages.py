@@ -87,10 +87,17 @@ def test_the_plan_ignores_what_cannot_change_the_weights(tiny, changes):
     assert plan_of(tiny) == before
 
 
-@pytest.mark.parametrize("name", ["project/models.py", "data/digits.csv", "stages/train_wrapper.py"])
+@pytest.mark.parametrize("name", ["project/zoo.py", "data/digits.csv", "stages/train_wrapper.py"])
 def test_the_plan_follows_each_dependency(tiny, name):
     before = plan_of(tiny)
-    tiny.append(name, "\n")
+    tiny.append(name, "1\n")
+    assert plan_of(tiny) != before
+
+
+def test_with_track_code_folder_the_plan_follows_every_byte_of_the_code(tiny):
+    tiny.set({"train.track_code": "folder"})
+    before = plan_of(tiny)
+    tiny.append("project/models.py", "\n")
     assert plan_of(tiny) != before
 
 
@@ -111,8 +118,11 @@ def test_unchanged_data_is_read_for_hashing_once(tiny, monkeypatch):
         ({"evaluate.target": "project.evaluation.noisy_digits", "evaluate.params": {"nois": 1}}, "'noise'"),
         ({"evaluate.path": "project"}, "Give evaluate.path a file or folder of its own"),
         ({"train.init": {"path": "runs/train/0"}}, "Copy it to a folder"),
-        ({"train.init": {"path": "old/0.pt"}}, "Add the line `- old/0.pt` to the deps of prepare-run"),
-        ({"train.init": {"path": "old/{seed}.pt"}}, "Add the line `- old` to"),
+        ({"train.init": {"path": "old/0.pt"}}, "Add `- old/0.pt  # used by params.yaml` to the deps"),
+        ({"train.init": {"path": "old/{seed}.pt"}}, "Add `- old  # used by params.yaml` to"),
+        ({"model.params.api_key": "k3y"}, "model.params.api_key looks like a secret"),
+        ({"x-store": ["s3://me:hunter22@bucket"]}, "x-store[0] looks like a secret"),
+        ({"variants": {"a": {"task": {"params": {"password": "x"}}}}}, "environment variable"),
         ({"train.processes": 3, "runtime.nodes": 2}, "must be a multiple of runtime.nodes"),
     ],
 )
@@ -198,15 +208,27 @@ def test_weights_of_other_inputs_are_neither_scored_nor_summarized(tiny):
             stage()
 
 
-def test_imports_that_would_rerun_nothing_are_warned_of(tiny, caplog):
-    tiny.stages()
-    assert warnings_in(caplog) == []
+def test_settings_that_only_resemble_secrets_are_not_refused(tiny):
+    tiny.set(
+        {"x-": {"url": "ssh://git@example.invalid/a", "pad_token": "<pad>", "password": "", "token": "cls"}}
+    )
+    assert plan_of(tiny)
+
+
+@pytest.mark.parametrize(
+    ("module", "advice"),
+    [
+        ("stray_helpers", "Add `- stray_helpers.py` to the deps"),
+        ("project.evaluation", "move what training needs"),
+    ],
+)
+def test_with_track_code_folder_an_import_that_would_rerun_nothing_is_refused(tiny, module, advice):
+    tiny.set({"train.track_code": "folder"})
     tiny.write("stray_helpers.py", "WIDTH = 8\n")
-    tiny.append("project/zoo.py", "import stray_helpers\nimport project.evaluation\n")
-    tiny.stages()
-    said = "\n".join(warnings_in(caplog))
-    assert "add `- stray_helpers.py` to the deps of prepare-run" in said
-    assert "Training imports project/evaluation.py from evaluate.path" in said
+    tiny.append("project/zoo.py", f"import {module}\n")
+    with pytest.raises(UserError, match=advice):
+        tiny.stages()
+    assert not (tiny / "runs/train/0").exists()
 
 
 def test_load_needs_only_the_run_and_names_its_commit_after_an_edit(project, caplog):
@@ -262,27 +284,25 @@ class Fourier(torch.nn.Linear):
 """
 
 
-def test_load_builds_the_model_that_was_trained(tiny, caplog):
+def test_load_builds_the_model_that_was_trained(tiny):
     tiny.write("project/fourier.py", FOURIER)
-    tiny.set({"model": {"target": "project.fourier.Fourier", "params": {"token": "last", "api_key": "k3y"}}})
+    tiny.set({"model": {"target": "project.fourier.Fourier", "params": {"token": "last"}}})
     tiny.stages()
     state = torch.manual_seed(5).get_state()
     with tiny.entered():
         model = expcore.load("runs/train/0").model
     assert torch.equal(model.basis, torch.load(tiny / "basis.pt"))
     assert model.token == "last"
-    assert "model.params.api_key was hidden as a secret" in caplog.text
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_a_linked_folder_is_warned_of_until_it_is_a_dependency(tiny, tmp_path, caplog):
+def test_a_linked_folder_is_refused_until_it_is_a_dependency(tiny, tmp_path):
     (tmp_path / "shard").mkdir()
     (tmp_path / "shard/a.txt").write_text("a")
     (tiny / "data/shard").symlink_to(tmp_path / "shard")
     tiny.set({"data.path": "data"})
-    plan_of(tiny)
-    assert "`- data/shard`" in caplog.text
-    caplog.clear()
+    with pytest.raises(UserError, match="does not follow the link data/shard"):
+        plan_of(tiny)
     tiny.write(
         "dvc.yaml", (tiny / "dvc.yaml").read_text().replace("deps:\n", "deps:\n      - data/shard\n", 1)
     )

@@ -148,7 +148,7 @@ def test_other_data_is_refused_until_it_is_tracked_and_then_retrains_its_own_var
     alone = fingerprints(tiny)
     tiny.write("data/other.csv", "a")
     tiny.set({"variants": {"other": {"data": {"path": "data/other.csv"}}, "wide": WIDE}})
-    with pytest.raises(UserError, match=r"variants\.other\.data\.path: .* Add the line `- data/other\.csv`"):
+    with pytest.raises(UserError, match=r"variants\.other\.data\.path: .* Add `- data/other\.csv "):
         fingerprints(tiny)
     track(tiny, "data/other.csv")
     before = fingerprints(tiny)

@@ -1,5 +1,6 @@
 """Writes the files that the training and evaluation stages would, and commits them."""
 
+import hashlib
 import json
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -83,6 +84,8 @@ def write_seed(
     }
     (train / "provenance.json").write_text(json.dumps(stable | provenance))
     (evaluation / "metrics.json").write_text(json.dumps(metrics))
+    scored = {"format": 1, "plan": "f", "weights": hashlib.sha256(weights).hexdigest(), "params": ""}
+    (evaluation / "evaluation.json").write_text(json.dumps(scored | {"inputs": {}, "blocks": {}}))
     if confusion is not None:
         (evaluation / "confusion.json").write_text(json.dumps(confusion))
 

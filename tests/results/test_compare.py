@@ -101,19 +101,36 @@ def test_a_missing_metric_and_an_unknown_direction(root):
     assert row(answer, "new", "val/old")["note"] == "new does not report this metric."
     odd = row(answer, "new", "val/odd")
     assert odd["verdict"] == "inconclusive"
-    assert "higher by more than seed noise" in odd["note"]
+    assert "higher by more than chance explains" in odd["note"]
     assert "not in Task.goals" in odd["note"]
 
 
-def test_warns_of_other_data_other_splits_and_results_behind_their_params(root):
+def test_without_digests_of_the_examples_other_data_gets_no_verdict(root):
     add(root, "data", GAIN, data="d2")
     add(root, "split", GAIN, config={**CONFIG, "data": {"path": "data.csv", "params": {"val": 0.2}}})
-    (root / "params.yaml").write_text("seeds: [0, 1, 2, 3]\noptimizer: {params: {lr: 1e-3}}\n")
-    data, split, params, seeds = compared(root, "HEAD", "data", "split", "workspace")["warnings"]
-    assert "the content of data.path" in data
-    assert "data.params.val" in split
-    assert "optimizer.params.lr" in params
-    assert "no results for seed 3" in seeds
+    answer = compared(root, "HEAD", "data", "split")
+    assert not any(each["comparable"] for each in answer["comparisons"])
+    assert "the content of data.path" in row(answer, "data")["note"]
+    assert "data.params.val" in row(answer, "split")["note"]
+
+
+def test_the_footnote_counts_only_the_candidates_that_were_tested(root):
+    add(root, "gain", GAIN)
+    add(root, "noise", NOISE)
+    add(root, "single", [0.9])
+    assert "Holm" not in run_command(root, "compare", "HEAD", "gain", "single").stdout
+    text = run_command(root, "compare", "HEAD", "gain", "noise", "single").stdout
+    assert text.count("Holm's correction over 2 candidates") == 2
+    assert "it covers the seeds alone" in text
+
+
+def test_an_older_evaluation_gets_a_verdict_only_with_anyway(root):
+    write_results(root, GAIN)
+    for path in root.glob("runs/eval/*/evaluation.json"):
+        path.unlink()
+    summarize(root, [0, 1, 2])
+    assert "Score it again" in row(compared(root, "HEAD"), "workspace")["note"]
+    assert row(compared(root, "HEAD", "--anyway"), "workspace")["verdict"] == "better"
 
 
 def test_ranks_the_experiments_of_head_by_validation(root):

@@ -58,8 +58,8 @@ def test_other_test_examples_of_the_same_number_get_no_verdict(space):
 
 
 def test_an_edit_is_named_by_compare_and_by_the_ranking(space):
-    space.append("project/splits.py", "# An edit.\n")
-    space.append("project/evaluation.py", "# An edit.\n")
+    space.append("project/splits.py", "EDITED = True\n")
+    space.append("project/evaluation.py", "EDITED = True\n")
     found = {(each["kind"], each["name"]) for each in compared(space)["differences"]["workspace"]}
     assert found == {("input", "project/splits.py"), ("evaluation input", "project/evaluation.py")}
     space.dvc("exp", "save", "-n", "edited")

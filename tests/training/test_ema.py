@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from expcore.config.schema import EmaParams
+from expcore.runs.metadata import Plan
 from expcore.training.ema import Ema
 from tests.training.driving import interrupted, outcome, train_in
 
@@ -24,11 +25,13 @@ def test_the_warmup_ramps_by_updates_up_to_the_decay():
 
 
 def test_the_share_that_is_reported_is_the_real_one():
-    assert EmaParams(decay=0.9, every=2).stale_share(21) == pytest.approx(
-        initial_share(21, decay=0.9, every=2)
+    assert EmaParams(decay=0.9, every=2, warmup=False).stale_share(21) == pytest.approx(
+        initial_share(21, decay=0.9, every=2, warmup=False)
     )
-    assert EmaParams(decay=0.9).stale_share(29) is None
-    assert EmaParams(every=5).stale_share(4) is None  # The EMA is not used before its first update.
+    assert EmaParams(decay=0.9, warmup=False).stale_share(29) is None
+    assert (
+        EmaParams(every=5, warmup=False).stale_share(4) is None
+    )  # The EMA is not used before its first update.
 
 
 def test_a_warmup_resumes_exactly(tmp_path):
@@ -47,15 +50,14 @@ def test_the_initial_weights_share_is_named_in_the_results(tiny):
         assert f"The initial weights make up {share:.0%} of the EMA that was scored for seed 0." in text
 
 
-def test_a_warmup_gets_no_warning(tiny, caplog):
-    tiny.set({"train.ema": {"decay": 0.99, "warmup": True}})
+def test_the_default_is_a_warmup(tiny, caplog):
+    tiny.set({"train.ema": {"decay": 0.99}})
     assert "initial weights" not in tiny.stages() + caplog.text
     assert tiny.json("results/record.json")["params"]["train.ema.warmup"] is True
 
 
-def test_an_added_key_at_its_default_is_stored_nowhere(tiny):
+def test_a_plan_leaves_out_the_old_default_and_reads_it_back(tiny):
     tiny.set({"train.ema": {"decay": 0.5, "warmup": False}})
     tiny.stages()
-    for name in ("runs/plan.json", "runs/train/0/config.yaml", "results/record.json"):
-        assert "decay" in (text := (tiny / name).read_text())
-        assert "warmup" not in text
+    assert tiny.json("runs/plan.json")["config"]["train"]["ema"] == {"decay": 0.5, "every": 1}
+    assert Plan.read(tiny / "runs").config["train"]["ema"]["warmup"] is False

@@ -135,7 +135,7 @@ def test_adopting_ends_as_if_uninterrupted(tiny, name):
     tiny.set({"optimizer": spec | {"target": spec["target"].replace(__name__, "project.zoo")}})
     with patch.dict(os.environ, ZOO_TRIP="loss:7:SIGTERM"), pytest.raises(Stopped):
         tiny.stages()
-    tiny.append("project/zoo.py", "# a fix\n")
+    tiny.append("project/zoo.py", "FIXED = True\n")
     with tiny.entered():
         adopt([])
     tiny.stages()

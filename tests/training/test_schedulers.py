@@ -44,7 +44,7 @@ def test_adopt_replays_a_plateau_up_to_and_with_the_checkpoints_step(tiny, monit
     tiny.set({"scheduler": PLATEAU | {"monitor": monitor}, "train.log_every": 5, "train.eval_every": 2})
     with patch.dict(os.environ, ZOO_TRIP="loss:7:SIGTERM"), pytest.raises(Stopped):
         tiny.stages()
-    tiny.append("project/zoo.py", "# a fix\n")
+    tiny.append("project/zoo.py", "FIXED = True\n")
     with tiny.entered():
         adopt([])
     tiny.stages()

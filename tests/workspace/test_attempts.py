@@ -13,6 +13,8 @@ from expcore.checkpoint.weights import read_weights
 from expcore.cli.main import app
 from expcore.commands.adopt.adoption import adopt
 from expcore.launch.gpus import claim_least_used
+from expcore.pipeline.prepare import prepare_run
+from expcore.pipeline.train import train_seed
 from expcore.workspace.attempts import all_attempts
 
 WEIGHTS, HISTORY = "runs/train/0/model.safetensors", "runs/train/0/history.csv"
@@ -38,9 +40,9 @@ def listed(space):
     return json.loads(command(space, "attempts", "--json"))
 
 
-def adopt_in(space, *names):
+def adopt_in(space, *names, **options):
     with space.entered():
-        adopt(names)
+        adopt(names, **options)
 
 
 def column(space, name):
@@ -97,7 +99,7 @@ def test_adopting_after_a_harmless_edit_ends_as_if_uninterrupted(tiny, caplog):
     tiny.set({"scheduler": cosine | {"interval": "step"}, "train.ema": {"decay": 0.9}})
     stop_after(tiny, 8)
     [original] = listed(tiny)
-    tiny.append("project/zoo.py", "# a fix\n")
+    tiny.append("project/zoo.py", "FIXED = True\n")
     adopt_in(tiny)
     assert "project/zoo.py: edited" in caplog.text
     tiny.stages()
@@ -114,7 +116,7 @@ def test_adopting_after_a_harmless_edit_ends_as_if_uninterrupted(tiny, caplog):
 def test_finished_weights_outlive_an_edit_and_train_on(tiny):
     tiny.stages()
     before = tiny.outcome()
-    tiny.append("project/zoo.py", "# a comment\n")
+    tiny.append("project/zoo.py", "UNUSED = 1\n")
     adopt_in(tiny)
     with tripping("loss:0:raise"):
         tiny.stages()
@@ -138,7 +140,7 @@ def test_adopting_applies_a_new_learning_rate_and_batch_size(tiny):
 
 def test_a_run_that_began_after_the_edit_gives_way_and_is_kept(tiny):
     stop_after(tiny, 12)
-    tiny.append("project/zoo.py", "# a fix\n")
+    tiny.append("project/zoo.py", "FIXED = True\n")
     stop_after(tiny, 2)
     adopt_in(tiny)
     adopt_in(tiny)  # a second time changes nothing
@@ -150,7 +152,7 @@ def test_a_run_that_began_after_the_edit_gives_way_and_is_kept(tiny):
 def test_the_work_of_a_users_own_loop_is_adopted(tiny):
     tiny.set({"train.loop": {"target": "project.zoo.own_loop"}})
     stop_after(tiny, 8)
-    tiny.append("project/zoo.py", "# a fix\n")
+    tiny.append("project/zoo.py", "FIXED = True\n")
     adopt_in(tiny)
     tiny.stages()
     assert tiny.starts()[-1] == 8
@@ -183,13 +185,38 @@ def test_adopting_applies_an_edited_constant_and_keeps_what_was_drawn_or_learned
     assert "Keeping the saved value of drawn, model.1.running_mean" in caplog.text
 
 
-def test_adopting_across_other_data_warns_of_leaks_into_the_test_set(tiny, caplog):
+def test_adopting_across_other_data_is_refused_and_with_anyway_marked(tiny):
     tiny.stages()
-    tiny.set({"data.params": {"test": 12}})
-    adopt_in(tiny)
+    tiny.commit()
+    tiny.set({"data.params": {"train": 48}})
+    with pytest.raises(UserError, match=r"held-out splits may now hold.*--anyway"):
+        adopt_in(tiny)
+    assert listed(tiny) == []
+    adopt_in(tiny, anyway=True)
     tiny.stages()
-    assert "held-out splits may now hold" in caplog.text
     assert "held-out examples may have been trained on" in (tiny / "results/report.md").read_text()
+
+
+def test_clean_spares_finished_work_until_it_is_recorded_or_named(tiny):
+    with tiny.entered():
+        prepare_run()
+        train_seed(0)
+    [finished] = listed(tiny)
+    assert "not yet recorded" in command(tiny, "clean", "--yes")
+    assert listed(tiny) == [finished]
+    command(tiny, "clean", "--yes", finished["name"])
+    assert listed(tiny) == []
+
+
+def test_work_is_not_continued_or_begun_under_another_command(tiny, monkeypatch):
+    stop_after(tiny, 8)
+    pipeline = (tiny / "dvc.yaml").read_text()
+    tiny.write("dvc.yaml", pipeline.replace("cmd: python -m stages.train_wrapper --s", "cmd: A=1 python --s"))
+    with pytest.raises(UserError, match="gives train-wrapper a command of your own"):
+        tiny.stages()
+    monkeypatch.setenv("DVC_STAGE", "train-wrapper@0")
+    tiny.stages()
+    assert tiny.starts() == [0]
 
 
 def test_divergence_before_any_checkpoint_does_not_lead_to_older_work_unawares(tiny, caplog):

@@ -21,7 +21,7 @@ def stop_a_trial(space, name, lr, step):
 def test_bare_adopt_takes_the_workspaces_own_run_and_a_name_takes_a_trial(tiny, caplog):
     stop_after(tiny, 8)
     stop_a_trial(tiny, "wild-idea", 0.5, 12)
-    tiny.append("project/zoo.py", "# a fix\n")
+    tiny.append("project/zoo.py", "FIXED = True\n")
     adopt_in(tiny)
     assert "Passing over the experiment wild-idea" in caplog.text
     tiny.stages()
@@ -80,7 +80,7 @@ def test_the_training_of_a_temporary_experiment_outlives_its_evaluation(tiny, tm
     tiny.dvc("exp", "run", "--temp", "-n", "fixed", env={"ZOO_TRIP": "loss:1:raise"})
     assert listed(tiny) == []
 
-    tiny.append("project/zoo.py", "# a fix\n")
+    tiny.append("project/zoo.py", "FIXED = True\n")
     adopt_in(tiny, "fixed")
     assert [row["step"] for row in listed(tiny)] == [18]
 

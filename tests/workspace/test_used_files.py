@@ -152,15 +152,29 @@ def test_a_name_that_yaml_must_quote_gets_a_line_that_dvc_reads(space):
     assert affected(space, edit(space, "data/a: b #1.txt")) == ["base plan"]
 
 
-@pytest.mark.parametrize("spelling", ['"data/scale.txt"', 'Path("data") / "scale.txt"'])
-def test_a_file_that_the_code_spells_out_counts_for_those_who_reach_that_code(space, spelling):
-    """Python does not see a read by compiled code, such as that of safetensors."""
-    space.append("project/readers.py", f"FILE = {spelling}\n")
+@pytest.mark.parametrize(
+    ("code", "file"),
+    [
+        ('FILE = "data/start.safetensors"', "data/start.safetensors"),
+        ('FILE = Path("data") / "start.safetensors"', "data/start.safetensors"),
+        ('def later():\n    from pyarrow import csv\n    csv.read_csv("data/scale.txt")', "data/scale.txt"),
+    ],
+)
+def test_a_file_that_compiled_code_may_read_counts_where_the_code_spells_it_out(space, code, file):
+    space.write(file, "1")
+    space.append("project/readers.py", f"{code}\n")
     space.set({"model": named(None)})
-    with pytest.raises(UserError, match=r"project/readers\.py names data/scale\.txt, which is no dependency"):
+    with pytest.raises(UserError, match=rf"project/readers\.py names {file}, which is no dependency"):
         plans(space)
     fix(space)
-    assert affected(space, edit(space, "data/scale.txt")) == ["base plan"]
+    assert affected(space, edit(space, file)) == ["base plan"]
+
+
+def test_a_default_path_that_no_run_reads_needs_no_line(space):
+    space.append("project/readers.py", 'def unused(file="data/scale.txt"):\n    return open(file)\n')
+    space.set({"model": named(None)})
+    space.stages()
+    assert fix(space) == []
 
 
 @pytest.mark.parametrize("track_code", ["imports", "folder"])
@@ -189,10 +203,12 @@ def test_many_files_read_in_threads_get_one_line(space):
 def test_a_file_that_only_evaluation_reads_retrains_nothing(space):
     space.write("data/font.txt", "a")
     space.set({"task.target": "project.readers.Illustrated"})
+    before = plans(space)
     with pytest.raises(UserError, match=r"The evaluation read data/font\.txt.*# used by evaluation"):
         space.stages()
-    assert affected(space, lambda: fix(space)) == ["base evaluation", "other evaluation"]
+    fix(space)
     space.stages()
+    assert plans(space)["base plan"] == before["base plan"]
     assert affected(space, edit(space, "data/font.txt")) == ["base evaluation", "other evaluation"]
 
 

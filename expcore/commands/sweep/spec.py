@@ -21,6 +21,7 @@ from expcore.config.yaml12 import Date, read_yaml
 from expcore.errors import UserError, suggestion
 
 _SECTIONS = [name for name in TrainingParams.model_fields if name != "code"]
+_NUMERIC_SECTIONS: dict[str, type[Section]] = {"train": TrainParams, "train.ema": EmaParams}
 _MOST_TRIALS = 10_000
 
 
@@ -126,22 +127,18 @@ def with_real_ranges(spec: SweepFile, params: Params) -> SweepFile:
 
 def _number_kinds(params: Params, key: str) -> set[type]:
     """Tell whether a param is a float or an int, by its value and by what its section or target declares."""
-    values = flatten(params.training())
-    kinds: set[type] = {float} if type(values.get(key)) is float else set()
-    section, _, name = key.rpartition(".")
-    declared: Any = {"train": TrainParams, "train.ema": EmaParams}.get(section)
-    if (
-        target := values.get(f"{section.removesuffix('.params')}.target")
-        if section.endswith(".params")
-        else None
-    ):
-        declared = resolve(target, f"params.yaml: {section.removesuffix('.params')}")
-    with suppress(TypeError, ValueError, KeyError):
-        parameter = inspect.signature(declared).parameters[name]
-        words = re.findall(r"\w+", str(parameter.annotation))
-        kinds |= {kind for kind in (int, float) if kind.__name__ in words}
-        kinds |= {float} & {type(parameter.default)}
-    return kinds
+    values, (section, _, name) = flatten(params.training()), key.rpartition(".")
+    annotation, examples = None, [values.get(key)]
+    with suppress(KeyError, TypeError, ValueError):
+        if section.endswith(".params"):
+            owner = section.removesuffix(".params")
+            target = resolve(values[f"{owner}.target"], f"params.yaml: {owner}")
+            parameter = inspect.signature(target).parameters[name]
+            annotation, examples = parameter.annotation, [*examples, parameter.default]
+        else:
+            annotation = _NUMERIC_SECTIONS[section].model_fields[name].annotation
+    words = re.findall(r"\w+", str(annotation)) + ["float"] * (float in map(type, examples))
+    return {kind for kind in (int, float) if kind.__name__ in words}
 
 
 def _check_dimension(file: str, key: str, dimension: Any, space: Mapping[str, Any]) -> None:

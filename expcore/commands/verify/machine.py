@@ -21,7 +21,10 @@ from expcore.workspace.project import Project
 from expcore.workspace.stage_definition import PARAMS
 
 DEVICES = ("cpu", "cuda", "mps")
-_COUNT = "import torch; print([1, torch.cuda.device_count(), int(torch.backends.mps.is_available())])"
+_COUNT = (
+    "import torch; from expcore.devices import usable_gpus; "
+    "print([1, len(usable_gpus()), int(torch.backends.mps.is_available())])"
+)
 # These name the machine that made the results, or would stop the rerun early.
 _RUNTIME = {"gpus": None, "nodes": 1, "time_limit": None}
 _FEWEST_PROCESSES = 4  # So many share any CPU well enough.

@@ -7,7 +7,8 @@ from dvc.utils.hydra import apply_overrides
 
 from expcore.commands.sweep import shared_inputs
 from expcore.commands.sweep.ledger import Ledger
-from expcore.commands.sweep.spec import overrides, read_sweep_file, sweep_name
+from expcore.commands.sweep.spec import overrides, read_sweep_file, sweep_name, with_real_ranges
+from expcore.config.params import load_params
 from expcore.config.yaml12 import parse_yaml, read_yaml
 from expcore.errors import UserError
 from expcore.runs.metadata import TaskRecord
@@ -152,3 +153,40 @@ def test_pruning_compares_by_validation_number(tmp_path, goal):
 def test_pruning_can_be_turned_off(tmp_path):
     trials = search(tmp_path / "search", f"trials: 12\nprune: false\n{SPACE}").search()
     assert {trial.state for trial in trials} == {"complete"}
+
+
+@pytest.mark.parametrize(
+    ("space", "trials", "count"),
+    [
+        ("train.batch_size: [8, 16, 8], train.epochs: {low: 1, high: 7}", 50, 14),
+        ("train.batch_size: [8, 16, 32]", 3, 3),
+        ("train.epochs: {low: 1, high: 40, log: true}", 45, 40),
+        ("train.epochs: {low: 1, high: 30}", 20, 20),
+    ],
+)
+def test_no_params_are_tried_twice_and_a_finite_space_ends(tmp_path, space, trials, count):
+    sweep = Sweep(tmp_path / "sweep")
+    ledger = Ledger(sweep, read(tmp_path, f"trials: {trials}\nspace: {{{space}}}"))
+    while ledger.has_work:
+        with ledger.next_trial() as trial:
+            trial.state, trial.goal, trial.value = "complete", "min", float(sum(trial.params.values()))
+            sweep.save(trial)
+    assert len({str(trial.params) for trial in sweep.search()}) == len(sweep.search()) == count
+
+
+@pytest.mark.parametrize(
+    ("key", "high", "is_whole"),
+    [
+        ("optimizer.params.weight_decay", 1, False),
+        ("optimizer.params.weight_decay", 3, False),
+        ("optimizer.params.lr", 2, False),
+        ("train.clip_norm", 5, False),
+        ("model.params.width", 1, False),
+        ("model.params.width", 9, True),
+        ("train.epochs", 9, True),
+    ],
+)
+def test_whole_ends_give_whole_numbers_only_for_a_param_that_is_one(tiny, key, high, is_whole):
+    spec = read(tiny.root, f"trials: 2\nspace: {{{key}: {{low: 0, high: {high}}}}}")
+    with tiny.entered():
+        assert with_real_ranges(spec, load_params(tiny / "params.yaml")).dimensions[key].is_whole == is_whole

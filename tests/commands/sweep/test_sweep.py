@@ -114,12 +114,16 @@ def test_a_misspelt_metric_stops_the_first_trial_and_can_be_corrected(tiny):
     assert sweep(tiny)["best"] == "lr-0"
 
 
-@pytest.mark.slow
-def test_folds_draw_a_warning_and_a_trial_of_two_processes_reports(project):
-    project.set(
-        {"data.folds": 2, "data.params.test": None, "seeds": [0, 1], "train.processes": 2, "train.epochs": 1}
-    )
+def test_folds_are_refused(project):
+    project.set({"data.folds": 2, "data.params.test": None, "seeds": [0, 1]})
     project.write("lr.yaml", f"trials: 1\nseeds: [0, 1]\n{LR}")
-    assert "no longer held out" in project.expcore("sweep", "lr.yaml").stderr
+    assert "Set data.folds to null" in project.expcore("sweep", "lr.yaml", code=2).stderr
+
+
+@pytest.mark.slow
+def test_a_trial_of_two_processes_reports(project):
+    project.set({"train.processes": 2, "train.epochs": 1})
+    project.write("lr.yaml", f"trials: 1\nseeds: [0, 1]\n{LR}")
+    project.expcore("sweep", "lr.yaml")
     assert project.json(".expcore/sweeps/lr/trials/lr-0/report.json")["step"] > 0
     assert experiments(project) == {"lr-0"}

@@ -77,7 +77,8 @@ def test_it_lists_results_variants_the_queue_and_failures_by_name(tiny, monkeypa
     with serving(tiny) as get:
         rows = {row["name"]: row for row in get("/api/table")[1]["rows"]}
         assert {name: row["status"] for name, row in rows.items()} == {
-            **dict.fromkeys(["HEAD", "HEAD:wide", "workspace:wide"], "finished"),
+            **dict.fromkeys(["HEAD", "HEAD:wide"], "finished"),
+            "workspace:wide": "stale",
             "workspace": "failed",
             "later": "queued",
         }

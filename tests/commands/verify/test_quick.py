@@ -84,7 +84,7 @@ def test_an_edit_with_no_rerun_is_named(space):
         "project/zoo.py: edited",
         "data/digits.csv: edited",
         "does not follow",
-        "not those of params",
+        "no results for seed",
     ):
         assert words in found
 
@@ -174,3 +174,12 @@ def test_the_recorded_packages_in_requirements_form(space):
     few = run_command(space.root, "requirements", "HEAD").stdout.splitlines()
     assert [line.partition("==")[0] for line in few if not line.startswith("#")] == ["numpy", "torch"]
     assert not any(line.startswith("expcore") for line in whole)
+
+
+def test_a_full_verify_fails_on_stale_results_though_every_number_comes_out_again(space):
+    space.append("project/zoo.py", "UNUSED = 1\n")
+    space.dvc("commit", "--force")
+    space.commit()
+    outcome = json.loads(space.expcore("verify", "--json", "--seeds", "0", code=1).stdout)
+    assert (outcome["verdict"], outcome["differences"], outcome["other_weights"]) == ("stale", [], [])
+    assert outcome["causes"]["stale"] == ["project/zoo.py"]

@@ -175,8 +175,25 @@ def test_a_failed_rerun_is_not_a_difference_and_shows_no_secret(root, monkeypatc
 
 def test_a_revisions_images_reach_the_report_from_the_cache(root):
     shutil.rmtree(root / "runs")
-    run_command(root, "report", "HEAD")
+    run_command(root, "report", "HEAD", "--anyway")  # The toy stage records other params than it has.
     assert 'alt="sample.png"' in (root / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("source", ["there", "gone", "needed"])
+def test_imported_data_comes_from_the_cache_or_else_from_its_source(root, source):
+    shelf = root.parents[1] / "shelf"
+    shelf.mkdir()
+    (shelf / "more.txt").write_text("0.01")
+    git(shelf, "init", "-q")
+    commit(shelf)
+    dvc(root, "import", "../../shelf", "more.txt", "-o", "data/more.txt")
+    dvc(root, "repro")
+    commit(root)
+    (root / "data/more.txt").unlink()
+    if source != "there":
+        shutil.rmtree(shelf if source == "gone" else root / ".dvc/cache")
+    code, outcome = verified(root)
+    assert (code, outcome["verdict"]) == (0, "identical")
 
 
 def test_data_that_is_nowhere(root):
