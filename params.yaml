@@ -35,7 +35,7 @@ train:                            # everything here can change the result
   drop_last: false                # leave out an epoch's last, short batch
   shuffle_buffer: null            # examples to shuffle among, if the training split is a stream
   clip_norm: null                 # the largest total gradient norm
-  ema: null                       # {decay, every, warmup: true}: keep a moving average of the weights
+  ema: null                       # {decay, every, warmup}: keep a moving average of the weights
   precision: fp32                 # bf16, fp16
   tf32: null                      # on NVIDIA GPUs; null is torch's default, with TF32 for convolutions alone
   device: auto                    # cpu, cuda, mps

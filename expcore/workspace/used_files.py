@@ -8,6 +8,7 @@ dependency counts for every training. What a run wrote for itself never counts.
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from expcore.sources.source import NOTES
 from expcore.sources.written import WrittenFiles
 from expcore.workspace import scope
 from expcore.workspace.code import TrackedCode, python_sources
@@ -49,13 +50,17 @@ class UsedFiles:
         spelled = scope.spelled_paths(project, self.evaluation_sources).keys()
         self._claimed |= {path for path in spelled if not path.endswith(".py")}
         self._claimed -= {project.relative(project.params.code)}
-        self._own += scope.used_by_code(project, self._claimed - {self._evaluate_path}, self.sources)
+        by_code = scope.used_by_code(project, self._claimed - {self._evaluate_path}, self.sources)
+        self._own += by_code
         self.dependencies = self._dependencies()
         """These are the paths in which training's files lie."""
         added = [path for path in self.dependencies if not within_any(path, first)]
         self.watched.add(added)
+        notes = [path for path in by_code if path in project.users and path.endswith(NOTES)]
         trains |= {
-            path: each for name in added for path, each in files_under(name, self.watched.digests).items()
+            path: each
+            for name in [*added, *notes]
+            for path, each in files_under(name, self.watched.digests).items()
         }
         self._foreign = [
             path

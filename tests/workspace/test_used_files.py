@@ -192,6 +192,17 @@ def test_a_read_under_a_computed_name_stops_the_run_before_its_first_step(space,
     assert affected(space, edit(space, "data/scale.txt")) == reached
 
 
+def test_a_note_among_the_code_counts_once_a_run_has_read_it(space):
+    space.write("project/prompt.md", "a")
+    space.append("project/readers.py", "Path('project', 'prompt' + os.extsep + 'md').read_text()\n")
+    space.set({"model": named(None)})
+    with pytest.raises(UserError, match=r"read project/prompt\.md"):
+        space.stages()
+    fix(space)
+    space.stages()
+    assert affected(space, edit(space, "project/prompt.md")) == ["base plan"]
+
+
 def test_many_files_read_in_threads_get_one_line(space):
     for index in range(6):
         space.write(f"data/parts/{index % 2}/{index}.bin", "a")
