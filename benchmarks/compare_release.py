@@ -2,12 +2,13 @@
 
 Both sides get the same project files, with the release's own stages. Their weights, history, runs/eval and
 results/ must have the same bytes, and their last.pt the same states. The working tree may add files to
-runs/eval, fields to results/record.json, and the corrections that `as_released` lists to report.md.
+runs/eval, fields to its records and the note that `as_released` names, and may drop the RETIRED fields.
 `ARGS="adopt fp16"` picks configurations by parts of their names.
 """
 
 import argparse
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -26,9 +27,11 @@ import torch
 from benchmarks import crash_drill
 from tests import zoo
 from tests.harness import REPOSITORY, Workspace
-from tests.release.checkout import COMMIT, as_released, export_release, init_project
+from tests.release.checkout import COMMIT, export_release, init_project
 
-RECORD, REPORT = "results/record.json", "results/report.md"
+RECORD = "results/record.json"
+RETIRED = ("means", "sample", "expcore", "changed_on_resume")
+"""Of these fields, `expcore` is its version, which a resume then finds changed."""
 STOPPED = 75
 STOP_STEP = 8
 # This becomes project/__init__.py, so it also runs in the processes that torchrun starts.
@@ -215,15 +218,25 @@ def changed_states(old: Path, new: Path) -> list[str]:
     return [key for key in before | after if before.get(key) != after.get(key)]
 
 
-def without_additions(old: Any, new: Any, added: list[str], prefix: str = "") -> Any:
-    """Returns `new` without the fields that `old` lacks, and appends their dotted keys to `added`."""
+def shared_fields(old: Any, new: Any, added: list[str], prefix: str = "") -> tuple[Any, Any]:
+    """Returns both without the retired fields and the added ones, whose dotted keys go into `added`."""
     if isinstance(old, dict) and isinstance(new, dict):
         added += [prefix + key for key in new if key not in old]
-        kept = (key for key in new if key in old)
-        return {key: without_additions(old[key], new[key], added, f"{prefix}{key}.") for key in kept}
+        keys = [key for key in old if key not in RETIRED]
+        pairs = {
+            key: shared_fields(old[key], new.get(key, "<gone>"), added, f"{prefix}{key}.") for key in keys
+        }
+        return {key: pair[0] for key, pair in pairs.items()}, {key: pair[1] for key, pair in pairs.items()}
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        return [without_additions(*pair, added, prefix) for pair in zip(old, new, strict=True)]
-    return new
+        items = [shared_fields(*pair, added, prefix) for pair in zip(old, new, strict=True)]
+        return [item[0] for item in items], [item[1] for item in items]
+    return old, new
+
+
+def as_released(name: str, content: bytes) -> bytes:
+    """Takes out the note on a resume under another release."""
+    note = rb"Seed \d+ resumed after a change to packages\.expcore\..*\n\n"
+    return re.sub(note, b"", content) if name.endswith("report.md") else content
 
 
 def compare(old_root: Path, new_root: Path) -> tuple[list[str], list[str]]:
@@ -244,14 +257,12 @@ def compare(old_root: Path, new_root: Path) -> tuple[list[str], list[str]]:
                 differences.append(f"{name} ({keys[0]}{more})")
         else:
             before, after = old[name].read_bytes(), new[name].read_bytes()
-            if name == RECORD:
+            after = as_released(name, after)
+            if name.endswith(("record.json", "evaluation.json")) and after.endswith(b"}\n"):
                 fields: list[str] = []
-                kept = without_additions(json.loads(before), json.loads(after), fields)
+                kept = shared_fields(json.loads(before), json.loads(after), fields)
                 additions += [f"{field} in {name}" for field in dict.fromkeys(fields)]
-                if fields:
-                    after = (json.dumps(kept, indent=2, ensure_ascii=False) + "\n").encode()
-            if name == REPORT:
-                before, after = (as_released(each.decode()).encode() for each in (before, after))
+                before, after = (json.dumps(each).encode() for each in kept)
             if before != after:
                 differences.append(name)
     return differences, additions
@@ -261,7 +272,7 @@ def run_both(name: str, template: Workspace, folder: Path, release: Side, tree: 
     """Prints the configuration's line, and returns whether the two sides agree."""
     configuration = CONFIGURATIONS[name]
     old = template.copy(folder / "release")
-    old.set(configuration.params)
+    old.set(configuration.params | {"train.track_code": "imports"})  # The default has changed.
     old.commit()
     new = old.copy(folder / "tree")
     try:

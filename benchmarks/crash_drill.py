@@ -35,7 +35,7 @@ STREAM = {
 AS_IN_THE_RELEASE: dict[str, dict[str, Any]] = {
     "dropout, BatchNorm and augmentation": {},
     "EMA and a cosine schedule": {
-        "train.ema": {"decay": 0.9},
+        "train.ema": {"decay": 0.9, "warmup": True},
         "scheduler": {"target": "expcore.schedules.WarmupCosine"},
     },
     "micro-batches, clipping and bf16": {

@@ -63,7 +63,7 @@ def replaying_variables(capability: object, recorded: Mapping[str, str]) -> dict
     if here not in ("AVX2", "AVX512"):
         return {}
     variables = {name: recorded[name] for name in _VARIABLES if name in recorded}
-    # The first release recorded only torch's own capability.
+    # An older run has only torch's own capability.
     if here == "AVX512" and recorded.get("instructions", capability) == "AVX2":
         variables = _AVX2 | variables
     if capability in ("DEFAULT", "NO AVX"):

@@ -63,4 +63,4 @@ jobs:
         run: |
           git branch --force base-branch HEAD^1
           expcore compare base-branch HEAD --md >> "$GITHUB_STEP_SUMMARY" ||
-            echo "There are no results on both branches to compare." >> "$GITHUB_STEP_SUMMARY"
+            echo "There are no current results on both branches to compare." >> "$GITHUB_STEP_SUMMARY"

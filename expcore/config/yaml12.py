@@ -150,5 +150,5 @@ def read_yaml(path: Path) -> Any:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def to_yaml(value: Any) -> str:
-    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+def to_yaml(value: Any, width: int = 80) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=width)

@@ -1,5 +1,6 @@
 """Checks results against the params, code and data that they claim to come from."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -28,12 +29,15 @@ from expcore.results.summary.scores import ResultRecord, Summary
 from expcore.text import seed_list
 from expcore.workspace import chain, dvc_internals
 from expcore.workspace.code import digests_of
+from expcore.workspace.declaring import undeclared_lines
 from expcore.workspace.health import stale_earlier_stages
 from expcore.workspace.plan import Inputs, changed_files
 from expcore.workspace.project import Project
 from expcore.workspace.run_id import EVALUATE, PREPARE
 from expcore.workspace.scope import overlaps
 from expcore.workspace.stage_definition import PARAMS
+
+_ALL_CHECKED = 20
 
 
 def load_current(root: Path, names: Sequence[str], *, anyway: bool = False) -> list[Result]:
@@ -70,10 +74,16 @@ def with_staleness(root: Path, results: Sequence[Result], *, asks_dvc: bool = Tr
     its params and its Python files. `asks_dvc` covers the stages before prepare-run, and takes DVC's lock.
     """
     workspace = _Workspace(root, asks_dvc)
-    return [
-        replace(each, stale=_commit_changes(root, each) if each.revision.commit else workspace.changes(each))
-        for each in results
-    ]
+    copies = Counter(repr(each.summary.scores) for each in results)
+
+    def changes(result: Result) -> list[str]:
+        if result.revision.commit is None:
+            return workspace.changes(result)
+        # An experiment is stale only if it was saved with no run, and then it has another's scores.
+        is_unique = result.revision.baseline and copies[repr(result.summary.scores)] == 1
+        return [] if is_unique and len(results) > _ALL_CHECKED else _commit_changes(root, result)
+
+    return [replace(each, stale=changes(each)) for each in results]
 
 
 def input_changes(project: Project, summary: Summary, absent: Sequence[str], home: Path) -> list[str]:
@@ -109,7 +119,8 @@ class _Workspace:
             return []  # These are results alone, with no project to hold them to.
         try:
             project = (self._base or self._read()).select(result.revision.variant)
-            return input_changes(project, result.summary, self._absent, self._root) + self._shared
+            unseen = [f"{line.path}: no dependency" for line, _ in undeclared_lines(project)]
+            return input_changes(project, result.summary, self._absent, self._root) + unseen + self._shared
         except UserError as error:
             return [str(error).rstrip(".")]
 
@@ -130,8 +141,6 @@ class _Workspace:
 
 def _commit_changes(root: Path, result: Result) -> list[str]:
     revision, record = result.revision, result.summary.record
-    if revision.baseline:
-        return []  # DVC commits an experiment only once its pipeline has run.
     changes = []
     written = written_params(root, revision)
     with suppress(UserError):  # If this release cannot read the params, they say nothing about the results.

@@ -44,7 +44,7 @@ class Line:
     """With no user, the path counts for every training."""
 
     def __str__(self) -> str:
-        spelled = self.path if self.path.startswith("${") else to_yaml([self.path])[2:].strip()
+        spelled = self.path if self.path.startswith("${") else to_yaml([self.path], width=10_000)[2:].strip()
         return f"- {spelled}" + (f"  {USED_BY} {self.user}" if self.user else "")
 
     @property
@@ -93,7 +93,7 @@ def refuse_unplanned(inputs: Inputs, files: Mapping[str, str | None], who: str, 
     """Word the refusal of a stage that used `files` outside its plan, and store the lines that it needs."""
     project, (first, *_) = inputs.project, sorted(files)
     used = f"{who} {'ran' if first.endswith('.py') else 'read'} {listing(sorted(files))}"
-    if within_any(first, RUN_FOLDERS):
+    if within_any(first, OUTPUTS):
         return f"{used}, so nothing is recorded. {_output_advice(first)}"
     problem = f"{used}, which its plan does not hold, so nothing is recorded."
     lines = _lines_for(project, {path: EVALUATION if evaluating else user for path, user in files.items()})
@@ -111,26 +111,36 @@ def refuse_unplanned(inputs: Inputs, files: Mapping[str, str | None], who: str, 
     )
 
 
+def undeclared_lines(project: Project) -> Iterator[tuple[Line, str]]:
+    """Yield a line, and the reason for it, for each unwatched path in this configuration's params."""
+    declared, unseen = project.dependencies(PREPARE), _Unseen(project)
+    named = {project.relative(project.params.code): "code"} | scope.training_paths(project)
+    for path, key in (scope.evaluation_paths(project) | named).items():
+        where = f"params.yaml: {project.key(key)}: {path}"
+        if within_any(path, RUN_FOLDERS):
+            raise UserError(f"{where} is an output. {_output_advice(path)}")
+        if key in _ALWAYS_DECLARED:
+            is_missing = not within_any(path, declared) and (project.root / path).exists()
+        else:
+            is_missing = unseen.holds(path, [] if path in named else scope.evaluation_dependencies(project))
+        if is_missing:
+            is_shipped = key in _ALWAYS_DECLARED[:3] and not project.variant
+            line = Line(f"${{{key}}}") if is_shipped else Line(path, PARAMS)
+            yield line, f"{where} is no dependency, so a change to it would rerun nothing."
+
+
 def _missing_lines(project: Project, inputs: Sequence[Inputs]) -> Iterator[tuple[Line, str]]:
     """Yield each line with the reason for it."""
-    declared, unseen = project.dependencies(PREPARE), _Unseen(project)
     for each in project.configurations:
-        named = {each.relative(each.params.code): "code"} | scope.training_paths(each)
-        for path, key in (scope.evaluation_paths(each) | named).items():
-            where = f"params.yaml: {each.key(key)}: {path}"
-            if within_any(path, RUN_FOLDERS):
-                raise UserError(f"{where} is an output. {_output_advice(path)}")
-            if key in _ALWAYS_DECLARED:
-                is_missing = not within_any(path, declared) and (project.root / path).exists()
-            else:
-                is_missing = unseen.holds(path, [] if path in named else scope.evaluation_dependencies(each))
-            if is_missing:
-                is_shipped = key in _ALWAYS_DECLARED[:3] and not each.variant
-                line = Line(f"${{{key}}}") if is_shipped else Line(path, PARAMS)
-                yield line, f"{where} is no dependency, so a change to it would rerun nothing."
+        yield from undeclared_lines(each)
+    declared, unseen = project.dependencies(PREPARE), _Unseen(project)
+    searched = set()
     for own in inputs:
         for sources, user in ((own.used.sources, None), (own.used.evaluation_sources, EVALUATION)):
             more = scope.evaluation_dependencies(own.project) if user else []
+            if (search := (tuple(sources), user, *more)) in searched:  # Most variants run the same code.
+                continue
+            searched.add(search)
             imported = {name.partition(".")[0] for source in sources.values() for name in source.modules}
             left_to_the_run = _OPENED_BY_PYTHON if imported.isdisjoint(_COMPILED_READERS) else (".py",)
             for path, source in scope.spelled_paths(own.project, sources).items():
@@ -196,7 +206,7 @@ def _lines_for(project: Project, files: Mapping[str, str | None]) -> list[Line]:
     declared, evaluation = project.dependencies(PREPARE), project.relative(project.params.evaluate.path)
     lines, groups, claimed = [], defaultdict(list), scope.claimed_paths(project)
     for path, user in sorted(files.items()):
-        if within_any(path, RUN_FOLDERS):
+        if within_any(path, OUTPUTS):
             continue
         if not path.endswith(".py") or within_any(path, claimed & set(declared)):
             if not within(path, evaluation):

@@ -14,7 +14,7 @@ from expcore.sources.source import Source
 from expcore.workspace.digests import IgnoreRules
 from expcore.workspace.dvc_internals import LOCK, dvc_root
 from expcore.workspace.project import Project, state_folder, within, within_any
-from expcore.workspace.run_id import EVALUATE, PREPARE
+from expcore.workspace.run_id import EVALUATE, PLAN, PLANS, PREPARE
 from expcore.workspace.stage_definition import PARAMS, PIPELINE
 
 EVALUATION = "evaluation"
@@ -100,7 +100,7 @@ class Exemptions:
 
     @staticmethod
     def of(project: Project, *folders: Path) -> "Exemptions":
-        own: list[str | Path] = [PARAMS, PIPELINE, LOCK, ".dvcignore", state_folder(), *folders]
+        own: list[str | Path] = [PARAMS, PIPELINE, LOCK, PLAN, PLANS, ".dvcignore", state_folder(), *folders]
         own += [*project.stage(PREPARE).params_files(), *project.stage(EVALUATE.name).params_files()]
         return Exemptions(
             tuple(map(project.relative, own)), IgnoreRules.of(project.root, dvc_root(project.root))

@@ -1,6 +1,5 @@
 """Takes the release out of git, and starts a project with it."""
 
-import math
 import re
 import shutil
 import subprocess
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from tests.harness import REPOSITORY, Workspace
 
-COMMIT = "a42d224"
+COMMIT = "4ebd66a"
 USER_FILES = Path(__file__).with_name("user")
 
 
@@ -44,7 +43,7 @@ def init_project(root, release):
     space.run("python", "-m", "expcore", "init", ".")
     pin = "requirements-expcore.txt"  # It names the folder that expcore was installed from.
     space.write(pin, re.sub(r"expcore @ \S+", "expcore @ file:///expcore", (space / pin).read_text()))
-    shutil.copy(release / "tests/zoo.py", space / "project")
+    shutil.copy(REPOSITORY / "tests/zoo.py", space / "project")
     shutil.copy(USER_FILES / "frozen.py", space / "project")
     shutil.copy(USER_FILES / "script.py", space.root)
     space.write("data/homes.csv", homes())
@@ -65,18 +64,3 @@ def homes():
         ]
         rows.append(",".join(map(str, cells)))
     return "\n".join(rows) + "\n"
-
-
-def as_released(report):
-    """Takes out of report.md what has been corrected since.
-
-    The release did not warn of a stale EMA, and showed intervals beyond what a loss or an accuracy can be.
-    """
-
-    def clip(row):
-        top = 1.0 if row[1].endswith(("accuracy", "f1", "r2")) else math.inf
-        bottom = -math.inf if row[1].endswith("r2") else 0.0
-        return f"| {row[1]}{row[2]}[{max(bottom, float(row[3]))}, {min(top, float(row[4]))}] |"
-
-    report = re.sub(r"(?m)^\| (\S+)( \|.*\| )\[(\S+), (\S+)\] \|$", clip, report)
-    return re.sub(r"The initial weights make up .*\n\n", "", report)

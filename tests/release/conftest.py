@@ -1,25 +1,48 @@
 import tarfile
+from pathlib import Path
 
 import pytest
 
-from tests.harness import Workspace
-from tests.release.make_fixtures import ARCHIVE
+from tests.harness import REPOSITORY, Workspace
+from tests.release.checkout import COMMIT
+
+FIRST = "a42d224"
 
 
-@pytest.fixture(scope="session")
-def stored(tmp_path_factory):
-    """The folder of the unpacked fixtures, which tests only read."""
-    folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(ARCHIVE) as archive:
+def unpacked(commit, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(commit, numbered=True)
+    with tarfile.open(Path(__file__).with_name(f"{commit}.tar.xz")) as archive:
         archive.extractall(folder, filter="data")
     return folder
 
 
+@pytest.fixture(scope="session", params=[FIRST, COMMIT])
+def stored(request, tmp_path_factory):
+    """The folder of one release's unpacked fixtures, which tests only read."""
+    return unpacked(request.param, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def latest(tmp_path_factory):
+    return unpacked(COMMIT, tmp_path_factory)
+
+
 def committed_copy(source, tmp_path):
+    """A project of the first release gets the changelog's steps. A later one gets no edit."""
     space = Workspace(source).copy(tmp_path / source.name)
     space.git("init", "-q")
     space.commit()
+    if source.parent.name.startswith(FIRST):
+        pipeline = (REPOSITORY / "dvc.yaml").read_text()
+        space.write("dvc.yaml", pipeline.replace("      - expcore\n", "      - requirements-expcore.txt\n"))
+        space.set({"train.track_code": "folder", "train.ema.warmup": False})
     return space
+
+
+@pytest.fixture
+def study(latest, tmp_path):
+    """A project with a variant, an export and a sweep."""
+    return committed_copy(latest / "study", tmp_path)
 
 
 @pytest.fixture

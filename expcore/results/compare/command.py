@@ -20,7 +20,7 @@ from expcore.results.compare.comparison import (
 )
 from expcore.results.compare.differences import RecordDifference, differing_params, record_differences
 from expcore.results.revisions import WORKSPACE, Result, Revision
-from expcore.results.staleness import load_current, require_current, with_staleness
+from expcore.results.staleness import load_current, require_current, stale_notes, with_staleness
 from expcore.text import ABSENT, Block, Heading, Table, brief, counted, interval, number, setting
 from expcore.workspace.dvc_internals import experiment_refs
 
@@ -79,7 +79,10 @@ def rank(
         raise UserError(notes[-1])
     found = with_staleness(root, found)
     if not anyway:
-        require_current(found)
+        require_current([each for each in found if not each.revision.baseline])
+        notes += [f"{note} They are left out." for note in stale_notes(found)]
+        if not (found := [each for each in found if not each.stale]):
+            raise UserError(notes[-1])
     name = _default_metric(found) if metric is None else known_metric(metric, found)
     goals = Counter(goal for each in found if (goal := each.summary.goal(name)))
     goal = max(goals, key=lambda each: goals[each], default="")

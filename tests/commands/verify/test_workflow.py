@@ -27,6 +27,6 @@ def test_a_pull_request_gets_its_comparison_with_the_base_branch(tmp_path):
         commit(root)
         Workspace(root).run("bash", "-ec", script, env={"GITHUB_STEP_SUMMARY": str(summary)})
     assert summary.read_text().startswith(
-        "There are no results on both branches to compare.\n## HEAD against base-branch"
+        "There are no current results on both branches to compare.\n## HEAD against base-branch"
     )
     assert "| better |" in summary.read_text()
