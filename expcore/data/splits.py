@@ -1,97 +1,189 @@
-"""Chooses the rows that are held out for validation and testing: at random, by group, by fold or by time."""
+"""Chooses the examples that are held out for validation and testing: at random, by group, fold or time."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from expcore.data.copies import join_copies, without_copies
+from expcore.data.folds import Rows, balanced_folds, dealt_folds, shuffled
 from expcore.errors import UserError
 
-Rows = NDArray[np.int64]
-Fold = tuple[int, int]
-"""This is the number of the fold that is held out, and the number of folds."""
+Splits = dict[str, Rows]
 
 
-def split_rows(
-    source: str,
-    classes: Rows,
-    *,
-    val: float,
-    test: float,
-    seed: int,
-    fold: Fold | None = None,
-    unit: str = "rows",
-) -> dict[str, Rows]:
-    """Return each split's row indices, in the file's order. Each class is divided in proportion."""
-    if fold is not None:
-        held = _folds(source, classes, fold[1], seed, unit) == fold[0]
-        rest = np.flatnonzero(~held)
-        if (share := val * len(classes) / len(rest)) >= 1:
+@dataclass(frozen=True)
+class Shares:
+    """Says how much to hold out. With `fold`, a number and a count, that fold replaces the share `test`."""
+
+    val: float
+    test: float
+    seed: int
+    fold: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Describes all the examples, numbered through. Examples with one number in an array are alike in it."""
+
+    source: str
+    unit: str
+    given: Splits
+    """These are the splits that the user made. The others are taken from `train`."""
+    classes: Rows
+    copies: Rows | None = None
+    groups: Rows | None = None
+    times: NDArray[Any] | None = None
+
+
+def make_splits(pool: Pool, shares: Shares) -> tuple[Splits, dict[str, int]]:
+    """Return each split's examples in order, and counts of what was adjusted to keep the splits apart."""
+    given, dropped = without_copies(pool.source, pool.given, pool.copies)
+    if dropped:
+        pool = replace(pool, source=f"{pool.source}, less {dropped:,} copies of held-out examples,")
+    rows, counts = given["train"], {}
+    classes = pool.classes[rows]
+    groups = None if pool.groups is None else _renumbered(pool.groups[rows])
+    if not (shares.val or shares.test or shares.fold):
+        parts = {"train": np.arange(len(rows))}
+    elif pool.times is not None:
+        parts = _split_times(pool.source, pool.times[rows], shares)
+        if groups is not None:
+            before = sum(map(len, parts.values()))
+            parts = _keep_groups_apart(pool.source, parts, pool.times[rows], groups, shares)
+            counts["rows_dropped_for_time"] = before - sum(map(len, parts.values()))
+    else:
+        unit = pool.unit if groups is None else "groups"
+        if pool.copies is not None:
+            copies = _renumbered(pool.copies[rows])
+            if repeats := len(rows) - int(copies.max()) - 1:
+                counts["copies_kept_together"] = repeats
+                unit = f"different {unit}"
+                groups = copies if groups is None else join_copies(groups, copies)
+        if groups is None:
+            parts = _split_rows(pool.source, classes, shares, unit)
+        else:
+            parts, counts["groups_balanced"] = _split_groups(pool.source, groups, classes, shares, unit)
+    splits = given | {name: rows[part] for name, part in parts.items()}
+    splits, more = without_copies(pool.source, splits, pool.copies)
+    counts["copies_dropped"] = dropped + more
+    return splits, {name: count for name, count in counts.items() if count}
+
+
+def shared_groups(splits: Mapping[str, Rows], groups: Rows) -> tuple[str, str, Rows] | None:
+    """Return the first two splits that have groups in common, and those groups. -1 is no group."""
+    for first, second in combinations(splits, 2):
+        shared = np.intersect1d(groups[splits[first]], groups[splits[second]])
+        if (shared >= 0).any():
+            return first, second, shared[shared >= 0]
+    return None
+
+
+def _split_rows(source: str, classes: Rows, shares: Shares, unit: str, folds: Rows | None = None) -> Splits:
+    """Divide each class in proportion."""
+    if shares.fold is not None:
+        number, count = shares.fold
+        if len(classes) < count:
             raise UserError(
-                f"data.params.val and one of {fold[1]} folds leave no rows for training. Lower val."
+                f"{source} has {len(classes):,} {unit}, too few for {count:,} folds. Lower data.folds."
             )
-        parts = split_rows(source, classes[rest], val=share, test=0, seed=seed, unit=unit)
+        held = (dealt_folds(classes, count, shares.seed) if folds is None else folds) == number
+        rest = np.flatnonzero(~held)
+        if (share := shares.val * len(classes) / len(rest)) >= 1:
+            raise UserError(
+                f"data.params.val and one of {count} folds leave no rows for training. Lower val."
+            )
+        parts = _split_rows(source, classes[rest], Shares(share, 0, shares.seed), unit)
         return {**{name: rest[rows] for name, rows in parts.items()}, "test": np.flatnonzero(held)}
     total, sizes = len(classes), np.bincount(classes)
-    vals, tests = _counts(total, val, test)
+    vals, tests = _counts(total, shares)
     if vals + tests + np.count_nonzero(sizes) > total:
         each = f", with one of each of its {np.count_nonzero(sizes):,} classes" if len(sizes) > 1 else ""
+        ungroup = " If they are no groups, set data.params.group to false." * unit.endswith("groups")
         raise UserError(
             f"{source} has too few {unit} ({total:,}) to hold out {vals + tests:,} "
-            f"and train on the rest{each}. Add {unit}, or lower data.params.val and test."
+            f"and train on the rest{each}. Add {unit}, or lower data.params.val and test.{ungroup}"
         )
-    shuffled = _shuffled(total, seed)
-    grouped = classes[shuffled]
+    mixed = shuffled(total, shares.seed)
+    grouped = classes[mixed]
     rank = np.empty(total)
     rank[np.argsort(grouped, kind="stable")] = np.arange(total) - np.repeat(np.cumsum(sizes) - sizes, sizes)
     # Spacing each class evenly over 0 to 1 makes every slice stratified. One row of each stays to train on.
     position = np.where(rank + 1 == sizes[grouped], 1.0, (rank + 0.5) / sizes[grouped])
-    order = shuffled[np.argsort(position, kind="stable")]
+    order = mixed[np.argsort(position, kind="stable")]
     # Test comes first, so that a change of val never moves a row into or out of it.
     parts = {"train": order[tests + vals :], "val": order[tests : tests + vals], "test": order[:tests]}
     return {name: np.sort(rows) for name, rows in parts.items() if len(rows)}
 
 
-def split_groups(source: str, groups: Rows, classes: Rows, **options: Any) -> dict[str, Rows]:
-    """Split whole groups, which are numbered from 0. A group counts for the class of its first row."""
-    _, first = np.unique(groups, return_index=True)
-    parts = split_rows(source, classes[first], unit="groups", **options)
-    return {name: np.flatnonzero(np.isin(groups, chosen)) for name, chosen in parts.items()}
+def _split_groups(source: str, groups: Rows, classes: Rows, shares: Shares, unit: str) -> tuple[Splits, int]:
+    """Split whole groups, and return how many had to be balanced. A group counts for its rarest class."""
+    sizes, by_rarity = np.bincount(groups), np.argsort(np.bincount(classes), kind="stable")
+    rarest = np.full(len(sizes), len(by_rarity))
+    np.minimum.at(rarest, groups, np.argsort(by_rarity)[classes])
+    strata, folds = by_rarity[rarest], None
+    is_uneven = bool((strata[groups] != classes).any())
+    if shares.fold is not None and len(sizes) >= shares.fold[1] and (is_uneven or np.ptp(sizes)):
+        is_uneven, folds = True, balanced_folds(groups, classes, strata, shares.fold[1], shares.seed)
+    parts = _split_rows(source, strata, shares, unit, folds)
+    splits = {name: np.flatnonzero(np.isin(groups, chosen)) for name, chosen in parts.items()}
+    return splits, len(sizes) * is_uneven
 
 
-def split_times(source: str, times: NDArray[Any], *, val: float, test: float) -> dict[str, Rows]:
-    """Give the latest rows to test, and those before them to val. Rows of one time stay together."""
-    vals, tests = _counts(len(times), val, test)
+def _split_times(source: str, times: NDArray[Any], shares: Shares) -> Splits:
+    """Give the latest rows to test, and those before them to val. Rows of one time stay together.
+
+    With k folds the rows form k + 1 periods, and each fold tests on one and learns from those before it.
+    """
     ordered, left, parts = np.sort(times), np.arange(len(times)), {}
-    for name, count in (("test", tests), ("val", vals)):
-        if count:
-            late = times[left] >= ordered[max(0, len(left) - count)]
+    if shares.fold is None:
+        vals, tests = _counts(len(times), shares)
+    else:
+        number, count = shares.fold
+        start, end = (len(times) * period // (count + 1) for period in (number + 1, number + 2))
+        if end < len(times):
+            left = left[times < ordered[end]]
+        vals, tests = _counts(start, replace(shares, test=0))[0], len(left) - start
+    for name, size in (("test", tests), ("val", vals)):
+        if size > 0 and len(left):
+            late = times[left] >= ordered[max(0, len(left) - size)]
             parts[name], left = left[late], left[~late]
-        if not len(left):
-            raise UserError(
-                f"{source} has too few different times to put training before validation and testing. "
-                "Name a finer column in data.params.time, or lower data.params.val and test."
-            )
+    if not len(left) or (shares.fold and "test" not in parts):
+        raise UserError(
+            f"{source} has too few different times, or groups, to put training before validation and "
+            "testing. Name a finer column in data.params.time, or lower data.params.val and test, or "
+            "data.folds."
+        )
     return {"train": left, **dict(reversed(parts.items()))}
 
 
-def _counts(total: int, val: float, test: float) -> list[int]:
-    if val + test >= 1:
-        raise UserError(f"data.params.val and test add up to {val + test:g}. Leave some rows for training.")
-    return [max(1, round(share * total)) if share else 0 for share in (val, test)]
-
-
-def _shuffled(total: int, seed: int) -> Rows:
-    # NumPy promises the same numbers in every release from RandomState, but not from its newer generators.
-    return np.random.RandomState(seed).permutation(total)
-
-
-def _folds(source: str, classes: Rows, count: int, seed: int, unit: str) -> Rows:
-    """Deal each class's shuffled rows out to the folds in turn."""
-    if len(classes) < count:
+def _keep_groups_apart(
+    source: str, periods: Splits, times: NDArray[Any], groups: Rows, shares: Shares
+) -> Splits:
+    """Give the latest groups to the latest split. Each keeps only its rows of that split's period."""
+    sizes = np.bincount(groups)
+    middles = np.bincount(groups, np.searchsorted(np.sort(times), times)) / sizes
+    mixed = shuffled(len(sizes), shares.seed)
+    places = np.argsort(mixed[np.argsort(middles[mixed], kind="stable")])
+    by_group = _split_times(source, places[groups], shares)
+    parts = {name: np.intersect1d(rows, by_group[name]) for name, rows in periods.items()}
+    if empty := [name for name, rows in parts.items() if not len(rows)]:
         raise UserError(
-            f"{source} has {len(classes):,} {unit}, too few for {count:,} folds. Lower data.folds."
+            f"{source}: no group that falls to {empty[0]} has rows in that split's period. Raise "
+            "data.params.val and test, or set data.params.group to false to predict known groups' futures."
         )
-    shuffled, folds = _shuffled(len(classes), seed), np.empty(len(classes), np.int64)
-    folds[shuffled[np.argsort(classes[shuffled], kind="stable")]] = np.arange(len(classes)) % count
-    return folds
+    return parts
+
+
+def _counts(total: int, shares: Shares) -> list[int]:
+    if (both := shares.val + shares.test) >= 1:
+        raise UserError(f"data.params.val and test add up to {both:g}. Leave some rows for training.")
+    return [max(1, round(share * total)) if share else 0 for share in (shares.val, shares.test)]
+
+
+def _renumbered(numbers: Rows) -> Rows:
+    """Close the gaps between the numbers, and keep their order."""
+    return (np.cumsum(np.bincount(numbers) > 0) - 1)[numbers]

@@ -1,7 +1,11 @@
 """Folders of images as people really have them."""
 
+import json
 import shutil
+import struct
+import zlib
 from collections import Counter
+from itertools import product
 
 import numpy as np
 import pytest
@@ -11,12 +15,15 @@ from PIL import Image, ImageOps
 from expcore import UserError
 from expcore.data import images
 from expcore.data.image_folders import image_data
+from expcore.data.image_folders.pixels import Preprocessing
 from expcore.models import CNN
+
+SPLITS = ("train", "val", "test")
 
 
 def write_images(folder, count=10, classes=("cat", "dog"), size=(12, 12), mode="RGB"):
-    """The first class is darker."""
-    source = np.random.RandomState(0)
+    """The first class is darker. Each split's folder gets other images."""
+    source = np.random.RandomState(list(folder.name.encode()) if folder.name in SPLITS else 0)
     for label, name in enumerate(classes):
         (folder / name).mkdir(parents=True, exist_ok=True)
         for number in range(count):
@@ -123,18 +130,203 @@ def test_a_class_may_be_named_train(tmp_path):
     assert images(write_images(tmp_path, classes=("bus", "train"))).info["classes"] == ["bus", "train"]
 
 
-def test_a_split_under_an_unknown_name_is_never_passed_over_in_silence(tmp_path, caplog):
-    for name in ("one/train", "one/dev", "two/seg_train", "two/seg_test"):
-        write_images(tmp_path / name)
-    write_images(tmp_path / "two/seg_pred", classes=("a", "b"))
-    images(write_images(tmp_path / "clean"))
-    assert not caplog.text
-    images(tmp_path / "one")
-    assert "one/dev, which is not named train, val or test" in caplog.text
-    images(tmp_path / "two")
-    assert (
-        "taken to be seg_pred, seg_test, seg_train, but these hold the same folders (cat, dog)" in caplog.text
+def write_noise(top, files):
+    source = np.random.RandomState(0)
+    for file in files:
+        (top / file).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(source.randint(0, 256, (6, 6), np.uint8)).save(top / file)
+    return top
+
+
+def layout(top, *levels, count=4):
+    return write_noise(top, ["/".join(path) + ".png" for path in product(*levels, map(str, range(count)))])
+
+
+PETS, CLIPS = ("cat", "dog"), [f"clip-{number}" for number in range(10)]
+
+
+@pytest.mark.parametrize(
+    ("levels", "message"),
+    [
+        ([("train", "test")], "name splits, and not classes"),
+        ([("seg_train", "seg_test"), PETS], "name splits, and not classes"),
+        ([("train", "dev"), PETS], "dev holds the classes, but is not named train, val or test"),
+        ([PETS, ("train", "test")], "hold folders that are no groups: t"),
+        ([("images", "masks")], "hold images and their labels"),
+        ([("train", "val"), ("images", "labels")], "hold images and their labels"),
+        ([("photo", "sketch"), PETS], r"the same folders \(cat, dog\), which may be the real classes"),
+        ([("8863", "8864", "8865"), ("0", "1")], "may be the real classes"),
+        ([("pets",), PETS], "needs a folder for each class, and has 1"),
+        ([], "needs a folder for each class, and has 0"),
+    ],
+)
+def test_a_layout_that_cannot_mean_classes_is_refused(tmp_path, levels, message):
+    with pytest.raises(UserError, match=message) as refusal:
+        images(layout(tmp_path, *levels))
+    assert "dev" in message or "CLASS/GROUP/1.png" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("levels", "options"),
+    [
+        ([("mask", "no_mask")], {}),
+        ([("invalid", "valid")], {}),
+        ([PETS, ("images",)], {}),
+        ([("bus", "train"), CLIPS], {}),
+        ([PETS, ("indoor", "outdoor")], {"group": False}),
+        ([PETS, ("ann", "bob", "cy", "di")], {"group": "folder"}),
+    ],
+)
+def test_ordinary_layouts_are_read(tmp_path, levels, options):
+    assert images(layout(tmp_path, *levels), **options).info["classes"] == list(levels[0])
+
+
+def folders(split):
+    return {path.parent.name for path, _ in split.files}
+
+
+@pytest.mark.parametrize("options", [{}, {"group": "folder"}, {"fold": 2, "folds": 5}])
+@pytest.mark.parametrize("wrapper", [[], [("frames",)]])
+def test_a_subfolder_stays_whole_in_every_class(tmp_path, options, wrapper):
+    data = images(layout(tmp_path, PETS, *wrapper, CLIPS), **options)
+    assert [len(folders(each)) for each in (data.train, data.val, data.test)] == [6, 2, 2]
+    assert set(data.test.groups) == folders(data.test)
+    assert data.info["adjusted"]["groups_kept_whole"] == 10
+    loose = images(tmp_path, group=False)
+    assert folders(loose.test) <= folders(loose.train) and "adjusted" not in loose.info
+
+
+def test_a_subfolder_in_two_of_the_users_splits_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"subfolders of one name \(clip-0, .*group to false"):
+        images(layout(tmp_path, ("train", "test"), PETS, CLIPS))
+
+
+def contents(split):
+    return {split.plain(index).tobytes() for index in range(len(split))}
+
+
+def assert_no_image_is_in_two_splits(data):
+    found = [contents(each) for each in (data.train, data.val, data.test)]
+    assert sum(map(len, found)) == len(set().union(*found))
+
+
+@pytest.mark.parametrize("options", [{}, {"fold": 0, "folds": 3}])
+@pytest.mark.parametrize("memory", [0, 10**9])
+def test_copies_stay_in_one_split(tmp_path, monkeypatch, options, memory):
+    monkeypatch.setattr(image_data, "_MOST_BYTES", memory)
+    layout(tmp_path, PETS, count=20)
+    for number in range(15):
+        shutil.copy(tmp_path / f"cat/{number}.png", tmp_path / PETS[number % 2] / f"copy {number}.png")
+    data = images(tmp_path, **options)
+    assert_no_image_is_in_two_splits(data)
+    assert len(data.train) + len(data.val) + len(data.test) == 55
+
+
+def test_copies_of_the_users_test_images_are_dropped_however_they_were_saved(tmp_path):
+    layout(tmp_path, SPLITS, PETS)
+    shutil.copy(tmp_path / "test/cat/0.png", tmp_path / "train/cat/copy.png")
+    shutil.copy(tmp_path / "test/cat/1.png", tmp_path / "val/dog/copy.png")
+    shutil.copy(tmp_path / "val/cat/2.png", tmp_path / "train/cat/other.png")
+    shutil.copy(tmp_path / "test/cat/0.png", tmp_path / "test/cat/twice.png")
+    Image.open(tmp_path / "test/dog/0.png").save(tmp_path / "train/dog/resaved.bmp")
+    data = images(tmp_path)
+    assert_no_image_is_in_two_splits(data)
+    assert [len(each) for each in (data.train, data.val, data.test)] == [8, 8, 9]
+    assert data.info["adjusted"] == {"copies_dropped": 4}
+    assert images(tmp_path, size=1).info["adjusted"] == {"copies_dropped": 4}
+
+
+def test_a_blank_frame_in_every_clip_does_not_join_the_clips(tmp_path):
+    for folder in layout(tmp_path, PETS, CLIPS).glob("*/*"):
+        Image.new("L", (6, 6)).save(folder / "blank.png")
+    data = images(tmp_path)
+    assert_no_image_is_in_two_splits(data)
+    assert (len(folders(data.test)), data.info["adjusted"]["copies_dropped"]) == (2, 16)
+
+
+def save_deep_colour(path, values):
+    """Write a PNG of 16-bit RGB, which Pillow cannot."""
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    header = struct.pack(">IIBBBBB", values.shape[1], values.shape[0], 16, 2, 0, 0, 0)
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND"]
+    framed = (
+        struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks
     )
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+
+
+def drawn(content, colour):
+    return Image.merge(
+        "LA", [Image.new("L", (8, 8), colour), Image.fromarray((255 * content).astype(np.uint8))]
+    )
+
+
+KINDS = {
+    "12 bits": lambda path, content: Image.fromarray((4095 * content).astype(np.uint16)).save(path, "PNG"),
+    "dim": lambda path, content: Image.fromarray((90 + 160 * content).astype(">u2")).save(path, "TIFF"),
+    "offset": lambda path, content: Image.fromarray((32000 + 900 * content).astype(np.uint16)).save(
+        path, "PNG"
+    ),
+    "signed": lambda path, content: Image.fromarray((2000 * content - 1000).astype(np.int32)).save(
+        path, "TIFF"
+    ),
+    "float": lambda path, content: Image.fromarray(content.astype(np.float32) / 1000).save(path, "TIFF"),
+    "12-bit colour": lambda path, content: save_deep_colour(path, np.dstack([4095 * content] * 3)),
+    "white drawing": lambda path, content: drawn(content, 255).save(path, "PNG"),
+    "black drawing": lambda path, content: drawn(content, 0).save(path, "PNG"),
+    "both drawings": lambda path, content: drawn(content, 255 * (int(path.stem) % 2)).save(path, "PNG"),
+}
+
+
+def write_kind(top, kind):
+    """Return the content, from 0 to 1, of each file."""
+    source, written = np.random.RandomState(0), {}
+    for name, number in product(PETS, range(10)):
+        (top / name).mkdir(parents=True, exist_ok=True)
+        written[top / name / f"{number}.png"] = source.rand(8, 8)
+    for path, content in written.items():
+        KINDS[kind](path, content)
+    return written
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_image_keeps_its_content_in_training_and_afterwards(tmp_path, kind):
+    written = write_kind(tmp_path, kind)
+    data = images(tmp_path)
+    stored = Preprocessing(json.loads(json.dumps(data.info["image"])), strict=True)
+    assert stacked(data.train).std() == pytest.approx(1, abs=0.01)
+    for (path, _), inputs in zip(data.test.files, stacked(data.test), strict=True):
+        assert abs(np.corrcoef(inputs[0].flatten(), written[path].flatten())[0, 1]) > 0.999
+        assert torch.equal(stored(path), inputs)
+    mirrored = images(tmp_path, transform=ImageOps.mirror)
+    torch.testing.assert_close(stacked(mirrored.train), stacked(data.train).flip(-1), atol=0.02, rtol=0)
+
+
+def test_the_range_comes_from_the_training_split_and_cuts_nothing_off(tmp_path):
+    write_kind(tmp_path, "12 bits")
+    before = images(tmp_path)
+    Image.fromarray(np.arange(64, dtype=np.uint16).reshape(8, 8) * 200).save(before.test.files[0][0])
+    after = images(tmp_path)
+    assert after.info == before.info
+    assert len(after.test[0][0].unique()) == 64
+
+
+def test_a_hot_pixel_and_missing_data_cost_no_content(tmp_path):
+    for path, content in write_kind(tmp_path, "float").items():
+        content[0, :3] = 1000, np.nan, -3.4e38
+        KINDS["float"](path, content)
+    inputs = images(tmp_path).test[0][0]
+    assert inputs.isfinite().all() and len(inputs.unique()) > 60
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"), [("float", "more than 8 bits"), ("white drawing", "the ground")]
+)
+def test_a_held_out_image_that_would_come_out_blank_is_refused(tmp_path, kind, message):
+    write_images(tmp_path / "train", size=(8, 8))
+    write_kind(tmp_path / "test", kind)
+    with pytest.raises(UserError, match=f"test/cat/0.png .*{message}"):
+        images(tmp_path)
 
 
 @pytest.mark.parametrize(

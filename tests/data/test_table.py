@@ -59,14 +59,14 @@ def test_reading_a_file_never_imports_pandas(tmp_path):
 
 
 def test_splits_are_stratified_and_use_each_row_once(read):
-    data = read({"x": range(201), "y": ["a"] * 160 + ["b"] * 40 + ["c"]}, scale="none")
+    data = read({"x": range(201), "y": ["a"] * 160 + ["b"] * 40 + ["c"]}, scale="none", keep="x")
     splits = (data.train, data.val, data.test)
     assert [each.tensors[1].bincount().tolist() for each in splits] == [[104, 26, 1], [24, 6], [32, 8]]
     assert sorted(value for each in splits for value in first_inputs(each)) == list(range(201))
 
 
 def test_splits_follow_their_own_seed_alone(read):
-    columns = {"x": range(60), "y": two_classes(60)}
+    columns = {"x": np.arange(60) / 2, "y": two_classes(60)}
     before = np.random.get_state()[1].copy(), torch.get_rng_state()
     first = read(columns, scale="none")
     assert np.array_equal(before[0], np.random.get_state()[1]) and before[1].equal(torch.get_rng_state())
@@ -119,8 +119,8 @@ def test_identifiers_and_dates_are_left_out_aloud(read, caplog):
         "y": two_classes(600),
     }
     data = read(columns, **WHOLE)
-    assert [each["name"] for each in data.info["columns"]] == ["shop", "row", "zip"]
-    assert data.info["features"] == 102
+    assert [each["name"] for each in data.info["columns"]] == ["shop", "zip"]
+    assert data.info["features"] == 101
     for notice in (
         "'name' has 600",
         "'day' holds dates",
@@ -130,7 +130,7 @@ def test_identifiers_and_dates_are_left_out_aloud(read, caplog):
     ):
         assert notice in caplog.text
 
-    data = read(columns, drop=["Name", "row", "shop"], categories=["day", "zip"])
+    data = read(columns, drop=["Name", "row", "shop"], categories=["day", "zip"], group=False)
     assert [each["categories"][0] for each in data.info["columns"]] == ["01.02.2024", "01234"]
 
 
@@ -142,17 +142,41 @@ def test_a_saved_index_that_gives_the_label_away_is_left_out(read, caplog, name,
     rows = np.random.RandomState(0).permutation(300)[:280]
     data = read({name: rows, "x": rows % 3, "y": [label(row) for row in rows]})
     assert [each["name"] for each in data.info["columns"]] == ["x"]
-    assert f"{name!r} is an index that gives the label away" in caplog.text
+    assert f"{name!r} counts or identifies the rows, and is left out" in caplog.text
 
 
-def test_other_row_numbers_stay_inputs_with_a_warning(read, caplog):
-    random = np.random.RandomState(0)
-    rows = [row for row in range(300) if row % 37]
-    labels = random.randint(3, size=len(rows))
-    data = read({"Unnamed: 0": random.permutation(rows), "n": rows, "index": labels + 1, "y": labels})
-    assert [each["name"] for each in data.info["columns"]] == ["Unnamed: 0", "n", "index"]
-    assert "'Unnamed: 0' counts the rows" in caplog.text and "'n' counts the rows" in caplog.text
-    assert "'index'" not in caplog.text
+ORDER = np.random.RandomState(0).permutation(300)
+COUNTERS = {
+    "sample": np.arange(1, 301),
+    "specimen": np.arange(1001, 1301),
+    "case no": np.arange(40, 340),
+    "rank": np.arange(300, 0, -1),
+    "gaps": [row for row in range(320) if row % 37][:300],
+    "shuffled": ORDER + 1,
+    "with holes": [None if row % 50 == 7 else row for row in range(300)],
+    "Unnamed: 0": np.arange(300) % 50,
+    "PassengerId": ORDER * 7 + 1000,
+    "order_id": ORDER**2,
+}
+MEASUREMENTS = {
+    "year": np.arange(1725, 2025),
+    "area": np.arange(40, 340),
+    "hour": np.arange(300) % 24,
+    "price": np.arange(300) * 250 + 1000,
+    "index": ORDER % 5,
+    "humid": ORDER * 3,
+}
+
+
+def test_a_row_counter_is_never_an_input_and_a_measurement_stays_one(read):
+    columns = COUNTERS | MEASUREMENTS | {"y": np.random.RandomState(1).randint(3, size=300)}
+    assert [each["name"] for each in read(columns).info["columns"]] == list(MEASUREMENTS)
+    assert read(columns, keep="rank").info["columns"][0]["name"] == "rank"
+
+
+def test_a_counter_that_was_copied_with_its_rows_is_no_input(read):
+    frame = pd.DataFrame(np.random.RandomState(0).randn(60, 2)).assign(sample=range(60), y=two_classes(60))
+    assert [each["name"] for each in read(pd.concat([frame] * 3)).info["columns"]] == ["0", "1"]
 
 
 def test_a_run_that_trained_on_an_index_still_gets_it_for_new_rows(read, tmp_path):
@@ -213,20 +237,32 @@ def test_inputs_too_large_for_memory_are_refused(read, monkeypatch):
     ],
 )
 def test_the_labels_kind(read, labels, options, classes):
-    info = read({"x": range(60), "y": labels}, **options).info
+    info = read({"x": np.arange(60) / 2, "y": labels}, **options).info
     assert info.get("classes") == classes
     assert (info["kind"], info["outputs"]) == (("classes", len(classes)) if classes else ("numbers", 1))
 
 
-def test_classes_that_look_alike_are_pointed_out(read, caplog):
-    read({"x": range(4), "y": ["cat", "Cat.", "dog", "dog"]}, **WHOLE)
-    assert "both 'cat' and 'Cat.'" in caplog.text
-    assert "one training row or none for 'cat', 'Cat.'" in caplog.text
+@pytest.mark.parametrize("pair", [("cat", "Cat."), (">50K", ">50K."), ("1", "true")])
+def test_a_class_that_is_spelled_twice_is_refused(read, caplog, pair):
+    columns = {"x": range(4), "y": [*pair, "dog", "dog"]}
+    with pytest.raises(UserError, match=r"has both .* data\.params\.categories"):
+        read(columns, **WHOLE)
+    assert len(read(columns, categories="y", **WHOLE).info["classes"]) == 3
+    assert "one training row or none" in caplog.text
+
+
+def test_letters_in_both_cases_are_classes(read):
+    assert read({"x": range(4), "y": list("aAaA")}, **WHOLE).info["classes"] == ["A", "a"]
+
+
+def test_a_number_for_missing_is_found_among_floats(read):
+    data = read({"x": [1.0, -999.0, 3.0, 5.0], "y": two_classes(4)}, missing=[-999], scale="none", **WHOLE)
+    assert first_inputs(data.train) == [1, 3, 3, 5]
 
 
 def test_numeric_targets_are_standardised_without_losing_digits(read):
     prices = 1e9 + np.arange(40.0)
-    data = read({"x": range(40), "y": prices}, **WHOLE)
+    data = read({"x": prices, "y": prices}, keep="x", **WHOLE)
     restored = data.train.tensors[1].double() * data.info["target_scale"] + data.info["target_mean"]
     np.testing.assert_allclose(restored, prices, rtol=0, atol=1e-4)
 

@@ -136,7 +136,10 @@ def test_a_form_gives_the_clean_files_tensors(tmp_path, clean, form):
     data = table(path, label="type")
     torch.testing.assert_close(tensors(data), tensors(clean), rtol=0, atol=0)
     assert data.info["columns"][1]["categories"] == ["Köln", "Saint Malo", "Zürich"]
-    assert table_inputs(path, clean.info).equal(table_inputs(saved(tmp_path, CLEAN, "b.csv"), clean.info))
+    inputs = table_inputs(path, clean.info)
+    if form == "empty rows":  # Each has its place among new rows.
+        inputs = inputs[inputs.any(1)]
+    assert inputs.equal(table_inputs(saved(tmp_path, CLEAN, "b.csv"), clean.info))
 
 
 @pytest.mark.parametrize("options", [{"header": False, "label": 4}, {"header": NAMES, "label": "type"}])
@@ -228,11 +231,15 @@ def test_a_mark_that_could_be_either_is_not_guessed(tmp_path, content):
     assert sorted(data.train[1][0].item() for data in read) == [2.5, 2500]
 
 
-def test_rows_swallowed_between_two_stray_quotes_are_pointed_out(tmp_path, caplog):
-    table(saved(tmp_path, with_row('1,"Köln\nam Rhein",2,flat')), label="type")
-    assert "seems to hold" not in caplog.text
-    table(saved(tmp_path, with_row('1,"Köln,2,flat\n3,"Köln,4,flat')), label="type")
-    assert "row 5, column 'town': the cell seems to hold the next rows" in caplog.text
+def test_rows_swallowed_between_two_stray_quotes_are_refused(tmp_path):
+    assert len(table(saved(tmp_path, with_row('1,"Köln\nam Rhein",2,flat')), label="type", val=0).train) == 20
+    with pytest.raises(UserError, match="row 5, column 'town': the cell seems to hold the next rows"):
+        table(saved(tmp_path, with_row('1,"Köln,2,flat\n3,Köln",4,flat')), label="type")
+
+
+def test_prose_with_a_comma_in_each_line_is_one_cell(tmp_path):
+    content = 'text,y\n"Hello, you\nGoodbye",a\nplain,b\n'
+    assert len(table(saved(tmp_path, content), label="y", val=0, test=0).train) == 2
 
 
 def test_rows_with_no_label_are_left_out_and_counted(tmp_path, clean, caplog):

@@ -1,7 +1,7 @@
 """Defines the data function for a folder of images, and its dataset."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,18 +13,21 @@ from torch.utils.data import Dataset
 
 from expcore.config.params import validate
 from expcore.config.schema import Count, Index, Positive, Section
+from expcore.data.copies import without_copies
 from expcore.data.datasets import Data
-from expcore.data.image_folders.listing import Labelled, labelled_files
+from expcore.data.folds import Rows
+from expcore.data.image_folders.decoding import eight_bits, resized
+from expcore.data.image_folders.fitting import fit_decoding, fit_normalisation, sample
+from expcore.data.image_folders.grouping import file_copies, numbered, pixel_copies, subfolders
+from expcore.data.image_folders.listing import Labelled, Listing, folded, labelled_files
 from expcore.data.image_folders.pixels import Pixels, Preprocessing, opened
-from expcore.data.splits import split_rows
-from expcore.errors import UserError
+from expcore.data.splits import Pool, Shares, Splits, make_splits, shared_groups
+from expcore.errors import UserError, listing
 
 Transform = Callable[[Image.Image], Image.Image]
 
 _MOST_BYTES = 2 * 10**9
 """Resized images up to this many bytes are decoded once, and stay in memory."""
-_LARGEST_SIDE = 224
-_SAMPLE = 2000
 
 
 def _listed(value: Any) -> Any:
@@ -43,6 +46,7 @@ class ImageOptions(Section):
     val: Share
     test: Share
     split_seed: Annotated[int, Field(ge=0, lt=2**32)]
+    group: Literal["folder", False] | None
     flip: bool
     crop: Index
     mean: Annotated[list[float] | None, BeforeValidator(_listed)]
@@ -53,8 +57,9 @@ class ImageOptions(Section):
 class ImageDataset(Dataset[tuple[Tensor, int]]):
     files: Labelled
     preprocessing: Preprocessing
-    pixels: Pixels | None
+    pixels: Sequence[Pixels] | None
     """These are all its images, resized, if they fit into memory."""
+    groups: list[str] | None = None
     flip: bool = False
     crop: int = 0
     transform: Transform | None = None
@@ -74,19 +79,25 @@ class ImageDataset(Dataset[tuple[Tensor, int]]):
 
     def plain(self, index: int) -> Pixels:
         if self.pixels is None:
-            return self.preprocessing.resized(self.preprocessing.upright(self.files[index][0]))
-        pixels: Pixels = self.pixels[index]
-        return pixels
+            return self.preprocessing.pixels(self.files[index][0])
+        return self.pixels[index]
 
     def _transformed(self, index: int) -> Pixels:
         assert self.transform is not None
-        image = self.transform(self.preprocessing.upright(self.files[index][0]))
+        about = self.preprocessing.about
+        with opened(self.files[index][0]) as stored:
+            image = eight_bits(stored, about)
+        image = self.transform(image)
         if not isinstance(image, Image.Image):
             raise UserError(
                 f"data.params.transform returned a {type(image).__name__}. Return a PIL image: it is "
                 "resized, made a tensor and normalised afterwards."
             )
-        return self.preprocessing.resized(image)
+        return (
+            resized(image, about)
+            if image.mode == about["mode"]
+            else resized(image.convert(about["mode"]), about)
+        )
 
 
 def images(
@@ -97,6 +108,7 @@ def images(
     val: float | None = 0.15,
     test: float | None = 0.2,
     split_seed: int = 0,
+    group: str | bool | None = None,
     flip: bool = False,
     crop: int = 0,
     transform: Transform | None = None,
@@ -111,6 +123,7 @@ def images(
         size: The side of a square, or a height and a width. By default it is that of the training images.
         channels: 1 or 3. By default it is 1 only if the training images are grey.
         val, test: The shares to hold out, where there is no such folder.
+        group: "folder" keeps each subfolder of a class in one split, as the default does. False does not.
         flip: Whether to mirror half of the training images.
         crop: The most pixels by which a training image is shifted.
         transform: A function from a training image to another, both PIL's.
@@ -123,78 +136,82 @@ def images(
         raise UserError(
             "data.params.transform must be callable. Give {target: ..., partial: true} for a function."
         )
-    classes, found = labelled_files(Path(path))
-    splits = _split(Path(path).as_posix(), found, options, None if folds is None else (fold or 0, folds))
-    about = _shape(splits["train"], options)
-    preprocessing, count = Preprocessing(about), len(about["mode"])
-    fits = sum(map(len, splits.values())) * count * about["size"][0] * about["size"][1] <= _MOST_BYTES
-    datasets = {name: _dataset(files, preprocessing, in_memory=fits) for name, files in splits.items()}
-    train = datasets["train"]
-    train.flip, train.crop, train.transform = options.flip, options.crop, transform
-    about |= _normalisation(train, options, count)
-    info = {"classes": classes, "outputs": len(classes), "channels": count, "image": about}
+    source, found = Path(path).as_posix(), labelled_files(Path(path), has_group=options.group is not None)
+    splits, adjusted, groups = _split(source, found, options, None if folds is None else (fold or 0, folds))
+    paths = [found.files[row][0] for row in splits["train"]]
+    about, is_deep = fit_decoding(paths, options.size, options.channels)
+    preprocessing = Preprocessing(about, strict=not is_deep)
+    pixels, copies = _read(found.files, preprocessing)
+    splits, dropped = without_copies(source, splits, copies)
+    if dropped:
+        adjusted["copies_dropped"] = adjusted.get("copies_dropped", 0) + dropped
+    datasets = {
+        name: ImageDataset(
+            [found.files[row] for row in rows],
+            preprocessing,
+            None if pixels is None else [pixels[row] for row in rows],
+            groups and [groups[row] for row in rows],
+        )
+        for name, rows in splits.items()
+    }
+    train = replace(datasets["train"], flip=options.flip, crop=options.crop, transform=transform)
+    about |= _normalisation(train, options)
+    info = {"classes": found.classes, "outputs": len(found.classes), "channels": len(about["mode"])}
+    info |= {"image": about, "adjusted": adjusted} if adjusted else {"image": about}
     return Data(train, datasets.get("val"), datasets.get("test"), info=info)
 
 
 def _split(
-    source: str, found: dict[str, Labelled], options: ImageOptions, fold: tuple[int, int] | None
-) -> dict[str, Labelled]:
-    if fold and "test" in found:
+    source: str, found: Listing, options: ImageOptions, fold: tuple[int, int] | None
+) -> tuple[Splits, dict[str, int], list[str] | None]:
+    """Return the splits, the counts of what was adjusted, and the name of each image's group."""
+    given = {name: np.flatnonzero(np.array(found.splits) == name) for name in dict.fromkeys(found.splits)}
+    if fold and "test" in given:
         raise UserError(f"{source} has a test folder, which data.folds would not use. Remove one of the two.")
-    val, test = (0 if name in found else getattr(options, name) for name in ("val", "test"))
-    labels = np.array([label for _, label in found["train"]])
-    parts = split_rows(source, labels, val=val, test=test, seed=options.split_seed, fold=fold, unit="images")
-    return found | {name: [found["train"][row] for row in rows] for name, rows in parts.items()}
+    val, test = (0 if name in given else getattr(options, name) for name in ("val", "test"))
+    paths, labels = [path for path, _ in found.files], np.array([label for _, label in found.files])
+    classes, names, groups = list(map(folded, found.classes)), None, None
+    folders = subfolders(found.below, [classes[label] for label in labels])
+    if options.group is not False and any(folders):
+        names = [
+            folder or path.relative_to(source).as_posix() for folder, path in zip(folders, paths, strict=True)
+        ]
+        groups = numbered(names)
+        if shared := shared_groups(given, groups):
+            both = sorted({names[row] for row in np.flatnonzero(np.isin(groups, shared[2]))})
+            raise UserError(
+                f"{source}: the {shared[0]} and {shared[1]} folders have subfolders of one name "
+                f"({listing(both)}), so the metrics would be too good. Give each to one split, rename those "
+                "that are not the same patient or clip, or set data.params.group to false."
+            )
+    pool = Pool(source, "images", given, labels, file_copies(paths), groups)
+    splits, adjusted = make_splits(pool, Shares(val, test, options.split_seed, fold))
+    if groups is not None and len(splits) > len(given) and (count := int(groups.max()) + 1) < len(groups):
+        adjusted["groups_kept_whole"] = count
+    return splits, adjusted, names
 
 
-def _spread(count: int) -> range:
-    return range(0, count, -(-count // _SAMPLE))
-
-
-def _shape(train: Labelled, options: ImageOptions) -> dict[str, Any]:
-    """Images of one size keep it. Others become squares of their median shorter side."""
-    sizes, is_grey = [], True
-    for index in _spread(len(train)):
-        with opened(train[index][0]) as image:
-            is_turned = image.getexif().get(0x0112, 1) in (5, 6, 7, 8)
-            sizes.append(image.size if is_turned else image.size[::-1])
-            is_grey &= Image.getmodebase(image.mode) == "L" and image.mode != "P"
-    side = min(int(np.median(np.min(sizes, axis=1))), _LARGEST_SIDE)
-    own = list(sizes[0]) if len(set(sizes)) == 1 and max(sizes[0]) <= _LARGEST_SIDE else [side]
-    size = options.size or own
-    return {
-        "mode": "L" if (options.channels or (1 if is_grey else 3)) == 1 else "RGB",
-        "size": [size[0], size[-1]],
-    }
-
-
-def _dataset(files: Labelled, preprocessing: Preprocessing, *, in_memory: bool) -> ImageDataset:
-    """A damaged file is found now, not after training. Without memory for all, only headers are read."""
-    dataset = ImageDataset(files, preprocessing, None)
-    if in_memory:
-        pixels = np.empty(
-            (len(files), len(preprocessing.about["mode"]), *preprocessing.about["size"]), np.uint8
-        )
-        for index in range(len(files)):
-            pixels[index] = dataset.plain(index)
-        dataset.pixels = pixels
-    else:
+def _read(files: Labelled, preprocessing: Preprocessing) -> tuple[Pixels | None, Rows | None]:
+    """Return all the images, and the numbers that show copies. If they are too many, read only headers."""
+    about = preprocessing.about
+    shape, dtype = (
+        (len(about["mode"]), *about["size"]),
+        np.dtype(np.float32 if "range" in about else np.uint8),
+    )
+    if len(files) * np.prod(shape) * dtype.itemsize > _MOST_BYTES:
         for path, _ in files:
             with opened(path):
                 pass
-    return dataset
+        return None, None
+    pixels = np.empty((len(files), *shape), dtype)
+    for index, (path, _) in enumerate(files):
+        pixels[index] = preprocessing.pixels(path)
+    return pixels, pixel_copies([path for path, _ in files], pixels, about)
 
 
-def _normalisation(train: ImageDataset, options: ImageOptions, channels: int) -> dict[str, list[float]]:
-    """The sums are whole numbers, so every machine gets the same statistics."""
-    sums, squares, count = np.zeros(channels, np.int64), np.zeros(channels, np.int64), 0
-    for index in _spread(len(train)):
-        values = train.plain(index).reshape(channels, -1).astype(np.int64)
-        sums += values.sum(1)
-        squares += (values * values).sum(1)
-        count += values.shape[1]
-    deviations = np.sqrt((squares / count - (sums / count) ** 2).clip(0))
-    found = {"mean": (sums / count / 255).tolist(), "std": (np.maximum(deviations, 1) / 255).tolist()}
+def _normalisation(train: ImageDataset, options: ImageOptions) -> dict[str, list[float]]:
+    found = fit_normalisation(map(train.plain, sample(len(train))), deep="range" in train.preprocessing.about)
+    channels = len(found["mean"])
     for name, given in {"mean": options.mean, "std": options.std}.items():
         if given is not None:
             if len(given) not in (1, channels):

@@ -2,8 +2,11 @@
 
 import logging
 import os
+import re
 import unicodedata
 from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from expcore.errors import UserError, listing
@@ -16,7 +19,24 @@ _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "te
 )
 _STRAY = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
 
+_IMAGES = {"image", "images", "img", "imgs", "jpegimages"}
+_MASKS = {"annotation", "annotations", "gt", "label", "labels", "mask", "masks", "segmentations"}
+_LAYOUTS = (
+    "The layouts that work are CLASS/1.png and CLASS/GROUP/1.png, alone or within folders named train, val "
+    "and test. For any other, write a data function."
+)
+
 Labelled = list[tuple[Path, int]]
+
+
+@dataclass(frozen=True)
+class Listing:
+    classes: list[str]
+    files: Labelled
+    splits: list[str]
+    """This names each file's split. Without folders for the splits, all are `train`."""
+    below: list[tuple[str, ...]]
+    """These are the folders between each file and its class's."""
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -32,20 +52,15 @@ def image_files(folder: Path) -> list[Path]:
     )
 
 
-def labelled_files(path: Path) -> tuple[list[str], dict[str, Labelled]]:
-    """Return the classes, and the files of each split that has a folder. Without any, all are `train`."""
+def labelled_files(path: Path, *, has_group: bool) -> Listing:
+    """List the files of each class. `has_group` means that the user has said what the subfolders are."""
     if not path.is_dir():
-        raise UserError(
-            f"{path.as_posix()} is no folder. Give data.path one that has a folder for each class."
-        )
+        raise UserError(f"{path.as_posix()} is no folder. {_LAYOUTS}")
     splits = _split_folders(path)
     folders = {split: _subfolders(folder) for split, folder in splits.items()}
+    _require_classes(splits["train"], folders["train"], has_group=has_group)
     numbers = {name: number for number, name in enumerate(folders["train"])}
-    if len(numbers) < 2:
-        raise UserError(
-            f"{splits['train'].as_posix()} needs a folder for each class, and has {len(numbers)}."
-        )
-    files: dict[str, Labelled] = {}
+    found = Listing([_text(folder.name) for folder in folders["train"].values()], [], [], [])
     for split, classes in folders.items():
         _warn_of_loose_images(splits[split])
         for name, folder in classes.items():
@@ -53,40 +68,83 @@ def labelled_files(path: Path) -> tuple[list[str], dict[str, Labelled]]:
                 raise UserError(
                     f"{folder.as_posix()} is a class that the training folder lacks. Rename or remove it."
                 )
-            if own := image_files(folder):
-                files.setdefault(split, []).extend((file, numbers[name]) for file in own)
-            elif split == "train":
+            if not (own := image_files(folder)) and split == "train":
                 raise UserError(f"{folder.as_posix()} holds no image. Add some, or remove the folder.")
-    return [_text(folder.name) for folder in folders["train"].values()], files
+            depth = len(folder.parts)
+            found.files.extend((file, numbers[name]) for file in own)
+            found.splits.extend([split] * len(own))
+            found.below.extend(tuple(map(folded, file.parts[depth:-1])) for file in own)
+    return found
+
+
+def folded(name: str) -> str:
+    """Normalise a folder's name, so that Cat in one split is cat in another."""
+    return _text(name).casefold()
 
 
 def _split_folders(path: Path) -> dict[str, Path]:
     folders = _subfolders(path)
     # A class may be named "train".
-    if not any(_SPLITS.get(name) == "train" and _subfolders(each) for name, each in folders.items()):
-        _warn_of_splits_as_classes(path, list(folders.values()))
+    trains = [each for name, each in folders.items() if _SPLITS.get(name) == "train" and _subfolders(each)]
+    if not trains or (
+        len(folders) > 1 and len(_split_kinds(folders)) == 1 and _is_like_the_rest(trains[0], folders)
+    ):
         return {"train": path}
     splits: dict[str, Path] = {}
     for name, folder in folders.items():
-        if name not in _SPLITS:
+        if name in _SPLITS:
+            if (other := splits.setdefault(_SPLITS[name], folder)) != folder:
+                raise UserError(f"{other.as_posix()} and {folder.name} name the same split. Merge them.")
+        elif _subfolders(folder).keys() & _subfolders(trains[0]).keys():
+            raise UserError(
+                f"{folder.as_posix()} holds the classes, but is not named train, val or test. Rename it, or "
+                f"move it out of {path.as_posix()}."
+            )
+        else:
             log.warning("Leaving out %s, which is not named train, val or test.", folder.as_posix())
-        elif (other := splits.setdefault(_SPLITS[name], folder)) != folder:
-            raise UserError(f"{other.as_posix()} and {folder.name} name the same split. Merge them.")
     return splits
 
 
-def _warn_of_splits_as_classes(path: Path, classes: list[Path]) -> None:
-    """Folders such as seg_train and seg_test would teach the model to tell the two splits apart."""
-    inner = [{each.name.casefold() for each in _folders_in(folder)} for folder in classes]
-    holders = Counter(name for names in inner for name in names)
-    if len(shared := [name for name, count in holders.items() if count > 1]) > 1:
-        log.warning(
-            "The classes of %s are taken to be %s, but these hold the same folders (%s). If those are the "
-            "classes, name the outer folders train, val and test.",
-            path.as_posix(),
-            listing([each.name for each in classes]),
-            listing(sorted(shared)),
+def _is_like_the_rest(train: Path, folders: Mapping[str, Path]) -> bool:
+    """Test whether `train` is one of several classes that each hold clips, and no folder of classes."""
+    inner = [_subfolders(folder) for folder in folders.values()]
+    return all(inner) and all(_is_numbered(name) and not name.isdigit() for names in inner for name in names)
+
+
+def _require_classes(path: Path, classes: Mapping[str, Path], *, has_group: bool) -> None:
+    """Refuse folders that would teach the model to tell apart splits, sources, or pictures and masks."""
+    names, where = listing(each.name for each in classes.values()), path.as_posix()
+    if len(classes) < 2:
+        raise UserError(f"{where} needs a folder for each class, and has {len(classes)}. {_LAYOUTS}")
+    inner = Counter(folded(each.name) for folder in classes.values() for each in _folders_in(folder))
+    if len(_split_kinds(classes)) > 1:
+        raise UserError(f"The folders of {where} ({names}) name splits, and not classes. {_LAYOUTS}")
+    if classes.keys() & _IMAGES and classes.keys() & _MASKS:
+        raise UserError(f"The folders of {where} ({names}) hold images and their labels. {_LAYOUTS}")
+    if len(_split_kinds(inner)) > 1 or (inner.keys() & _IMAGES and inner.keys() & _MASKS):
+        raise UserError(
+            f"The classes of {where} hold folders that are no groups: {listing(inner)}. {_LAYOUTS}"
         )
+    shared = sorted(name for name, count in inner.items() if count > 1)
+    # Clips and patients are numbered, and there are more of them than classes.
+    are_groups = all(map(_is_numbered, shared)) and not (
+        all(map(_is_numbered, classes)) and len(classes) > len(inner)
+    )
+    if len(shared) > max(1, len(inner) / 2) and not are_groups and not has_group:
+        raise UserError(
+            f"The folders of {where} ({names}) hold the same folders ({listing(shared)}), which may be the "
+            f"real classes. {_LAYOUTS} If the outer ones are the classes, set data.params.group to folder, "
+            "or to false if the inner ones are no groups."
+        )
+
+
+def _split_kinds(names: Iterable[str]) -> set[str]:
+    words = {word for name in names for word in re.findall("[a-z]+", name)}
+    return {(_SPLITS | {"dev": "val", "eval": "test"}).get(word, "") for word in words} - {""}
+
+
+def _is_numbered(name: str) -> bool:
+    return any(map(str.isdigit, name))
 
 
 def _warn_of_loose_images(folder: Path) -> None:
@@ -98,10 +156,9 @@ def _warn_of_loose_images(folder: Path) -> None:
 
 
 def _subfolders(folder: Path) -> dict[str, Path]:
-    """Key them by their names in lower case, so that Cat in one split is cat in another."""
     found: dict[str, Path] = {}
     for each in _folders_in(folder):
-        if (other := found.setdefault(_text(each.name).casefold(), each)) != each:
+        if (other := found.setdefault(folded(each.name), each)) != each:
             raise UserError(
                 f"{other.as_posix()} and {each.name} differ only in their letter case. Merge them."
             )

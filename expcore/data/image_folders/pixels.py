@@ -1,7 +1,8 @@
-"""Turns an image file of any size, mode and rotation into a model's input."""
+"""Turns an image file into a model's input, and refuses one that would lose its content on the way."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
+from expcore.data.image_folders.decoding import decode, deep_values
 from expcore.errors import UserError
 
-Pixels = NDArray[np.uint8]
-"""These are channels x height x width."""
+Pixels = NDArray[Any]
+"""These are channels x height x width, from 0 to 255: bytes, or floats for images of more than 8 bits."""
 
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+_NEARLY_BLACK = 16
 
 
 @contextmanager
@@ -31,36 +34,42 @@ def opened(path: Path) -> Iterator[Image.Image]:
         ) from error
 
 
+@dataclass
 class Preprocessing:
-    """`about` is what `Data.info["image"]` holds: the mode, the size, and each channel's mean and std."""
+    about: Mapping[str, Any]
+    """This is `Data.info["image"]`: what `decode` needs, and each channel's mean and std."""
+    strict: bool = False
+    """Whether to refuse an image that comes out blank only because training had none of its kind."""
 
-    def __init__(self, about: Mapping[str, Any]) -> None:
-        self.about = about
-
-    def upright(self, path: Path) -> Image.Image:
-        """Apply the EXIF rotation, lay anything transparent over white, and bring 16 bits down to 8."""
+    def pixels(self, path: Path) -> Pixels:
         with opened(path) as stored:
-            image = ImageOps.exif_transpose(stored) or stored
-            if image.mode.startswith("I"):
-                image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-            if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            return image.convert(self.about["mode"])
-
-    def resized(self, image: Image.Image) -> Pixels:
-        """Scale it to cover the size, and cut the rest off evenly."""
-        height, width = self.about["size"]
-        if image.size != (width, height):
-            image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
-        pixels = np.asarray(image if image.mode == self.about["mode"] else image.convert(self.about["mode"]))
-        return np.ascontiguousarray(np.atleast_3d(pixels).transpose(2, 0, 1))
+            pixels = decode(stored, self.about)
+        if self.strict and (pixels.max() < _NEARLY_BLACK or not np.ptp(pixels)):
+            self._require_blank(path)
+        return pixels
 
     def normalized(self, pixels: Pixels) -> Tensor:
         mean, std = self._statistics
         return torch.from_numpy((pixels.astype(np.float32) / 255 - mean) / std)
 
     def __call__(self, path: Path) -> Tensor:
-        return self.normalized(self.resized(self.upright(path)))
+        return self.normalized(self.pixels(path))
+
+    def _require_blank(self, path: Path) -> None:
+        with opened(path) as stored:
+            values = None if "range" in self.about else deep_values(stored)
+            if values is not None and np.nanmax(values) > np.nanmin(values):
+                problem = "has more than 8 bits, and would be nearly black on the training images' scale"
+            elif stored.has_transparency_data and self._vanishes(stored):
+                problem = "is drawn in the colour of the ground that the training images are laid on"
+            else:
+                return
+        raise UserError(f"{path.as_posix()} {problem}. Save it as they are saved.")
+
+    def _vanishes(self, stored: Image.Image) -> bool:
+        image = stored.convert("RGBA")
+        is_flat = not np.ptp(decode(image, {**self.about, "size": image.size[::-1]}))
+        return is_flat and bool(np.ptp(np.asarray(image.getchannel("A"))))
 
     @cached_property
     def _statistics(self) -> list[NDArray[np.float32]]:

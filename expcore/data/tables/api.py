@@ -28,10 +28,12 @@ def table(
     scale: str | None = "columns",
     drop: Sequence[str | int] = (),
     categories: Sequence[str | int] = (),
+    keep: Sequence[str | int] = (),
     header: bool | Sequence[str] = True,
     missing: Sequence[str | float] = MISSING,
     decimal: str | None = None,
     group: str | int | None = None,
+    copies: bool | None = None,
     time: str | int | None = None,
     fold: int | None = None,
     folds: int | None = None,
@@ -46,10 +48,12 @@ def table(
         scale: "columns" standardises each column of numbers, "shared" all of them as one, "none" none.
         drop: Columns to leave out.
         categories: Columns to one-hot encode even if they hold numbers or dates.
+        keep: Columns that are inputs even if they count the rows, such as consecutive days.
         header: False numbers the columns from 1, and a list names them.
         missing: The words that mean the same as an empty cell.
         decimal: "." or ",", for a file that does not show which it uses.
-        group: A column whose rows stay in one split, such as a patient's.
+        group: A column whose rows stay in one split, such as a patient's. False says that there is none.
+        copies: Whether rows with equal inputs are copies. By default they are if chance cannot explain them.
         time: A column by which train comes before val, and val before test.
         fold, folds: The test split is this one of so many folds. data.folds gives each run its own.
     """
@@ -63,6 +67,6 @@ def table_inputs(
     rows: Path | str | DataFrame, info: Mapping[str, Any], *, decimal: str | None = None
 ) -> Tensor:
     """Encode new rows, from a file or a dataframe, with the columns and scaling that `info` records."""
-    from expcore.data.tables.reader import read_inputs
+    from expcore.data.tables.new_rows import read_inputs
 
     return read_inputs(rows, info, decimal)

@@ -4,6 +4,8 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from expcore.data.tables.aligned import aligned_rows
-from expcore.data.tables.arrays import flags
+from expcore.data.tables.arrays import array_of, flags, mask_of
 from expcore.data.tables.header import DELIMITERS, TopRow, find_top_row
 from expcore.data.tables.options import Form
 from expcore.data.tables.sheet import Sheet, given_names, log, make_sheet
@@ -24,6 +26,8 @@ _ALIGNED_NUMBERS = re.compile(r"[-+.\d]+( {2,}[-+.\d]+){2}")
 
 def read_text(source: str, content: bytes, form: Form, expected: Sequence[Sequence[str]]) -> Sheet:
     """Read UTF-8 text. Spaces separate the cells only where no other delimiter fits."""
+    if form.new_rows:
+        content = content.rstrip(b"\r\n") + b"\n"  # Empty lines count as rows, but not at the end.
     header, names = form.header is True, [name for each in expected for name in each]
     top = find_top_row(content, DELIMITERS, header=header, names=names)
     spaced = find_top_row(content, " ", header=header, names=names)
@@ -40,6 +44,8 @@ def read_text(source: str, content: bytes, form: Form, expected: Sequence[Sequen
         return _read_delimited(source, content, top, form, expected)
     above = content[: spaced.start].splitlines()
     rows = aligned_rows(source, content[spaced.start :], len(above) + 1, header=header)
+    if form.new_rows:  # A rule of dashes needs no answer.
+        rows = [row for row in rows if any(row)]
     return read_rows(source, [*([line.decode()] for line in above), *rows], form, expected)
 
 
@@ -51,7 +57,7 @@ def read_rows(
     csv.writer(text).writerows(rows)
     content, names = text.getvalue().encode(), [name for each in expected for name in each]
     top = find_top_row(content, ",", header=form.header is True, names=names)
-    return _read_delimited(source, content, top, form, expected)
+    return replace(_read_delimited(source, content, top, form, expected), delimiter=" ")
 
 
 def _read_delimited(
@@ -64,18 +70,25 @@ def _read_delimited(
         raise UserError(
             f"{source} has only one column. Separate the cells with commas, semicolons, tabs, bars or spaces."
         )
-    if content[: top.start].strip(b" \t\r\n,;|"):
+    if has_title := bool(content[: top.start].strip(b' \t\r\n,;|"')):
         log.info(f"{source}: the table starts in row {top.row}, and the text above it is left out.")
 
     names = top.cells if header else given_names(source, len(top.cells), form, expected)
     start, first_row = (top.end, top.row + 1) if header else (top.start, top.row)
+    if form.new_rows and not (header or has_title) and content[:start].strip(b"\r\n"):
+        start, first_row = 0, 1  # The first rows have only empty cells.
     table, skipped = _parse(source, pa.py_buffer(content).slice(start), top, names, first_row)
     rows = np.delete(np.arange(table.num_rows + len(skipped)), skipped) + first_row
     quotes = content.count(b'"', start)
     if quotes % 2:
         _refuse_open_quote(source, table, names, rows)
     if quotes:
-        _warn_of_swallowed_rows(source, table, names, rows, top.delimiter)
+        _refuse_swallowed_rows(source, table, names, rows, top.delimiter)
+    if form.new_rows and skipped:
+        everything = np.arange(len(rows) + len(skipped)) + first_row
+        places = array_of(np.searchsorted(rows, everything))
+        table = table.take(pc.if_else(mask_of(np.isin(everything, rows)), places, pa.nulls(1, pa.int64())[0]))
+        rows = everything
     arrays = table.columns
     del table
     # Each column is freed as it is copied, which keeps one copy of the table in memory.
@@ -137,16 +150,26 @@ def _refuse_open_quote(source: str, table: pa.Table, names: Sequence[str], rows:
         raise UserError(f"{source}, row {rows[-1]}, column {names[-1]!r}: a quote is not closed. Close it.")
 
 
-def _warn_of_swallowed_rows(
+def _refuse_swallowed_rows(
     source: str, table: pa.Table, names: Sequence[str], rows: Any, delimiter: str
 ) -> None:
-    # Two stray quotes in one column make a valid cell of the rows between them.
-    for name, text in zip(names, table.columns, strict=True):
+    """Refuse a cell that two stray quotes have made of the rows between them."""
+
+    @cache
+    def known(column: int) -> set[str]:
+        return set(pc.replace_substring_regex(table.columns[column], r"\d+", "0").unique().to_pylist())
+
+    for column, (name, text) in enumerate(zip(names, table.columns, strict=True)):
         for place in np.flatnonzero(flags(pc.match_substring(text, "\n").combine_chunks())).tolist():
-            cell = text[place].as_py()
-            if cell.count(delimiter) == cell.count("\n") * (len(names) - 1):
-                log.warning(
+            lines = (delimiter * column + text[place].as_py()).splitlines()
+            lines[-1] += delimiter * (len(names) - 1 - column)
+            cells = [re.sub(r"\d+", "0", line).split(delimiter) for line in lines]
+            if any(len(line) != len(names) for line in cells):
+                continue
+            # Prose may have as many commas by chance, but its parts are not like the other columns' cells.
+            parts = [*enumerate(cells[0])][column + 1 :] + [*enumerate(cells[-1])][:column]
+            if parts and 2 * sum(part in known(other) for other, part in parts) >= len(parts):
+                raise UserError(
                     f"{source}, row {rows[place]}, column {name!r}: the cell seems to hold the next rows. "
-                    "If it does, remove its opening quote."
+                    "If it does, remove its opening quote. If not, save the table as Parquet."
                 )
-                return

@@ -4,38 +4,35 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
+from expcore.data.folds import Rows
 from expcore.data.tables.arrays import mask_of
-from expcore.data.tables.categories import category_codes, read_categories, sort_categories
+from expcore.data.tables.categories import category_codes, known_codes, sort_categories, spelled_twice
 from expcore.data.tables.numbers import has_leading_zeros, read_numbers
-from expcore.data.tables.row_numbers import leaks_label
 from expcore.data.tables.sheet import Column, Sheet, log
+from expcore.data.tables.spelling import category_finder
 from expcore.errors import UserError, listing
 
 MOST_CATEGORIES = 100
 MOST_VALUES = 10**9
 _FEW_CATEGORIES = 10
 _FURTHEST = 10.0  # A scaled input is at most this far from 0.
-_FIX = (
-    "Correct the cell, add it to data.params.missing, or list the column in data.params.categories or drop."
-)
+FIX = "Correct the cell, add it to data.params.missing, or list the column in data.params.categories or drop."
 
 Encoding = dict[str, Any]
 """An encoding has `name`, and either `categories` or `fill`, `center`, `factor` and perhaps `limit`."""
-Rows = NDArray[np.int64]
 
 
 def fit(
-    columns: Sequence[tuple[Column, str]], mark: str, train: Rows, labels: NDArray[Any], *, scale: str | None
+    columns: Sequence[tuple[Column, str]], mark: str, train: Rows, *, scale: str | None
 ) -> list[Encoding]:
-    """Fit the encodings. Each column comes with its content: "number", "date", "text" or "category"."""
+    """Fit the encodings. Each column comes with its content: "number", "text" or "category"."""
     encodings, spreads = [], []
     for column, content in columns:
         if content == "number":
-            values = read_numbers(column, mark, _FIX)
-            if leaks_label(column, values, labels):
-                continue
+            values = read_numbers(column, mark, FIX)
             if has_leading_zeros(column):
                 log.warning(
                     f"{column.source}: column {column.name!r} has leading zeros, and is read as numbers. "
@@ -44,11 +41,6 @@ def fit(
             encoding, spread = _fit_numbers(column.name, values[train], standardise=scale == "columns")
             encodings.append(encoding)
             spreads.append(spread)
-        elif content == "date":
-            log.warning(
-                f"{column.source}: column {column.name!r} holds dates or times, and is left out. "
-                "To use it, turn it into numbers or list it in data.params.categories."
-            )
         elif categories := _fit_categories(column, train, wanted=content == "category"):
             encodings.append({"name": column.name, "categories": categories})
 
@@ -66,9 +58,12 @@ def width(encodings: Sequence[Mapping[str, Any]]) -> int:
 
 
 def encode(
-    sheet: Sheet, mark: str, encodings: Sequence[Mapping[str, Any]], parts: Sequence[Rows]
-) -> list[NDArray[np.float32]]:
-    """Return a matrix of inputs for each list of rows in `parts`."""
+    sheet: Sheet, mark: str, encodings: Sequence[Mapping[str, Any]], parts: Sequence[Rows], *, respell: bool
+) -> tuple[list[NDArray[np.float32]], int]:
+    """Return a matrix of inputs for each list of rows in `parts`.
+
+    With `respell`, a category may be written as another program would. The columns with one are counted.
+    """
     features = width(encodings)
     if len(sheet) * features > MOST_VALUES:
         widest = max(encodings, key=lambda each: width([each]))["name"]
@@ -78,20 +73,22 @@ def encode(
         )
     matrices = [np.zeros((len(rows), features), np.float32) for rows in parts]
     missing, unknown, clipped = {}, {}, {}
-    start = 0
+    start, respelled = 0, 0
     for encoding in encodings:
         column = sheet.column(encoding["name"], "the model's input")
         missing[column.name] = column.cells.null_count
         if "categories" in encoding:
-            numbers = category_codes(*read_categories(column), encoding["categories"])
+            numbers = exact = known_codes(column, encoding["categories"])
+            if respell:
+                numbers = category_codes(column, category_finder(encoding["categories"]))
+                respelled += bool((numbers != exact).any())
             unknown[column.name] = int((numbers < 0).sum()) - column.cells.null_count
             for matrix, rows in zip(matrices, parts, strict=True):
                 known = np.flatnonzero(numbers[rows] >= 0)
                 matrix[known, start + numbers[rows[known]]] = 1
         else:
-            values = read_numbers(
-                column, mark, "Correct the cell, or empty it." if sheet.form.new_rows else _FIX
-            )
+            fix = "Correct the cell, or empty it." if sheet.form.new_rows else FIX
+            values = read_numbers(column, mark, fix, booleans=sheet.form.new_rows)
             values = np.where(np.isnan(values), encoding["fill"], values)
             values = (values - encoding["center"]) * encoding["factor"]
             if limit := encoding.get("limit"):
@@ -103,7 +100,12 @@ def encode(
     _warn_of_counts(sheet, missing, "missing values, which take the training mean, or no category")
     _warn_of_counts(sheet, unknown, "values that are rare or new to the model, which take no category")
     _warn_of_counts(sheet, clipped, "values far outside the training rows' range, which are clipped")
-    return matrices
+    return matrices, respelled
+
+
+def is_identifier(cells: pa.Array) -> bool:
+    # Arrow counts the values, so that a million identifiers never become Python strings.
+    return bool(len(cells.unique().drop_null()) > max(_FEW_CATEGORIES, (len(cells) - cells.null_count) / 2))
 
 
 def _fit_numbers(name: str, values: NDArray[np.float64], *, standardise: bool) -> tuple[Encoding, float]:
@@ -120,26 +122,27 @@ def _fit_numbers(name: str, values: NDArray[np.float64], *, standardise: bool) -
 
 
 def _fit_categories(column: Column, train: Rows, *, wanted: bool) -> list[str]:
-    # Arrow counts the values, so that a million identifiers never become Python strings.
     cells = column.cells.filter(mask_of(np.bincount(train, minlength=len(column.cells)) > 0)).drop_null()
-    different = len(cells.unique())
     where = f"{column.source}: column {column.name!r}"
-    if not different:
+    if not len(cells):
         log.warning(f"{where} is empty in the training rows, and is left out.")
         return []
-    if not wanted and different > max(_FEW_CATEGORIES, len(cells) / 2):
+    if not wanted and is_identifier(cells):
         log.warning(
-            f"{where} has {different:,} different values in {len(cells):,} training rows, like an "
+            f"{where} has {len(cells.unique()):,} different values in {len(cells):,} training rows, like an "
             "identifier, and is left out. List it in data.params.drop, or in categories to keep it."
         )
         return []
-    categories, codes = read_categories(column)
+    categories, codes = column.categories
     counts = np.bincount(codes[train] + 1, minlength=len(categories) + 1)[1:]
     seen = np.flatnonzero(counts).tolist()
     common = sorted(seen, key=lambda place: (-counts[place], categories[place]))[:MOST_CATEGORIES]
     kept = f", of which the commonest {len(common)} are kept" if len(common) < len(seen) else ""
     log.info(f"{where} is read as text, with {len(seen):,} categories{kept}.")
-    return sort_categories(column, [categories[place] for place in common])
+    ordered = sort_categories(categories[place] for place in common)
+    if problem := spelled_twice(ordered):
+        log.warning(f"{where} {problem}")
+    return ordered
 
 
 def _warn_of_counts(sheet: Sheet, counts: Mapping[str, int], what: str) -> None:

@@ -1,83 +1,83 @@
 """Reads the column whose rows stay together, and notices one that should."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from expcore.data.folds import Rows
 from expcore.data.tables.arrays import flags, to_numpy
-from expcore.data.tables.categories import category_codes, read_categories
-from expcore.data.tables.sheet import Column, key, log
-from expcore.errors import listing
+from expcore.data.tables.categories import category_codes, known_codes
+from expcore.data.tables.counters import names_identifier
+from expcore.data.tables.numbers import content_of
+from expcore.data.tables.sheet import Column
+from expcore.data.tables.spelling import category_finder, key
 
-_NAMES = re.compile(
-    r"(.*[ _.-])?(id|uid|uuid)"
-    r"|(patient|subject|participant|speaker|user|customer|person)[ _.-]?(id|no|nr|number|name)?"
+_PEOPLE = re.compile(
+    r"(patient|subject|participant|speaker|user|customer|person)[ _.-]?(id|no|nr|number|name)?"
 )
 _PLAIN = re.compile(r"-?\d+(\.\d+)?")
 _FEWEST_GROUPS = 10
-_MOST_WITHIN = (
-    0.2  # A label that varies less than this share of its variance within a value is that value's own.
-)
+_FEWEST_PEOPLE = 4
+_MOST_WITHIN = 0.2
+"""A label that varies by less than this share of its variance within a value is that value's own."""
 
 
-def read_groups(column: Column) -> tuple[list[str], NDArray[np.int64]]:
-    """Return the groups' sorted names, and each row's index among them."""
-    if column.cells.null_count:
-        raise column.error(
-            flags(column.cells.is_null()), "is missing, and data.params.group needs it. Fill it in."
-        )
-    names, codes = read_categories(column)
-    return sorted(names), category_codes(names, codes, sorted(names))
-
-
-def warn_of_shared_groups(columns: Mapping[str, Column]) -> None:
-    """Files are split by whoever made them, so a group may be in several."""
-    trained = set(read_groups(columns["train"])[0])
-    for split, column in columns.items():
-        if split != "train" and (shared := sorted(trained.intersection(read_groups(column)[0]))):
-            log.warning(
-                f"{column.source} shares {len(shared):,} groups of {column.name!r} with the training file "
-                f"({listing(shared)}), so the {split} metrics may be too good."
+def read_groups(columns: Sequence[Column]) -> tuple[list[str], Rows]:
+    """Return the groups' names, and the index among them of each row of each file."""
+    for column in columns:
+        if column.cells.null_count:
+            raise column.error(
+                flags(column.cells.is_null()), "is missing, and data.params.group needs it. Fill it in."
             )
+    names = sorted(columns[0].categories[0])
+    parts = [known_codes(columns[0], names)]
+    for column in columns[1:]:
+        index_of = category_finder(names)
+        names += [name for name in column.categories[0] if index_of(name) < 0]
+        parts.append(category_codes(column, category_finder(names)))
+    return names, np.concatenate(parts)
 
 
-def warn_of_likely_groups(columns: Sequence[tuple[Column, bool]], labels: NDArray[Any]) -> None:
-    """Each column comes with whether it holds numbers. Integer labels are classes."""
-    found = [column for column, numeric in columns if _looks_like_groups(column, labels, numeric=numeric)]
-    if found:
-        column = min(found, key=lambda each: not _has_name_of_group(each))
-        log.warning(
-            f"{column.source}: column {column.name!r} looks like a group, such as a patient, whose rows are "
-            "alike. They fall into different splits, so the metrics may be far too good. If it is one, set "
-            f"data.params.group to {column.name!r}."
-        )
+def likely_groups(columns: Sequence[Column], labels: NDArray[Any], rows: Rows) -> list[Column]:
+    """List the columns that look like groups in `rows`, with the named ones first. Integers are classes."""
+    found = [column for column in columns if _looks_like_groups(column, labels, rows)]
+    return sorted(found, key=lambda column: not _has_name_of_group(column))
 
 
 def _has_name_of_group(column: Column) -> bool:
-    return bool(_NAMES.fullmatch(key(column.name)))
+    return names_identifier(column.name) or bool(_PEOPLE.fullmatch(key(column.name)))
 
 
-def _looks_like_groups(column: Column, labels: NDArray[Any], *, numeric: bool) -> bool:
+def _looks_like_groups(column: Column, labels: NDArray[Any], rows: Rows) -> bool:
     encoded = column.cells.dictionary_encode()
-    codes, count = to_numpy(encoded.indices, -1).astype(np.int64), len(encoded.dictionary)
-    codes, labels = codes[codes >= 0], labels[codes >= 0]
-    if not _FEWEST_GROUPS <= count <= len(codes) * 0.75:
+    if len(encoded.dictionary) < _FEWEST_PEOPLE:
+        return False
+    codes = to_numpy(encoded.indices, -1).astype(np.int64)
+    rows = rows[codes[rows] >= 0]
+    present = np.bincount(codes[rows]) > 0
+    count = int(present.sum())
+    if count < (_FEWEST_PEOPLE if _PEOPLE.fullmatch(key(column.name)) else _FEWEST_GROUPS):
         return False
     if _has_name_of_group(column):
-        return True
-    chance = _variance(np.zeros_like(codes), labels)
-    if count > len(codes) / 2 or not _variance(codes, labels) < _MOST_WITHIN * chance:
+        return count <= len(rows) * 0.95
+    if count > len(rows) / 2:
         return False
-    if not numeric:
+    codes, labels = (np.cumsum(present) - 1)[codes[rows]], labels[rows]
+    chance = _variance(np.zeros_like(codes), labels)
+    if not _variance(codes, labels) < _MOST_WITHIN * chance:
+        return False
+    if content_of(column) != "number":
         return True
     # A measurement that decides the label gives near values the same one. An identifier does not.
-    values = [float(text) if _PLAIN.fullmatch(text) else 0.0 for text in encoded.dictionary.to_pylist()]
+    texts = (text.replace(",", ".") for text in encoded.dictionary.to_pylist())
+    values = np.array([float(text) if _PLAIN.fullmatch(text) else 0.0 for text in texts])[
+        np.flatnonzero(present)
+    ]
     in_order = labels[np.unique(codes, return_index=True)[1]][np.argsort(values, kind="stable")]
-    pairs = np.arange(count) // 2
-    return any(values) and _variance(pairs, in_order) > chance / 2
+    return bool(values.any()) and _variance(np.arange(count) // 2, in_order) > chance / 2
 
 
 def _variance(groups: NDArray[np.int64], labels: NDArray[Any]) -> float:

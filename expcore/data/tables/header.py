@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
-from expcore.data.tables.sheet import key
+from expcore.data.tables.spelling import key
 
 # Commas come last: a file that holds one of the others in every row may have commas within its numbers.
 DELIMITERS = "\t;|,"

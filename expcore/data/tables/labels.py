@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expcore.data.tables.arrays import flags
-from expcore.data.tables.categories import category_codes, read_categories, sort_categories
+from expcore.data.tables.categories import known_codes, sort_categories, spelled_twice
 from expcore.data.tables.numbers import read_numbers
 from expcore.data.tables.sheet import Column, Sheet, log
 from expcore.errors import UserError, listing
@@ -43,12 +43,18 @@ def labelled_rows(sheet: Sheet, name: str) -> Sheet:
     return sheet.select(present)
 
 
-def read_labels(columns: Sequence[Column], marks: Sequence[str], kind: str, *, numeric: bool) -> Labels:
+def read_labels(
+    columns: Sequence[Column], marks: Sequence[str], kind: str, *, numeric: bool, as_written: bool
+) -> Labels:
     """Read the label column of each file. The training file comes first, and decides the kind."""
     if not numeric:
-        found = [read_categories(column) for column in columns]
-        classes = sort_categories(columns[0], list({name for categories, _ in found for name in categories}))
-        return _classes(columns[0], [category_codes(*each, classes) for each in found], classes)
+        classes = sort_categories({name for column in columns for name in column.categories[0]})
+        if not as_written and (problem := spelled_twice(classes)):
+            raise UserError(
+                f"{columns[0].source}: the label {columns[0].name!r} {problem} "
+                "If they are two classes, list the label in data.params.categories."
+            )
+        return _classes(columns[0], [known_codes(column, classes) for column in columns], classes)
 
     fix = "Correct the cell, or list the column in data.params.categories if its values name classes."
     if kind == "numbers":

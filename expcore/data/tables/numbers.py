@@ -1,6 +1,6 @@
 """Decides which columns hold numbers, and parses them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -8,7 +8,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from expcore.data.tables.arrays import flags, to_numpy
-from expcore.data.tables.sheet import Column, Sheet, key
+from expcore.data.tables.sheet import Column, Sheet
+from expcore.data.tables.spelling import key
 
 _LARGEST = float(np.finfo(np.float32).max)
 _GAP = r"\x{00a0}\x{202f}\x{2009} '\x{2019}"  # These separate thousands, with either decimal mark.
@@ -35,20 +36,11 @@ def _matches(cells: pa.Array, pattern: str) -> NDArray[np.bool_]:
     return flags(pc.match_substring_regex(cells, pattern))
 
 
-def _plain(cells: pa.Array) -> NDArray[np.float64] | None:
-    """Parse the cells if all are numbers as programs write them. This is much faster than a pattern."""
-    try:
-        cells[:16].cast(pa.float64())  # Arrow is slow to fail on a whole column.
-        return to_numpy(cells.cast(pa.float64()), np.nan)
-    except pa.ArrowInvalid:
-        return None
-
-
 def content_of(column: Column) -> str:
     """Return "number" or "date" if half of the cells or different values look like one, or else "text"."""
     if column.declared:
         return "number" if column.declared == "number" else "text"
-    if _plain(column.cells) is not None:
+    if column.plain is not None:
         return "number"
     values, counts = column.cells.drop_null().value_counts().flatten()
     weights = to_numpy(counts, 0)
@@ -78,40 +70,60 @@ def has_leading_zeros(column: Column) -> bool:
     return bool((to_numpy(pc.binary_length(padded), 0) > 1).any())
 
 
-def decimal_mark(sheet: Sheet, names: Iterable[str]) -> str:
-    """Return the decimal mark that most numbers in the named columns use."""
-    if sheet.form.decimal:
-        return sheet.form.decimal
-    columns = [sheet.columns[key(name)] for name in names if key(name) in sheet.columns]
-    written = [column for column in columns if column.declared is None]
-    if sheet.delimiter != ";" and not any(pc.match_substring(c.cells, ",").true_count for c in written):
+def shows(sheet: Sheet, names: Iterable[str], mark: str) -> bool:
+    """Return whether a number of the named columns is written with the mark."""
+    return any(pc.match_substring(column.cells, mark).true_count for column in _written(sheet, names))
+
+
+def decimal_mark(sheet: Sheet, names: Sequence[str]) -> str:
+    """Return the decimal mark that most numbers in the named columns use, or else the training file's."""
+    form = sheet.form
+    if form.decimal:
+        return form.decimal
+    if sheet.delimiter != ";" and form.trained_mark != "," and not shows(sheet, names, ","):
         return "."
     votes, ambiguity = {".": 0, ",": 0}, None
-    for column in written:
+    for column in _written(sheet, names):
         cells = _strip_formatting(column.cells)
         point, comma = _matches(cells, _grammar(".")), _matches(cells, _grammar(","))
         votes["."] += int((point & ~comma).sum())
         votes[","] += int((comma & ~point).sum())
         if ambiguity is None and (either := point & comma & _matches(cells, "[.,]")).any():
-            fix = "Pass decimal=" if sheet.form.new_rows else "Set data.params.decimal to "
+            fix = "Pass --decimal, or decimal=, with " if form.new_rows else "Set data.params.decimal to "
             ambiguity = column.error(
                 either, f'may have decimals or thousands. {fix}"." or ",", the decimal mark.'
             )
         if abs(votes["."] - votes[","]) > 1000:
             break
-    if ambiguity is not None and votes["."] == votes[","]:
+    if ambiguity is None or votes["."] != votes[","]:
+        return max(votes, key=lambda mark: votes[mark])
+    # Semicolons go with decimal commas, and commas with points, so a change of delimiter casts doubt.
+    is_resaved = form.trained_delimiter not in (None, sheet.delimiter)
+    if not form.trained_mark or (is_resaved and f"{sheet.delimiter}{form.trained_mark}" in (";.", ",,")):
         raise ambiguity
-    return max(votes, key=lambda mark: votes[mark])
+    return form.trained_mark
 
 
-def read_numbers(column: Column, mark: str, fix: str) -> NDArray[np.float64]:
-    """Parse the column, with NaN for a missing value. `fix` ends the message about a cell of text."""
+def _written(sheet: Sheet, names: Iterable[str]) -> list[Column]:
+    columns = [sheet.columns[key(name)] for name in names if key(name) in sheet.columns]
+    return [column for column in columns if column.declared is None]
+
+
+def read_numbers(column: Column, mark: str, fix: str, *, booleans: bool = False) -> NDArray[np.float64]:
+    """Parse the column, with NaN for a missing value. `fix` ends the message about a cell of text.
+
+    With `booleans`, true is 1 and false is 0.
+    """
     mark = "." if column.declared == "number" else mark
-    values = _plain(column.cells) if mark == "." else None
+    values = column.plain if mark == "." else None
     present = flags(column.cells.is_valid())
     if values is None:
         _refuse_two_currencies(column)
         cells = _strip_formatting(column.cells)
+        if booleans:
+            cells = pc.replace_substring_regex(
+                pc.replace_substring_regex(cells, "(?i)^true$", "1"), "(?i)^false$", "0"
+            )
         if (wrong := present & ~_matches(cells, _grammar(mark))).any():
             other = "," if mark == "." else "."
             if _matches(cells, _grammar(other))[wrong.argmax()]:

@@ -43,6 +43,7 @@ class TableOptions(Section):
     scale: Literal["columns", "shared", "none"] | None = Field(description="columns, shared or none")
     drop: Names
     categories: Names
+    keep: Names
     header: bool | Annotated[list[Name], Field(strict=False)] = Field(
         description="true, false or a list of column names"
     )
@@ -50,7 +51,8 @@ class TableOptions(Section):
         description='a list of quoted words, such as ["NA", "null"]'
     )
     decimal: Literal[".", ","] | None = Field(description='".", "," or null')
-    group: Name | None = Field(description="the name of one column, or null")
+    group: Name | Literal[False] | None = Field(description="the name of one column, false or null")
+    copies: bool | None = Field(description="true, false or null")
     time: Name | None = Field(description="the name of one column, or null")
     fold: Annotated[int, Field(ge=0)] | None = Field(description="a whole number below folds")
     folds: Annotated[int, Field(ge=2)] | None = Field(description="a whole number from 2 up")
@@ -72,5 +74,8 @@ class Form:
     header: bool | list[str]
     missing: list[str]
     decimal: str | None
+    trained_mark: str | None = None
+    """The training file's decimal mark settles numbers that read both ways."""
+    trained_delimiter: str | None = None
     new_rows: bool = False
-    """The rows are for a trained model, so a message must not suggest a change to params."""
+    """The rows are for a trained model: an empty one counts, and no message suggests a change to params."""

@@ -1,27 +1,24 @@
 """Holds a table's cells as text, whatever their source, with the row numbers that messages need."""
 
 import logging
-import unicodedata
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from expcore.data.tables.arrays import flags, mask_of, text_of
+from expcore.data.tables.arrays import flags, mask_of, text_of, to_numpy
 from expcore.data.tables.options import Form
+from expcore.data.tables.spelling import canonical, key
 from expcore.errors import UserError, suggestion
 
 log = logging.getLogger("expcore")
 
 _TOTALS = ("total", "totals", "grand total", "sum", "average", "mean", "summe", "gesamt", "totale")
-
-
-def key(name: str) -> str:
-    """Normalise a column's name, so that letter case and spacing do not matter."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 @dataclass(frozen=True)
@@ -34,6 +31,23 @@ class Column:
     """Rows are numbered as in a spreadsheet."""
     declared: str | None
     """A source that has types may declare the column a "number" or a "category"."""
+
+    @cached_property
+    def plain(self) -> NDArray[np.float64] | None:
+        """Parse the cells if all are numbers as programs write them. This is much faster than a pattern."""
+        try:
+            self.cells[:16].cast(pa.float64())  # Arrow is slow to fail on a whole column.
+            return to_numpy(self.cells.cast(pa.float64()), np.nan)
+        except pa.ArrowInvalid:
+            return None
+
+    @cached_property
+    def categories(self) -> tuple[list[str], NDArray[np.int64]]:
+        """Return the different texts, and each cell's index among them (-1 if it is missing)."""
+        encoded = self.cells.dictionary_encode()
+        codes: dict[str, int] = {}
+        merged = [codes.setdefault(canonical(name), len(codes)) for name in encoded.dictionary.to_pylist()]
+        return list(codes), np.array([*merged, -1])[to_numpy(encoded.indices, -1)]
 
     def error(self, wrong: NDArray[np.bool_], problem: str) -> UserError:
         """Make the error for the first of the `wrong` cells. `problem` follows the cell's text."""
@@ -54,6 +68,8 @@ class Sheet:
     names: list[str]
     form: Form
     delimiter: str | None
+    unreadable: frozenset[str] = frozenset()
+    """These columns of new rows hold lists or other objects, and must be no input."""
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())).cells)
@@ -68,6 +84,8 @@ class Sheet:
         return replace(self, columns=columns)
 
     def column(self, name: str, why: str) -> Column:
+        if key(name) in self.unreadable:
+            raise UserError(f"{self.source}: column {name!r} ({why}) holds objects. Give it numbers or text.")
         if key(name) in self.columns:
             return self.columns[key(name)]
         if self.form.header is False:
@@ -96,7 +114,7 @@ def make_sheet(
     names = [" ".join(name.split()) for name in names]
     _refuse_repeats(source, names)
     trimmed = [pc.utf8_trim_whitespace(text) for text in texts]
-    used = np.full(len(rows), delimiter is None)  # A dataframe's empty row is still a row.
+    used = np.full(len(rows), delimiter is None or form.new_rows)  # Each of these needs its answer.
     for place, (name, text) in enumerate(zip(names, trimmed, strict=True), 1):
         filled = flags(pc.binary_length(text).cast(pa.bool_()))
         used |= filled
@@ -105,7 +123,7 @@ def make_sheet(
     if not used.any() or not any(names):
         raise UserError(f"{source} has no rows of data.")
 
-    missing = text_of(["", *(marker.strip().lower() for marker in form.missing)])
+    missing = text_of(["", *(each for marker in form.missing for each in _spellings(marker))])
     nothing, rows = pa.nulls(1, pa.large_string())[0], rows[used]
     columns = {}
     for name, type_ in zip(names, declared or [None] * len(names), strict=True):
@@ -129,6 +147,17 @@ def given_names(source: str, width: int, form: Form, choices: Sequence[Sequence[
             return names
     origin = "data.params.header names" if form.header and not form.new_rows else "the training file has"
     raise UserError(f"{source} has {width} columns, but {origin} {len(choices[0])}. Make them agree.")
+
+
+def _spellings(marker: str) -> list[str]:
+    """List the ways to write a word for missing. A program that holds -999 as a float writes -999.0."""
+    marker = marker.strip().lower()
+    if not (number := re.fullmatch(r"(-?\d+)(?:\.(\d*?)0*)?", marker)):
+        return [marker]
+    whole, fraction = number[1], number[2] or ""
+    # Three decimals could be thousands.
+    endings = [each for zeros in range(7) if len(each := fraction + "0" * zeros) != 3]
+    return [marker, *(f"{whole}{mark}{ending}".rstrip(mark) for mark in ".," for ending in endings)]
 
 
 def _refuse_totals(columns: Iterable[Column]) -> None:

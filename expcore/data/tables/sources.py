@@ -3,6 +3,7 @@
 import gzip
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from charset_normalizer import from_bytes
 
 from expcore.data.tables.delimited import read_rows, read_text
 from expcore.data.tables.options import Form
-from expcore.data.tables.sheet import Sheet, given_names, key, log, make_sheet
+from expcore.data.tables.sheet import Sheet, given_names, log, make_sheet
+from expcore.data.tables.spelling import key
 from expcore.data.tables.workbooks import workbook_rows
 from expcore.errors import UserError
 
@@ -31,7 +33,8 @@ def read_file(path: Path, form: Form, expected: Sequence[Sequence[str]]) -> Shee
             return _read_parquet(path, form, expected)
         _check_size(path, path.stat().st_size)
         if start in _WORKBOOKS:
-            rows = workbook_rows(path, [name for each in expected for name in each], form.decimal or ".")
+            mark = form.decimal or form.trained_mark or "."
+            rows = workbook_rows(path, [name for each in expected for name in each], mark)
             _check_size(path, sum(len(cell) + 1 for row in rows for cell in row))
             return read_rows(source, rows, form, expected)
         content = _unzipped(path) if start.startswith(b"\x1f\x8b") else path.read_bytes()
@@ -74,17 +77,21 @@ def _typed_sheet(source: str, table: pa.Table, form: Form, expected: Sequence[Se
     known = {key(name) for each in expected for name in each}
     if form.header is False or (form.header is not True and known.isdisjoint(map(key, names))):
         names = given_names(source, len(names), form, expected)
-    texts, declared = [], []
+    texts, declared, unreadable = [], [], set()
     for name, array in zip(names, table.columns, strict=True):
         try:
             # Arrow writes a float with the digits that read back exactly, so one set of rules serves all.
             texts.append(array.cast(pa.large_string()).combine_chunks())
         except pa.ArrowException:
-            log.warning(f"{source}: column {name!r} holds {array.type}, and is read as empty.")
+            if form.new_rows:
+                unreadable.add(key(name))
+            else:
+                log.warning(f"{source}: column {name!r} holds {array.type}, and is read as empty.")
             texts.append(pa.nulls(len(array), pa.large_string()))
         number = pa.types.is_floating(array.type) or pa.types.is_decimal(array.type)
         declared.append("number" if number else "category" if pa.types.is_dictionary(array.type) else None)
-    return make_sheet(source, names, texts, np.arange(1, table.num_rows + 1), form, declared=declared)
+    sheet = make_sheet(source, names, texts, np.arange(1, table.num_rows + 1), form, declared=declared)
+    return replace(sheet, unreadable=frozenset(unreadable))
 
 
 def _unzipped(path: Path) -> bytes:

@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from expcore.data.tables.sheet import key, log
+from expcore.data.tables.sheet import log
+from expcore.data.tables.spelling import key
 from expcore.errors import UserError, listing
 
 _ROWS_SEEN = 100
