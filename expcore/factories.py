@@ -1,6 +1,5 @@
 """Builds the data and the task that params.yaml names."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,8 @@ from expcore.checkpoint.warm_start import warm_start
 from expcore.config.schema import DataParams, TrainingParams, TrainParams
 from expcore.config.targets import call, declares, resolve
 from expcore.data.datasets import Data, check_data
+from expcore.data.info import plain_info, restored_info, stored_info
 from expcore.errors import UserError
-from expcore.files.records import plain
 from expcore.randomness import reseed
 from expcore.ranks import Ranks
 from expcore.runs.metadata import TaskRecord
@@ -49,11 +48,7 @@ def _call_data_function(spec: DataParams, seed: int, shard: Mapping[str, int]) -
         raise UserError(
             f"params.yaml: data.folds is set, so {spec.target} must return its fold as Data.test."
         )
-    try:
-        # Training sees the values as `load` will read them back.
-        data.info = json.loads(json.dumps(plain(data.info, strict=False), allow_nan=False))
-    except (UserError, ValueError, TypeError) as error:
-        raise UserError(f"{spec.target}: Data.info must hold JSON values, with no NaN. {error}") from None
+    data.info = plain_info(data.info, spec.target)
     return data
 
 
@@ -104,18 +99,36 @@ def apply_init(task: Task, train: TrainParams, seed: int, root: Path = Path()) -
 
 
 def describe_data(data: Data) -> dict[str, Any]:
-    """A stream has no size here."""
+    """Return the data's fields of task.json. A stream has no size here."""
     splits = {"train": data.train, **data.held_out()}
     sizes = {name: len(split) for name, split in splits.items() if not isinstance(split, IterableDataset)}
-    return {"info": data.info, "sizes": sizes}
+    return {**stored_info(data.info), "sizes": sizes}
+
+
+def recorded_info(record: TaskRecord) -> dict[Any, Any]:
+    return dict(restored_info(dict(record)))
+
+
+def changed_data(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+    """Name the first difference between the data's fields of two task.json records.
+
+    The readers of tables and images note in `info` each adjustment to a split, so another split shows here.
+    """
+    infos = restored_info(before), restored_info(now)
+    for field, (old, new) in {"info": infos, "sizes": (before["sizes"], now["sizes"])}.items():
+        # A table's `reading` says how to read new rows, and has no effect on the splits.
+        names = [name for name in {**new, **old} if not (name == "reading" and "columns" in new)]
+        if changed := [name for name in names if new.get(name) != old.get(name)]:
+            return f"{field}[{'adjusted' if 'adjusted' in changed else changed[0]!r}]"
+    return None
 
 
 def require_same_data(data: Data, record: TaskRecord, params: TrainingParams) -> None:
-    saved = record.model_dump()
-    for key, now in describe_data(data).items():
-        if changed := [name for name in {**now, **saved[key]} if now.get(name) != saved[key].get(name)]:
-            raise UserError(
-                f"{params.data.target} gives other data than when this run began, from the same files: "
-                f"{key}[{changed[0]!r}] differs. "
-                "Make it repeat (sort sets and file lists; seed its generators)."
-            )
+    if changed := changed_data(dict(record), describe_data(data)):
+        raise UserError(
+            f"{params.data.target} gives other data than when this run began, from the same files: "
+            f"{changed} differs, so held-out examples may have been trained on. If expcore was upgraded "
+            "since, it now splits or reads this data otherwise: remove the attempt with `expcore clean`, and "
+            "retrain with `dvc repro -f`. If not, make the function repeat (sort sets and file lists; seed "
+            "its generators)."
+        )

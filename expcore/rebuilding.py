@@ -21,7 +21,7 @@ from expcore.config.values import leaves, load_config, thaw
 from expcore.data.datasets import Data
 from expcore.errors import UserError, listing
 from expcore.evaluation.loading import load_task
-from expcore.factories import build_data, require_same_data
+from expcore.factories import build_data, recorded_info, require_same_data
 from expcore.files.layout import CONFIG, PROVENANCE, STATUS, TASK, WEIGHTS
 from expcore.files.secrets import holds_hidden, without_hidden
 from expcore.git import git
@@ -70,7 +70,8 @@ def rebuild_data(root: Path, revision: Revision, files: Files) -> Data:
     finally:
         set_random_state(callers)
     record = TaskRecord.read(folder)
-    data.info = {name: _relative(value, top, record.info.get(name)) for name, value in data.info.items()}
+    recorded = recorded_info(record)
+    data.info = {name: _relative(value, top, recorded.get(name)) for name, value in data.info.items()}
     require_same_data(data, record, params)
     return data
 

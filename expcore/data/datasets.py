@@ -41,7 +41,7 @@ class Data:
     collate: Callable[[list[Any]], Any] | None = None
     weights: Tensor | None = None
     """Training samples each example in proportion to its weight here, with replacement."""
-    info: dict[str, Any] = field(default_factory=dict)
+    info: dict[Any, Any] = field(default_factory=dict)
     """These JSON values, such as sizes and class names, are saved with the run and restored by `load`."""
     sharded: bool = False
     """Each process has a training stream of its own. The pipeline sets this, and a script may."""

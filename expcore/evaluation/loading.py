@@ -1,5 +1,6 @@
 """Rebuilds a finished run's task from its folder alone."""
 
+import hashlib
 import logging
 import os
 import sys
@@ -13,10 +14,11 @@ from expcore.config.schema import TrainingParams
 from expcore.config.values import leaves, thaw
 from expcore.data.datasets import Data
 from expcore.errors import UserError, listing
-from expcore.factories import apply_init, build_task
+from expcore.evaluation.additions import only_adds
+from expcore.factories import apply_init, build_task, recorded_info
 from expcore.files.layout import CONFIG, WEIGHTS
 from expcore.files.secrets import holds_hidden, without_hidden
-from expcore.git import git
+from expcore.git import git, git_bytes
 from expcore.randomness import random_state, reseed, set_random_state
 from expcore.runs.metadata import Provenance, TaskRecord
 from expcore.runs.modules import MAIN, source_digest
@@ -28,15 +30,16 @@ from expcore.workspace.watching import drop_stale_bytecode
 log = logging.getLogger("expcore")
 
 
-def load(folder: str | os.PathLike[str], *, device: str | torch.device = "cpu") -> Task:
+def load(folder: str | os.PathLike[str], *, device: str | torch.device = "cpu", anyway: bool = False) -> Task:
     """Load the trained task of a run such as runs/train/0, in eval mode, with `task.data.info` restored.
 
     It imports the classes that the run's config.yaml names, so load only runs whose config you trust.
+    If their code has been changed since, other than by additions, it refuses, unless `anyway` is set.
     """
-    return load_task(Path(folder), device, None)
+    return load_task(Path(folder), device, None, anyway=anyway)
 
 
-def load_task(folder: Path, device: str | torch.device, home: Path | None) -> Task:
+def load_task(folder: Path, device: str | torch.device, home: Path | None, *, anyway: bool = False) -> Task:
     """The code comes from the project in `home`, or by default from the one that the folder lies in."""
     if not (folder / WEIGHTS).exists():
         raise UserError(
@@ -76,6 +79,11 @@ def load_task(folder: Path, device: str | torch.device, home: Path | None) -> Ta
         set_random_state(callers)
     if changed := _changed_modules(provenance):
         message = f"The code has changed since this run: {listing(changed)}. {_origin(folder, provenance)}"
+        if not (anyway or all(_was_only_added_to(name, provenance) for name in changed)):
+            raise UserError(
+                f"{message} The task could give other outputs than it was scored on. Load it with its own "
+                "code through `expcore.Experiment(COMMIT).load()`, or pass anyway=True to `expcore.load`."
+            )
         log.warning("%s", message)
     return task
 
@@ -84,13 +92,14 @@ def restore_task(run: Run, params: TrainingParams, file: str = "params.yaml", ro
     record = TaskRecord.read(run.folder)
     # Whatever is random but not in the state dict must come out as it did in training.
     reseed(run.seed, "build", device=run.device)
-    task = build_task(params, record.info, record.total_steps, file)
+    info = recorded_info(record)
+    task = build_task(params, info, record.total_steps, file)
     weights = read_weights(run.folder / WEIGHTS)
     if params.train.save == "trainable":
         apply_init(task, params.train, run.seed, root)
     load_weights(task, weights, source=str(run.folder / WEIGHTS))
     provenance = Provenance.read(run.folder)
-    task.run, task.data, task.split = run, Data(train=(), info=record.info), "test"
+    task.run, task.data, task.split = run, Data(train=(), info=info), "test"
     task.step = provenance.best.step if provenance.best else provenance.steps or 0
     return task.to(run.device).eval()
 
@@ -135,6 +144,15 @@ def _changed_modules(provenance: Provenance) -> list[str]:
         ):
             changed.append(name)
     return changed
+
+
+def _was_only_added_to(name: str, provenance: Provenance) -> bool:
+    """Compare with the run's commit, which holds its module unless that had uncommitted edits."""
+    file, commit = Path(str(sys.modules[name].__file__)), provenance.git and provenance.git.commit
+    old = git_bytes("show", f"{commit}:./{file.name}", cwd=file.parent) if commit else None
+    if old is None or hashlib.sha256(old).hexdigest() != provenance.modules[name]:
+        return False
+    return only_adds(old, file.read_bytes())
 
 
 def _means_the_same(name: str, file: Path, provenance: Provenance) -> bool:
