@@ -8,7 +8,7 @@ from typing import Any
 
 from expcore.data.datasets import Data
 from expcore.data.loader import BatchReader, LoaderOptions, MicroBatch, moved, part
-from expcore.data.streams import StreamReader, packed, unpacked
+from expcore.data.streams import StreamReader, content_digest, packed, unpacked
 from expcore.errors import UserError
 from expcore.ranks import Ranks
 
@@ -49,6 +49,7 @@ class StreamSource:
         self._origin: int | None = None  # The stream has been read in this layout since after this step.
         self._place: dict[str, Any] | None = None
         self._places: list[Any] | None = None
+        self._next: list[Any] = []  # The stream yields these from that place on.
 
     def last_step(self, epochs: int | None, steps: int | None) -> int:
         if steps is None:
@@ -59,7 +60,7 @@ class StreamSource:
         return steps
 
     def epochs_in(self, steps: int) -> None:
-        """No one knows this before the stream has been read."""
+        """Return None: a stream's length is unknown."""
 
     def epoch(self, step: int) -> int:
         return bisect_left(self._ends, step) + 1
@@ -73,7 +74,7 @@ class StreamSource:
             ahead = self._resume(first) if first <= last else _Step([], 0)
             for step in range(first, last + 1):
                 current, self._place, self._places = ahead, self._reader.place(), None
-                ahead = self._read(step + 1)
+                ahead, self._next = self._read(step + 1), self._reader.newest
                 yield self._micro_batches(current, step)
         finally:
             self._reader.rewind()
@@ -90,10 +91,10 @@ class StreamSource:
     def sync(self) -> None:
         """Collect the place of each shard, for a checkpoint of this step. Every rank must call it."""
         if self._shards.size > 1 and self._places is None:
-            self._places = self._shards.gather(_storable(self._place))
+            self._places = self._shards.gather(self._storable_place())
 
     def state_dict(self) -> dict[str, Any]:
-        alone = [_storable(self._place)] if self._shards.size == 1 else None
+        alone = [self._storable_place()] if self._shards.size == 1 else None
         places = self._places or alone or [None]
         state = {"layout": self._layout, "origin": self._origin, "ends": list(self._ends)}
         return {"shift": 0, "stream": state | {"places": None if None in places else places}}
@@ -109,22 +110,33 @@ class StreamSource:
         if self._origin is None and step:
             log.warning("The stream is read in another way than before, so it starts a new pass.")
 
+    def _storable_place(self) -> Any:
+        try:
+            return self._place and packed(self._place) | {"next": content_digest(self._next)}
+        except TypeError:
+            return None
+
     def _resume(self, first: int) -> _Step:
         """Bring the stream to where it stood after step `first - 1`, and read the next step."""
         if self._origin is None:
             self._origin = first - 1
             self._ends += [first - 1] if first > 1 and not self.ends_epoch(first - 1) else []
+        earlier = [end for end in self._ends if end <= self._origin]
         if self._places is not None:
+            place = unpacked(self._places[self._shards.rank])
             self._ends = [end for end in self._ends if end < first - 1]
-            self._reader.go_to(unpacked(self._places[self._shards.rank]))
-            return self._read(first)
-        self._ends = [end for end in self._ends if end <= self._origin]
+            self._reader.go_to(place)
+            found = self._read(first)
+            # A state may lack something, as that of a Hugging Face stream lacks the buffer of its shuffle.
+            if all(self._shards.gather(place.get("next") == content_digest(self._reader.newest))):
+                return found
+        self._ends = earlier
         self._reader.begin_pass(len(self._ends), from_first_state=True)
         if first - 1 > self._origin:
             log.info(
                 "The checkpoint could not hold the stream's place, so its %d steps are read again first. "
                 "That takes state_dict and load_state_dict, with plain values and tensors in the state and "
-                "the shuffle buffer.",
+                "the shuffle buffer, and a state that leads to the same next examples.",
                 first - 1 - self._origin,
             )
         for step in range(self._origin + 1, first):
@@ -183,10 +195,3 @@ class StreamSource:
 
 class _Dummy(_Step):
     """Its example is another rank's, and counts for nothing."""
-
-
-def _storable(place: dict[str, Any] | None) -> Any:
-    try:
-        return packed(place)
-    except TypeError:
-        return None

@@ -1,6 +1,7 @@
 """Reads an IterableDataset pass after pass, through a shuffle buffer, from a place that can be saved."""
 
 import copy
+import hashlib
 import random
 import weakref
 from collections.abc import Generator, Iterator, Mapping
@@ -64,6 +65,8 @@ class StreamReader:
         self._examples: Iterator[Any] | None = None
         self._buffer: list[Any] = []
         self._epoch, self._has_ended = 0, False
+        self.newest: list[Any] = []
+        """The stream yielded these for the latest step."""
 
     def begin_pass(self, epoch: int, *, from_first_state: bool) -> None:
         """A stream may move on to its next pass by itself, so by default it keeps the state that it has.
@@ -109,11 +112,28 @@ class StreamReader:
         self.begin_pass(0, from_first_state=True)
 
     def _read(self, wanted: int) -> list[Any]:
-        if self._examples is None or self._has_ended:
-            return []
-        examples = list(islice(self._examples, wanted))
-        self._has_ended = len(examples) < wanted
-        return examples
+        self.newest = []
+        if self._examples is not None and not self._has_ended:
+            self.newest = list(islice(self._examples, wanted))
+            self._has_ended = len(self.newest) < wanted
+        return list(self.newest)
+
+
+def content_digest(value: Any) -> str:
+    """Hash the numbers and text in examples. Any other object counts only by its type."""
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu().to_dense()
+        value = value.float() if value.is_floating_point() else value  # NumPy has no bfloat16.
+    if isinstance(value, Mapping | list | tuple):
+        content = "".join(
+            map(content_digest, value.items() if isinstance(value, Mapping) else value)
+        ).encode()
+    elif hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        array = np.asarray(value)
+        content = content_digest(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
+    else:
+        content = ascii(value if isinstance(value, int | float | str | bytes) else type(value)).encode()
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def packed(value: Any) -> Any:

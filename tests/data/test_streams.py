@@ -257,13 +257,23 @@ def test_the_pipeline_scores_streams_and_adopts_a_longer_run(tiny):
     )
 
 
-def test_check_finds_a_buffer_that_the_stream_does_not_save(tiny):
-    tiny.set(STREAM | {"data.target": "project.zoo.streams"})
+@pytest.mark.parametrize("buffer", [None, 10])
+def test_a_resume_loses_nothing_of_a_buffer_that_the_stream_does_not_save(tmp_path, buffer):
+    changes = STREAM | {
+        "data.target": "tests.zoo.streams",
+        "data.params": {"ahead": 6},
+        "train.shuffle_buffer": buffer,
+    }
+    train_in(tmp_path / "whole", changes)
+    interrupted(tmp_path / "parts", changes, step=3, every=2)
+    assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
+    assert "read again" in (tmp_path / "parts/train.log").read_text()
+
+
+def test_check_passes_a_stream_that_resumes_exactly(tiny):
+    tiny.set(STREAM | {"data.target": "project.zoo.streams", "data.params": {"ahead": 6}})
     with tiny.entered():
         assert check(second_process=False, say=lambda _: None) is None
-    tiny.set({"data.params": {"ahead": 6}})
-    with tiny.entered():
-        assert "Hugging Face's .shuffle()" in check(second_process=False, say=lambda _: None)
 
 
 @pytest.mark.dvc
