@@ -4,17 +4,24 @@ import csv
 import json
 import re
 import sys
+from contextlib import chdir
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from expcore import UserError, load
+from expcore import Task, UserError, load
 from expcore.commands.export.exporting import export
 from expcore.commands.export.predicting import predict
+from expcore.commands.export.program import write_program
 from expcore.data import images, table_inputs
-from tests.data.test_image_folders import write_images
+from tests.data.test_image_folders import write_images, write_kind
 
 COLLEAGUE = """
 import sys
@@ -128,3 +135,105 @@ def test_onnx_is_written_on_request(project):
     project.stages()
     with project.entered():
         assert "model.onnx" in export(project.root, "workspace", None, Path("out"), onnx=True)
+
+
+@pytest.mark.slow
+def test_onnx_weights_in_a_file_of_their_own_stay_with_their_export(project, monkeypatch):
+    pytest.importorskip("onnxscript")
+    runtime = pytest.importorskip("onnxruntime")
+    project.stages()
+    monkeypatch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 100)
+    with project.entered():
+        assert "model.onnx.data" in export(project.root, "workspace", None, Path("out"), onnx=True)
+        session, inputs = runtime.InferenceSession("out/model.onnx"), torch.rand(2, 64)
+        (outputs,) = session.run(None, {session.get_inputs()[0].name: inputs.numpy()})
+        torch.testing.assert_close(torch.from_numpy(outputs), load("runs/train/0")(inputs))
+        export(project.root, "workspace", None, Path("out"), onnx=False)
+    assert not list(project.root.glob("out/model.onnx*"))
+
+
+class Causal(torch.nn.Module):
+    """Returns a cache of a class of its own, as Hugging Face's causal language models do."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = torch.nn.Embedding(20, 20)
+
+    def forward(self, input_ids):
+        hidden = self.embedding(input_ids).cumsum(1)
+        return {"logits": hidden, "past_key_values": SimpleNamespace(keys=hidden)}
+
+
+def test_a_causal_language_model_exports_for_any_length(tmp_path):
+    task, tokens = Task(Causal()), torch.randint(20, (5, 11))
+    assert write_program(task, {"input_ids": tokens[:, :8]}, tmp_path / "model.pt2")
+    outputs = torch.export.load(tmp_path / "model.pt2").module()({"input_ids": tokens})
+    torch.testing.assert_close(outputs, {"logits": task(input_ids=tokens)["logits"]})
+
+
+def test_a_network_with_a_fixed_length_exports_for_that_length(tmp_path):
+    task = Task(torch.nn.Sequential(torch.nn.Embedding(20, 2), torch.nn.Flatten(), torch.nn.Linear(16, 3)))
+    tokens = torch.randint(20, (4, 8))
+    assert not write_program(task, tokens, tmp_path / "model.pt2")
+    torch.testing.assert_close(torch.export.load(tmp_path / "model.pt2").module()(tokens), task(tokens))
+
+
+def card_of(space):
+    """Export, and return the card's `run`."""
+    names = {}
+    with space.entered():
+        export(space.root, "workspace", None, Path("out"), onnx=False)
+        with chdir("out"):
+            exec(re.search(r"```python\n(.*)```", Path("README.md").read_text(), re.DOTALL)[1], names)
+    return names["run"]
+
+
+@pytest.mark.parametrize("kind", ["12-bit colour", "white drawing"])
+def test_the_card_reads_the_images_that_training_does(project, kind):
+    paths = sorted(write_kind(project / "data/pets", kind))
+    data = {"path": "data/pets", "target": "expcore.data.images", "params": {"size": 6}}
+    project.set({"data": data, "model": {"target": "expcore.models.CNN", "params": {"width": 4}}})
+    project.stages()
+    with project.entered():
+        predict("workspace", 0, Path("data/pets"), Path("scores.csv"), 5, "cpu")
+    expected = [float(row["p(dog)"]) for row in read_csv(project / "scores.csv")]
+    assert len(set(expected)) == 20
+    assert card_of(project)(paths).softmax(1)[:, 1].tolist() == pytest.approx(expected, abs=1e-5)
+
+
+CELLS = {
+    "x": st.floats(-1e6, 1e6) | st.just(-999),
+    "count": st.integers(0, 9),
+    "flag": st.booleans() | st.sampled_from([0, 1]),
+    "member": st.booleans(),
+    "Code": st.sampled_from([1, 2, 7, 30]),
+    "town": st.sampled_from(["Köln", "Ko\u0308ln", "Saint  Malo", "bonn", "Paris", "NA", ""]),
+}
+
+
+def test_the_card_the_program_and_predict_agree_on_pandas_rows(project):
+    source = np.random.RandomState(0)
+    choices = {"flag": [0, 1], "member": [True, False], "code": ["01", "02", "07"], "y": ["a", "b"]}
+    choices["town"] = ["Köln", "Saint Malo", "Bonn"]
+    frame = pd.DataFrame({name: source.choice(values, 60) for name, values in choices.items()})
+    frame.assign(x=source.randn(60), count=source.randint(5, size=60)).to_csv(project / "data/t.csv")
+    params = {"label": "y", "categories": ["code"], "missing": ["NA", -999]}
+    project.set({"data": {"path": "data/t.csv", "params": params}, "model": {"target": "expcore.models.MLP"}})
+    project.stages()
+    run, program = card_of(project), torch.export.load(project / "out/model.pt2").module()
+    info = project.json("runs/train/0/task.json")["info"]
+    row = st.fixed_dictionaries({name: st.none() | cells for name, cells in CELLS.items()})
+
+    @settings(max_examples=30)
+    @given(st.lists(row | st.just(dict.fromkeys(CELLS)), min_size=1, max_size=5), st.booleans())
+    def agree(rows, nullable):
+        frame = pd.DataFrame(rows).convert_dtypes() if nullable else pd.DataFrame(rows)
+        frame.to_csv("new.csv", index=False)
+        predict("workspace", 0, Path("new.csv"), Path("scores.csv"), 2, "cpu")
+        expected = [float(row["p(b)"]) for row in read_csv(Path("scores.csv"))]
+        for rows in (frame, pd.read_csv("new.csv")):
+            for logits in (run(rows.to_dict("records")), program(table_inputs(rows, info))):
+                assert logits.softmax(1)[:, 1].tolist() == pytest.approx(expected, abs=1e-5)
+
+    with project.entered():
+        agree()

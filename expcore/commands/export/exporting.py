@@ -32,6 +32,8 @@ FORMAT = 1
 WEIGHTS = "weights.safetensors"
 PROGRAM = "model.pt2"
 ONNX = "model.onnx"
+ONNX_WEIGHTS = "model.onnx.data"
+"""torch puts weights of more than 1.5 GB here, since an ONNX file cannot hold 2 GB."""
 INFO = "info.json"
 CARD = "README.md"
 _KIND = "expcore export"
@@ -73,7 +75,8 @@ def export(root: Path, name: str, seed: int | None, output: Path, *, onnx: bool)
             try:
                 write()
             except Exception as error:  # Tracing runs the user's code, and can fail in any way.
-                remove(folder / file)
+                for partial in folder.glob(f"{file}*"):
+                    remove(partial)
                 why = redact(f"{type(error).__name__}: {error}".strip().partition("\n")[0])
                 about["not_exported"][file] = why
                 log.warning("%s could not be exported, and the rest is written without it. %s", file, why)
@@ -82,18 +85,21 @@ def export(root: Path, name: str, seed: int | None, output: Path, *, onnx: bool)
 
         def trace() -> None:
             examples.append(_example(experiment, task))
-            about["input"] = _described(examples[0])
-            write_program(task, examples[0], folder / PROGRAM)
+            about["input"] = _described(examples[0], any_length=False)
+            any_length = write_program(task, examples[0], folder / PROGRAM)
+            about["input"] = _described(examples[0], any_length=any_length)
 
         attempt(PROGRAM, trace)
         if onnx and (folder / PROGRAM).exists():
             attempt(ONNX, lambda: write_onnx(task, examples[0], folder / PROGRAM, folder / ONNX))
+        elif onnx:
+            about["not_exported"][ONNX] = f"It is made from {PROGRAM}."
         write_json(folder / INFO, about)
-        written = [file for file in (INFO, WEIGHTS, PROGRAM, ONNX) if (folder / file).exists()]
+        written = [file for file in (INFO, WEIGHTS, PROGRAM, ONNX, ONNX_WEIGHTS) if (folder / file).exists()]
         write_text(folder / CARD, model_card(about, written, result.summary))
         with writing(output):
             # No file of an earlier export may pass for one of this export's.
-            for file in (WEIGHTS, PROGRAM, ONNX, CARD):
+            for file in (WEIGHTS, PROGRAM, ONNX, ONNX_WEIGHTS, CARD):
                 remove(output / file)
             for file in (*written, CARD):
                 (folder / file).replace(output / file)
@@ -132,7 +138,7 @@ def _example(experiment: Experiment, task: Task) -> ModelInput:
     return inputs
 
 
-def _described(example: ModelInput) -> dict[str, Any]:
+def _described(example: ModelInput, *, any_length: bool) -> dict[str, Any]:
     if isinstance(example, dict):
-        return {"named": {name: _described(each) for name, each in example.items()}}
-    return {"shape": [None, *example.shape[1:]], "dtype": str(example.dtype)}
+        return {"named": {name: _described(each, any_length=any_length) for name, each in example.items()}}
+    return {"shape": [None, None] if any_length else [None, *example.shape[1:]], "dtype": str(example.dtype)}

@@ -1,8 +1,14 @@
 """Writes the README of an export: what the model is, how well it did, and how to use it."""
 
+import inspect
+import re
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
+from expcore.commands.export import card_rows
+from expcore.data.image_folders import decoding
+from expcore.data.tables import spelling
 from expcore.results.summary.scores import Summary
 from expcore.text import Block, Heading, Table, as_markdown, counted, escape_markdown, number
 
@@ -11,6 +17,7 @@ _FILES = {
     "weights.safetensors": "the network's own state dict, for its class's load_state_dict",
     "model.pt2": "a torch.export program for any batch size, which needs only torch",
     "model.onnx": "the same program in ONNX",
+    "model.onnx.data": "the weights of model.onnx, which must stay beside it",
 }
 _LOAD = """import json
 
@@ -27,40 +34,24 @@ network.load_state_dict(load_file("weights.safetensors"))
 _IMAGE = """
 
 def prepare(path):
-    import numpy as np
-    from PIL import Image, ImageOps
-
     about = info["preprocessing"]["image"]
-    image = ImageOps.exif_transpose(Image.open(path))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = ImageOps.fit(image.convert(about["mode"]), about["size"][::-1], Image.Resampling.BILINEAR)
-    pixels = (np.atleast_3d(image) / 255 - about["mean"]) / about["std"]
-    return torch.tensor(pixels, dtype=torch.float32).permute(2, 0, 1)
+    with Image.open(path) as stored:
+        pixels = decode(stored, about).transpose(1, 2, 0)
+    return torch.tensor((pixels / 255 - about["mean"]) / about["std"], dtype=torch.float32).permute(2, 0, 1)
 
 
 def run(paths):
     return model(torch.stack([prepare(path) for path in paths]))
 """
-_TABLE = '''
+_TABLE = """
 
 def prepare(row):
-    """`row` maps each column's name to its value, or to None if that is missing."""
-    inputs = []
-    for column in info["preprocessing"]["columns"]:
-        value = row[column["name"]]
-        if "categories" in column:
-            inputs += [str(value) == each for each in column["categories"]]
-        else:
-            value = column["fill"] if value is None else float(value)
-            limit = column.get("limit", float("inf"))
-            inputs.append(max(-limit, min(limit, (value - column["center"]) * column["factor"])))
-    return torch.tensor(inputs, dtype=torch.float32)
+    return torch.tensor(encode_row(row, info["preprocessing"]), dtype=torch.float32)
 
 
 def run(rows):
     return model(torch.stack([prepare(row) for row in rows]))
-'''
+"""
 
 
 def model_card(about: Mapping[str, Any], files: Sequence[str], summary: Summary) -> str:
@@ -84,7 +75,11 @@ def model_card(about: Mapping[str, Any], files: Sequence[str], summary: Summary)
             "has not."
         )
     if "model.pt2" in files:
-        code = _LOAD + (_IMAGE if "image" in prepared else _TABLE if "reading" in prepared else "")
+        code = _LOAD
+        if "image" in prepared:
+            code += _source(decoding) + _IMAGE
+        elif "reading" in prepared:
+            code += _source(spelling) + _source(card_rows) + _TABLE
         blocks += [
             Heading("Use"),
             f"Use torch {about['torch']}. torch.export.load can run code, so load only a file that you "
@@ -96,6 +91,12 @@ def model_card(about: Mapping[str, Any], files: Sequence[str], summary: Summary)
         blocks += [Heading("Use"), "Build the network as the params in info.json say, and load its weights."]
     title = escape_markdown(str(params.get("model.target") or params.get("task.target")))
     return f"# {title}\n\n{as_markdown(blocks)}\n\n```python\n{code}```\n"
+
+
+def _source(module: ModuleType) -> str:
+    """Return a module's code, less its docstring and its imports from expcore, so that the card runs it."""
+    code = inspect.getsource(module).split('"""', 2)[2]
+    return re.sub(r"(?m)^from expcore.*\n\n", "", code).removeprefix("\n")
 
 
 def _outputs(about: Mapping[str, Any]) -> list[Block]:

@@ -20,7 +20,15 @@ from expcore.tasks import Classification, Regression, class_probabilities
 Batches = Iterator[tuple[Sequence[str | int], Tensor]]
 
 
-def predict(name: str, seed: int | None, source: Path, output: Path, batch_size: int, device: str) -> int:
+def predict(
+    name: str,
+    seed: int | None,
+    source: Path,
+    output: Path,
+    batch_size: int,
+    device: str,
+    decimal: str | None = None,
+) -> int:
     """Return the number of rows that were written."""
     if not source.exists():
         raise UserError(f"{source} does not exist. Name a table, an image or a folder of images.")
@@ -36,7 +44,7 @@ def predict(name: str, seed: int | None, source: Path, output: Path, batch_size:
             "expcore.data.images. For any other, call the task that `expcore.load` gives."
         )
     is_image = "image" in info
-    batches = _images(source, info, batch_size) if is_image else _rows(source, info, batch_size)
+    batches = _images(source, info, batch_size) if is_image else _rows(source, info, batch_size, decimal)
     classes = info["classes"] if isinstance(task, Classification) else []
     header = ["file" if is_image else "row", "prediction", *(f"p({each})" for each in classes)]
     count = 0
@@ -60,7 +68,9 @@ def predict(name: str, seed: int | None, source: Path, output: Path, batch_size:
 
 
 def _images(source: Path, info: Mapping[str, Any], size: int) -> Batches:
-    top, prepare = source if source.is_dir() else source.parent, Preprocessing(info["image"])
+    top, about = source if source.is_dir() else source.parent, info["image"]
+    # A blank input is no mistake for a model whose training images were nearly black or blank themselves.
+    prepare = Preprocessing(about, strict=max(about["mean"]) > 1 / 16 and max(about["std"]) > 1 / 255)
     if not (files := image_files(source) if source.is_dir() else [source]):
         raise UserError(f"{source} holds no image.")
     for start in range(0, len(files), size):
@@ -68,9 +78,9 @@ def _images(source: Path, info: Mapping[str, Any], size: int) -> Batches:
         yield [path.relative_to(top).as_posix() for path in own], torch.stack(list(map(prepare, own)))
 
 
-def _rows(source: Path, info: Mapping[str, Any], size: int) -> Batches:
+def _rows(source: Path, info: Mapping[str, Any], size: int, decimal: str | None) -> Batches:
     if source.is_dir():
         raise UserError(f"{source} is a folder, and this model was trained on a table. Name a file.")
-    inputs = table_inputs(source, info)
+    inputs = table_inputs(source, info, decimal=decimal)
     for start in range(0, len(inputs), size):
         yield range(start + 1, min(start + size, len(inputs)) + 1), inputs[start : start + size]

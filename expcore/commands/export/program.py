@@ -1,13 +1,16 @@
 """Exports a task's forward pass as a program that needs only torch, and checks it against the task."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.export import Dim
 
 from expcore.task import Task
 
@@ -15,6 +18,7 @@ ModelInput = Tensor | dict[str, Tensor]
 """A dict is passed to the task as keyword arguments."""
 
 _SIZES = (1, 2, 5)
+_KEPT = (Tensor, Mapping, list, tuple, int, float, str, type(None))
 
 
 class _Forward(nn.Module):
@@ -29,23 +33,42 @@ class _Forward(nn.Module):
 
 
 def _plain(outputs: Any) -> Any:
-    """A class of the user's own could not be loaded without their code."""
+    """Keep tensors and plain values. Other classes, such as a key-value cache, need their code to load."""
     if isinstance(outputs, Mapping):
-        return {name: _plain(each) for name, each in outputs.items()}
-    return tuple(map(_plain, outputs)) if isinstance(outputs, list | tuple) else outputs
+        return {name: _plain(each) for name, each in outputs.items() if isinstance(each, _KEPT)}
+    if isinstance(outputs, list | tuple):
+        return tuple(_plain(each) for each in outputs if isinstance(each, _KEPT))
+    return outputs
 
 
-def write_program(task: Task, example: ModelInput, path: Path) -> None:
-    batch = {0: torch.export.Dim.DYNAMIC}
-    shapes = dict.fromkeys(example, batch) if isinstance(example, dict) else batch
+def write_program(task: Task, example: ModelInput, path: Path) -> bool:
+    """Write the program, and return whether it takes tokens of any length, as it does if the task allows."""
+    shapes = {each.shape for each in _tensors(example)}
+    are_tokens = all(each.ndim == 2 and not each.is_floating_point() for each in _tensors(example))
+    if are_tokens and len(shapes) == 1 and (length := shapes.pop()[1]) > 2:
+        with suppress(Exception):  # The task has a fixed length, or a fault that the next try reports.
+            run = _traced(task, example, path, {0: Dim.DYNAMIC, 1: Dim.DYNAMIC})
+            for shorter in (1, length - 1):
+                _require_same(
+                    task, _each(example, partial(torch.narrow, dim=1, start=0, length=shorter)), run
+                )
+            return True
+    _traced(task, example, path, {0: Dim.DYNAMIC})
+    return False
+
+
+def _traced(task: Task, example: ModelInput, path: Path, sizes: dict[int, Any]) -> nn.Module:
+    shapes = dict.fromkeys(example, sizes) if isinstance(example, dict) else sizes
     with warnings.catch_warnings(action="ignore"):
         program = torch.export.export(
             _Forward(task).eval(), (_rows(example, 3),), dynamic_shapes=(shapes,), strict=False
         )
         # The example inputs are saved with the program, and may be private data.
-        program.example_inputs = (_blank(_rows(example, 3)),), {}
+        program.example_inputs = (_each(_rows(example, 3), torch.zeros_like),), {}
         torch.export.save(program, path)
-        _require_same(task, example, torch.export.load(path).module())
+        run = torch.export.load(path).module()
+        _require_same(task, example, run)
+    return run
 
 
 def write_onnx(task: Task, example: ModelInput, program: Path, path: Path) -> None:
@@ -73,20 +96,18 @@ def _require_same(task: Task, example: ModelInput, run: Callable[[ModelInput], A
             torch.testing.assert_close(_tensors(run(inputs)), expected, rtol=1e-3, atol=1e-4, msg=message)
 
 
-def _rows(example: ModelInput, count: int) -> Any:
-    if isinstance(example, dict):
-        return {name: _rows(each, count) for name, each in example.items()}
-    return example[torch.arange(count) % len(example)]
+def _rows(example: ModelInput, count: int) -> ModelInput:
+    return _each(example, lambda tensor: tensor[torch.arange(count) % len(tensor)])
 
 
-def _blank(example: ModelInput) -> Any:
+def _each(example: ModelInput, change: Callable[[Tensor], Tensor]) -> ModelInput:
     return (
-        {name: _blank(each) for name, each in example.items()}
+        {name: change(each) for name, each in example.items()}
         if isinstance(example, dict)
-        else torch.zeros_like(example)
+        else change(example)
     )
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, Sequence) else ()
+    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
     return [value] if isinstance(value, Tensor) else [each for part in parts for each in _tensors(part)]
