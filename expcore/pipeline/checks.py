@@ -101,7 +101,3 @@ def _check_folds(project: Project) -> None:
         raise UserError(
             f"{where}, but data.params.test names a fixed test split. Set one of the two to null."
         )
-    if data.target == _TABLE and data.params.get("time") is not None:
-        raise UserError(
-            f"{where}, but with data.params.time a fold would train on the future. Set one to null."
-        )

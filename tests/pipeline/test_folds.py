@@ -66,7 +66,6 @@ def test_each_seed_holds_out_its_fold_and_the_tests_are_corrected(space):
             "every fold was tested on the same examples",
         ),
         ({"data.target": "expcore.data.table", "data.params": {"test": "test.csv"}}, "a fixed test split"),
-        ({"data.target": "expcore.data.table", "data.params": {"time": "day"}}, "train on the future"),
     ],
 )
 def test_folds_that_would_mislead_are_refused(space, changes, message):
