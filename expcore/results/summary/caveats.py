@@ -9,6 +9,11 @@ from expcore.errors import listing
 from expcore.results.summary.scores import RECORD, ResultRecord, SeedRecord, Summary
 from expcore.text import seed_list
 
+_DROPPED = {
+    "copies_dropped": "Copies of held-out examples that were dropped from training or validation",
+    "rows_dropped_for_time": "Rows that were dropped for lying outside the period of their group's split",
+}
+
 
 def training_caveats(summary: Summary) -> list[str]:
     runs = summary.record.runs
@@ -22,6 +27,9 @@ def training_caveats(summary: Summary) -> list[str]:
         notes.append(
             f"The data changed under {seed_list(leaky)}, so held-out examples may have been trained on."
         )
+    for name, what in _DROPPED.items():
+        if counts := {run.adjusted.get(name, 0) for run in runs} - {0}:
+            notes.append(f"{what}: {'up to ' * (len(counts) > 1)}{max(counts):,}.")
     if operations := sorted({name for run in runs for name in run.nondeterministic}):
         notes.append(f"Training used operations that are not deterministic: {listing(operations)}.")
     return notes + _software_caveats(runs) + _ema_caveats(summary.record)

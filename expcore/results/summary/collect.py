@@ -54,7 +54,9 @@ def _record(root: Path, runs: Sequence[RunId], evaluate: Mapping[str, Any] | Non
         data=first.plan.data,
         sizes=task.sizes,
         parameters=first.parameters or [],
-        runs=tuple(_seed_record(*run, mixed) for run in zip(provenances, found, weights, strict=True)),
+        runs=tuple(
+            _seed_record(*run, mixed) for run in zip(folders, provenances, found, weights, strict=True)
+        ),
         evaluation_inputs=folded(evaluations[0].inputs) if evaluations else {},
         examples=_example_digests(runs, evaluations, flatten(params).get("data.folds")),
         key_orders=first.key_orders or {},
@@ -96,10 +98,16 @@ def folded(inputs: Mapping[str, str]) -> dict[str, str]:
 
 
 def _seed_record(
-    provenance: Provenance, evaluation: EvaluationRecord | None, weights: str, mixed: Sequence[str]
+    folder: Path,
+    provenance: Provenance,
+    evaluation: EvaluationRecord | None,
+    weights: str,
+    mixed: Sequence[str],
 ) -> SeedRecord:
     variables = {**(evaluation.variables if evaluation else {}), **provenance.variables}
     blocks = evaluation.blocks if evaluation else None
+    adjusted = TaskRecord.read(folder).info.get("adjusted")  # A data function may use the key otherwise.
+    counts = adjusted.items() if isinstance(adjusted, dict) else ()
     return SeedRecord(
         seed=provenance.seed,
         weights=weights,
@@ -117,4 +125,5 @@ def _seed_record(
         blocks=None
         if blocks is None
         else {metric: " ".join(f"{each:g}" for each in blocks[metric]) for metric in blocks},
+        adjusted={name: count for name, count in counts if type(count) is int},
     )

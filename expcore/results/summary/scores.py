@@ -52,6 +52,8 @@ class SeedRecord:
     """The code uses these packages, beyond those of `environment`."""
     blocks: Mapping[str, str] | None = None
     """These are each metric's deviations over blocks of the examples, as text. An older run has none."""
+    adjusted: Mapping[str, int] = field(default_factory=dict)
+    """These count what the reader of a table or of images did to keep the splits apart."""
 
     @property
     def software(self) -> dict[str, str]:
