@@ -37,6 +37,7 @@ def predict(
     seed: Seed = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Examples to read at a time.")] = 256,
     device: Annotated[str, typer.Option(metavar="auto|cpu|cuda|mps")] = "auto",
+    decimal: Annotated[str | None, typer.Option(metavar=".|,", help="The table's decimal mark.")] = None,
 ) -> None:
     """Score a table or a folder of images into a CSV.
 
@@ -44,5 +45,5 @@ def predict(
     """
     from expcore.commands.export import predicting
 
-    count = predicting.predict(name, seed, source, output, batch_size, device)
+    count = predicting.predict(name, seed, source, output, batch_size, device, decimal)
     print(f"Wrote {counted(count, 'prediction')} to {output}")
