@@ -15,7 +15,7 @@ from expcore.files import layout
 from expcore.files.atomic import remove, writing
 from expcore.launch.process import import_torch, thread_count
 from expcore.pipeline.checks import check_project
-from expcore.runs.metadata import Adoption, Plan
+from expcore.runs.metadata import Adoption, Plan, TaskRecord
 from expcore.runs.stopping import Stopper
 from expcore.sources.written import loading
 from expcore.workspace import attempts
@@ -25,6 +25,10 @@ from expcore.workspace.project import Project
 from expcore.workspace.run_id import RunId
 
 log = logging.getLogger("expcore")
+_LEAK = (
+    "so the held-out splits may now hold examples that it was trained on. Run `dvc repro` to train from the "
+    "start. With --anyway it is adopted, and its results are marked and get no verdict."
+)
 
 
 def adopt(names: Sequence[str], *, anyway: bool = False) -> None:
@@ -48,17 +52,13 @@ def adopt(names: Sequence[str], *, anyway: bool = False) -> None:
                     f"{key}."
                 )
             if not anyway and _data_of(work.plan) != _data_of(planned[work.run].inputs.plan):
-                raise UserError(
-                    f"The data or its params have changed since {work.name}, so the held-out splits may now "
-                    "hold examples that it was trained on. Run `dvc repro` to train from the start. With "
-                    "--anyway it is adopted, and its results are marked and get no verdict."
-                )
+                raise UserError(f"The data or its params have changed since {work.name}, {_LEAK}")
         for work in chosen:
-            _adopt(planned[work.run], work)
+            _adopt(planned[work.run], work, anyway)
     log.info("Run `dvc repro` to continue." if chosen else "There is nothing to adopt.")
 
 
-def _adopt(run: PlannedRun, work: SavedWork) -> None:
+def _adopt(run: PlannedRun, work: SavedWork, anyway: bool) -> None:
     target, plan = run.attempt, run.inputs.plan
     if work.attempt.folder.resolve() == target.folder.resolve():
         log.info("%s was made with today's inputs, so it needs no adopting.", work.name)
@@ -74,7 +74,7 @@ def _adopt(run: PlannedRun, work: SavedWork) -> None:
         try:
             with writing(draft.folder):
                 remove(draft.folder)
-            steps = _fit(replace(run, attempt=draft), work, adoption)
+            steps = _fit(replace(run, attempt=draft), work, adoption, anyway)
         except UserError as error:
             raise UserError(f"Cannot adopt {work.name}, which is left as it is. {error}") from error
         else:
@@ -90,13 +90,14 @@ def _data_of(plan: Plan) -> tuple[object, ...]:
     return plan.data, plan.config["data"]["params"], plan.config["data"]["folds"]
 
 
-def _fit(run: PlannedRun, work: SavedWork, adoption: Adoption) -> int:
+def _fit(run: PlannedRun, work: SavedWork, adoption: Adoption, anyway: bool) -> int:
     """Copy the work into the run's attempt, and return the run's length under today's inputs."""
     source, draft, params = work.attempt, run.attempt, run.project.params
     same_setting = work.plan.config["train"]["threads"] == params.train.threads
     threads = work.provenance.environment["threads"] if same_setting else thread_count(params)
     import_torch(threads, params.train)
     from expcore.commands.adopt.refit import copy_state, refit
+    from expcore.factories import changed_data
     from expcore.launch.in_process import open_attempt
 
     draft.begin(run.inputs.plan, run.id, threads)
@@ -114,6 +115,12 @@ def _fit(run: PlannedRun, work: SavedWork, adoption: Adoption) -> int:
         with suppress(Stopped), open_attempt(run, Stopper()) as context:
             with loading(run.project.root):
                 steps = refit(context, params)
+            before, now = (dict(TaskRecord.read(each)) for each in (source.folder, draft.folder))
+            if changed := changed_data(before, now):  # The same files and params may be split otherwise.
+                if not anyway:
+                    raise UserError(f"The data's {changed} changed, {_LEAK}")
+                adoption.differences.append(f"the data's {changed}")
+                adoption.other_data = True
             if context.provenance and adoption.differences:
                 adoption.step = context.loop.step  # It is lower if the newest checkpoint was damaged.
                 context.provenance.record.adopted.append(adoption)
