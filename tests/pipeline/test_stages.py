@@ -248,6 +248,11 @@ def test_load_needs_only_the_run_and_names_its_commit_after_an_edit(project, cap
     with project.entered():
         expcore.load("runs/train/0")
     assert commit in warnings_in(caplog)[0]
+    project.append("project/models.py", "ConvNet.forward = lambda self, inputs: inputs\n")
+    with project.entered():
+        with pytest.raises(UserError, match=f"changed since this run.*{commit}.*anyway=True"):
+            expcore.load("runs/train/0")
+        assert expcore.load("runs/train/0", anyway=True)(torch.zeros(2, 64)).shape == (2, 64)
     project.write("project/models.py", "")
     with project.entered(), pytest.raises(UserError, match=f"config.yaml: model.*ConvNet.*{commit}"):
         expcore.load("runs/train/0")
