@@ -12,6 +12,8 @@ from expcore.data.folds import Rows, shuffled
 
 Hashes = NDArray[np.uint64]
 
+_SAMPLE = 100_000
+
 
 def find_copies(columns: Iterable[NDArray[np.float64]], *, certain: bool) -> Rows | None:
     """Give each row the number of its first copy, or return None if there are no copies.
@@ -29,18 +31,19 @@ def find_copies(columns: Iterable[NDArray[np.float64]], *, certain: bool) -> Row
         return None
     total = len(hashes)
     has_few_kinds = total - repeats <= 2 * np.sqrt(total)
-    if not certain and (has_few_kinds or not _exceeds_chance(repeats, seen)):
+    if not certain and (has_few_kinds or not _exceeds_chance(hashes, seen)):
         return None
     _, first, kinds, sizes = np.unique(hashes, return_index=True, return_inverse=True, return_counts=True)
     is_common_case = sizes[kinds] > (total if certain else max(10, total / 10))  # such as a row of zeros
     return np.where(is_common_case, np.arange(total), first[kinds])
 
 
-def _exceeds_chance(repeats: int, columns: list[NDArray[np.float64]]) -> bool:
-    order, hashes = shuffled(len(columns[0]), 0), np.zeros(1, np.uint64)
+def _exceeds_chance(hashes: Hashes, columns: list[NDArray[np.float64]]) -> bool:
+    rows, mixed = shuffled(len(hashes), 0)[:_SAMPLE], np.zeros(1, np.uint64)
     for place, values in enumerate(columns):
-        hashes = _mixed(hashes, values[np.roll(order, place)])
-    return repeats > 2 * _repeats(hashes) or any(map(_is_precise, columns))
+        mixed = _mixed(mixed, values[np.roll(rows, place)])
+    by_chance = _repeats(mixed)
+    return not by_chance or _repeats(hashes[rows]) > 2 * by_chance or any(map(_is_precise, columns))
 
 
 def _is_precise(values: NDArray[np.float64]) -> bool:
@@ -55,10 +58,9 @@ def _is_precise(values: NDArray[np.float64]) -> bool:
 
 
 def _mixed(hashes: Hashes, values: NDArray[np.float64]) -> Hashes:
-    mixed = hashes ^ (values + 0.0).view(np.uint64)  # The sum turns -0 into 0.
-    for _ in range(2):
-        mixed ^= mixed >> np.uint64(32)
-        mixed *= np.uint64(0x9E3779B97F4A7C15)
+    mixed = hashes ^ values.view(np.uint64)
+    mixed ^= mixed >> np.uint64(32)
+    mixed *= np.uint64(0x9E3779B97F4A7C15)
     return mixed
 
 

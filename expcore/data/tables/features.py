@@ -4,11 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from expcore.data.folds import Rows
-from expcore.data.tables.arrays import mask_of
 from expcore.data.tables.categories import category_codes, known_codes, sort_categories, spelled_twice
 from expcore.data.tables.numbers import has_leading_zeros, read_numbers
 from expcore.data.tables.sheet import Column, Sheet, log
@@ -84,8 +82,9 @@ def encode(
                 respelled += bool((numbers != exact).any())
             unknown[column.name] = int((numbers < 0).sum()) - column.cells.null_count
             for matrix, rows in zip(matrices, parts, strict=True):
-                known = np.flatnonzero(numbers[rows] >= 0)
-                matrix[known, start + numbers[rows[known]]] = 1
+                own = numbers[rows]
+                known = np.flatnonzero(own >= 0)
+                matrix[known, start + own[known]] = 1
         else:
             fix = "Correct the cell, or empty it." if sheet.form.new_rows else FIX
             values = read_numbers(column, mark, fix, booleans=sheet.form.new_rows)
@@ -103,9 +102,15 @@ def encode(
     return matrices, respelled
 
 
-def is_identifier(cells: pa.Array) -> bool:
-    # Arrow counts the values, so that a million identifiers never become Python strings.
-    return bool(len(cells.unique().drop_null()) > max(_FEW_CATEGORIES, (len(cells) - cells.null_count) / 2))
+def is_identifier(column: Column, rows: Rows | slice = slice(None)) -> bool:
+    different, filled = _count_values(column, rows)
+    return different > max(_FEW_CATEGORIES, filled / 2)
+
+
+def _count_values(column: Column, rows: Rows | slice) -> tuple[int, int]:
+    """Count the different and the filled cells, without making a million identifiers Python strings."""
+    counts = np.bincount(column.distinct[1][rows] + 1)[1:]
+    return int(np.count_nonzero(counts)), int(counts.sum())
 
 
 def _fit_numbers(name: str, values: NDArray[np.float64], *, standardise: bool) -> tuple[Encoding, float]:
@@ -122,14 +127,14 @@ def _fit_numbers(name: str, values: NDArray[np.float64], *, standardise: bool) -
 
 
 def _fit_categories(column: Column, train: Rows, *, wanted: bool) -> list[str]:
-    cells = column.cells.filter(mask_of(np.bincount(train, minlength=len(column.cells)) > 0)).drop_null()
+    different, filled = _count_values(column, train)
     where = f"{column.source}: column {column.name!r}"
-    if not len(cells):
+    if not different:
         log.warning(f"{where} is empty in the training rows, and is left out.")
         return []
-    if not wanted and is_identifier(cells):
+    if not wanted and is_identifier(column, train):
         log.warning(
-            f"{where} has {len(cells.unique()):,} different values in {len(cells):,} training rows, like an "
+            f"{where} has {different:,} different values in {filled:,} training rows, like an "
             "identifier, and is left out. List it in data.params.drop, or in categories to keep it."
         )
         return []

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from expcore.data.folds import Rows
-from expcore.data.tables.arrays import flags, to_numpy
+from expcore.data.tables.arrays import flags
 from expcore.data.tables.categories import category_codes, known_codes
 from expcore.data.tables.counters import names_identifier
 from expcore.data.tables.numbers import content_of
@@ -52,14 +53,15 @@ def _has_name_of_group(column: Column) -> bool:
 
 
 def _looks_like_groups(column: Column, labels: NDArray[Any], rows: Rows) -> bool:
-    encoded = column.cells.dictionary_encode()
-    if len(encoded.dictionary) < _FEWEST_PEOPLE:
+    fewest = _FEWEST_PEOPLE if _PEOPLE.fullmatch(key(column.name)) else _FEWEST_GROUPS
+    # A copy of the column does the counting for numbers, so that their million values are not kept.
+    cells, codes = (column if column.plain is None else replace(column)).distinct
+    if len(cells) < fewest:
         return False
-    codes = to_numpy(encoded.indices, -1).astype(np.int64)
     rows = rows[codes[rows] >= 0]
     present = np.bincount(codes[rows]) > 0
     count = int(present.sum())
-    if count < (_FEWEST_PEOPLE if _PEOPLE.fullmatch(key(column.name)) else _FEWEST_GROUPS):
+    if count < fewest:
         return False
     if _has_name_of_group(column):
         return count <= len(rows) * 0.95
@@ -72,7 +74,7 @@ def _looks_like_groups(column: Column, labels: NDArray[Any], rows: Rows) -> bool
     if content_of(column) != "number":
         return True
     # A measurement that decides the label gives near values the same one. An identifier does not.
-    texts = (text.replace(",", ".") for text in encoded.dictionary.to_pylist())
+    texts = (text.replace(",", ".") for text in cells.to_pylist())
     values = np.array([float(text) if _PLAIN.fullmatch(text) else 0.0 for text in texts])[
         np.flatnonzero(present)
     ]

@@ -65,7 +65,7 @@ def copies_of(files: Files, inputs: Sequence[tuple[Column, str]], options: Table
                 pairs = zip(files.columns(column.name), files.marks.values(), strict=True)
                 parts = [read_numbers(each, mark, FIX) for each, mark in pairs]
                 yield parts[0] if len(parts) == 1 else np.concatenate(parts)
-            elif (content == "category" or not is_identifier(column.cells)) and files.all_have(column.name):
+            elif (content == "category" or not is_identifier(column)) and files.all_have(column.name):
                 yield _codes(files.columns(column.name)).astype(np.float64)
 
     if options.copies is False or (options.time is not None and len(files.sheets) == 1):

@@ -42,8 +42,8 @@ def content_of(column: Column) -> str:
         return "number" if column.declared == "number" else "text"
     if column.plain is not None:
         return "number"
-    values, counts = column.cells.drop_null().value_counts().flatten()
-    weights = to_numpy(counts, 0)
+    values, places = column.distinct
+    weights = np.bincount(places + 1)[1:]
     if _is_common(_matches(values, _DATE_OR_TIME), weights):
         return "date"
     if _is_common(_matches(values, _NUMBER_LIKE), weights) and not _holds_codes(values, weights):

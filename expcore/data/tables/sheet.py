@@ -42,12 +42,18 @@ class Column:
             return None
 
     @cached_property
-    def categories(self) -> tuple[list[str], NDArray[np.int64]]:
-        """Return the different texts, and each cell's index among them (-1 if it is missing)."""
+    def distinct(self) -> tuple[pa.Array, NDArray[np.int32]]:
+        """Return the different cells, and each cell's index among them (-1 if it is missing)."""
         encoded = self.cells.dictionary_encode()
+        return encoded.dictionary, to_numpy(encoded.indices, -1)
+
+    @cached_property
+    def categories(self) -> tuple[list[str], NDArray[np.int64]]:
+        """Work as `distinct` does, with the spellings of one text merged."""
+        cells, places = self.distinct
         codes: dict[str, int] = {}
-        merged = [codes.setdefault(canonical(name), len(codes)) for name in encoded.dictionary.to_pylist()]
-        return list(codes), np.array([*merged, -1])[to_numpy(encoded.indices, -1)]
+        merged = [codes.setdefault(canonical(name), len(codes)) for name in cells.to_pylist()]
+        return list(codes), np.array([*merged, -1])[places]
 
     def error(self, wrong: NDArray[np.bool_], problem: str) -> UserError:
         """Make the error for the first of the `wrong` cells. `problem` follows the cell's text."""
@@ -124,13 +130,14 @@ def make_sheet(
         raise UserError(f"{source} has no rows of data.")
 
     missing = text_of(["", *(each for marker in form.missing for each in _spellings(marker))])
+    lower = pc.ascii_lower if "".join(form.missing).isascii() else pc.utf8_lower  # The first is faster.
     nothing, rows = pa.nulls(1, pa.large_string())[0], rows[used]
     columns = {}
     for name, type_ in zip(names, declared or [None] * len(names), strict=True):
         text = trimmed.pop(0)  # This frees each column as the next is made.
         if name:
             text = text if used.all() else text.filter(mask_of(used))
-            absent = pc.is_in(pc.utf8_lower(text), missing)
+            absent = pc.is_in(lower(text), missing)
             cells = pc.if_else(absent, nothing, text) if absent.true_count else text
             columns[key(name)] = Column(source, name, cells, rows, type_)
     if delimiter:
