@@ -311,6 +311,13 @@ def test_the_range_comes_from_the_training_split_and_cuts_nothing_off(tmp_path):
     assert len(after.test[0][0].unique()) == 64
 
 
+def test_a_run_that_stored_no_range_or_ground_reads_images_as_it_did(tmp_path):
+    prepare = Preprocessing({"mode": "L", "size": [8, 8], "mean": [0], "std": [1]})
+    path, content = write_kind(tmp_path, "12 bits").popitem()
+    assert np.array_equal(prepare.pixels(path)[0], (4095 * content).astype(np.uint16) >> 8)
+    assert prepare.pixels(write_kind(tmp_path, "white drawing").popitem()[0]).min() == 255
+
+
 def test_a_hot_pixel_and_missing_data_cost_no_content(tmp_path):
     for path, content in write_kind(tmp_path, "float").items():
         content[0, :3] = 1000, np.nan, -3.4e38

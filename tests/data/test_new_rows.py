@@ -108,9 +108,11 @@ def test_an_input_that_holds_lists_is_refused(tmp_path):
         ("x,z\n,\n5,6\n,\n7,8\n,\n", True),
         ("x,z\r\n\r\n5,6\r\n  \r\n7,8\r\nNA,\r\n\r\n\r\n", True),
         (",\n5,6\n\n7,8\n,\n", False),
+        ("1,\n5,6\n,\n7,8\n,2\n", False),
+        ("z,x\n,\n6,5\n,\n8,7\n,\n", False),
         (workbook(new=[["x", "z"], [], [5, 6], [], [7, 8], ["NA"]]), True),
     ],
-    ids=["empty cells", "empty lines", "no header", "workbook"],
+    ids=["empty cells", "empty lines", "no header", "one cell first", "a header after all", "workbook"],
 )
 def test_every_row_keeps_its_place(tmp_path, content, header):
     info = trained(tmp_path, "x,z,y\n" * header + "0,0,a\n2,4,b\n", header=header or ["x", "z", "y"])
@@ -121,3 +123,9 @@ def test_an_empty_cell_of_a_lone_column_is_a_row(tmp_path):
     info = trained(tmp_path, "x,y\n0,a\n2,b\n")
     assert inputs(tmp_path, 'x\n5\n\n7\n""\n', info) == [[5], [1], [7], [1]]
     assert inputs(tmp_path, 'x\n""\n', info) == [[1]]
+
+
+def test_a_run_that_stored_no_mark_reads_new_rows_as_it_did(tmp_path):
+    info = trained(tmp_path, TRAINING["US"])
+    del info["reading"]["mark"], info["reading"]["delimiter"]
+    assert inputs(tmp_path, "price,area\n1.125,80\n", info) == [[1.125, 80]]

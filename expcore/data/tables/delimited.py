@@ -18,6 +18,7 @@ from expcore.data.tables.arrays import array_of, flags, mask_of
 from expcore.data.tables.header import DELIMITERS, TopRow, find_top_row
 from expcore.data.tables.options import Form
 from expcore.data.tables.sheet import Sheet, given_names, log, make_sheet
+from expcore.data.tables.spelling import key
 from expcore.errors import UserError
 
 _BLOCK_BYTES = 1 << 23  # No row can be longer than a block.
@@ -64,19 +65,24 @@ def _read_delimited(
     source: str, content: bytes, top: TopRow | None, form: Form, expected: Sequence[Sequence[str]]
 ) -> Sheet:
     header = form.header is True
+    if top and form.new_rows and isinstance(form.header, list):  # pandas writes the names that it was given.
+        header = {key(cell) for cell in top.cells} <= {"", *map(key, form.header)}
     if top is None or (header and top.end == len(content)):
         raise UserError(f"{source} has no rows of data.")
     if len(top.cells) == 1 and not form.new_rows:
         raise UserError(
             f"{source} has only one column. Separate the cells with commas, semicolons, tabs, bars or spaces."
         )
-    if has_title := bool(content[: top.start].strip(b' \t\r\n,;|"')):
+    above, (start, first_row) = (
+        content[: top.start],
+        (top.end, top.row + 1) if header else (top.start, top.row),
+    )
+    if form.new_rows and not header and (top.delimiter.encode() in above or above.startswith(b'""')):
+        start, first_row = 0, 1  # These are rows with empty cells, and no title.
+    elif above.strip(b" \t\r\n,;|"):
         log.info(f"{source}: the table starts in row {top.row}, and the text above it is left out.")
 
     names = top.cells if header else given_names(source, len(top.cells), form, expected)
-    start, first_row = (top.end, top.row + 1) if header else (top.start, top.row)
-    if form.new_rows and not (header or has_title) and content[:start].strip(b"\r\n"):
-        start, first_row = 0, 1  # The first rows have only empty cells.
     table, skipped = _parse(source, pa.py_buffer(content).slice(start), top, names, first_row)
     rows = np.delete(np.arange(table.num_rows + len(skipped)), skipped) + first_row
     quotes = content.count(b'"', start)

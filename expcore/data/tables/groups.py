@@ -67,9 +67,9 @@ def _looks_like_groups(column: Column, labels: NDArray[Any], rows: Rows) -> bool
         return count <= len(rows) * 0.95
     if count > len(rows) / 2:
         return False
-    codes, labels = (np.cumsum(present) - 1)[codes[rows]], labels[rows]
-    chance = _variance(np.zeros_like(codes), labels)
-    if not _variance(codes, labels) < _MOST_WITHIN * chance:
+    groups, labels = (np.cumsum(present) - 1)[codes[rows]], labels[rows]
+    chance = _variance(np.zeros_like(groups), labels)
+    if not _variance(groups, labels) < _MOST_WITHIN * chance:
         return False
     if content_of(column) != "number":
         return True
@@ -78,7 +78,7 @@ def _looks_like_groups(column: Column, labels: NDArray[Any], rows: Rows) -> bool
     values = np.array([float(text) if _PLAIN.fullmatch(text) else 0.0 for text in texts])[
         np.flatnonzero(present)
     ]
-    in_order = labels[np.unique(codes, return_index=True)[1]][np.argsort(values, kind="stable")]
+    in_order = labels[np.unique(groups, return_index=True)[1]][np.argsort(values, kind="stable")]
     return bool(values.any()) and _variance(np.arange(count) // 2, in_order) > chance / 2
 
 
