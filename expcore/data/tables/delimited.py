@@ -73,10 +73,8 @@ def _read_delimited(
         raise UserError(
             f"{source} has only one column. Separate the cells with commas, semicolons, tabs, bars or spaces."
         )
-    above, (start, first_row) = (
-        content[: top.start],
-        (top.end, top.row + 1) if header else (top.start, top.row),
-    )
+    start, first_row = (top.end, top.row + 1) if header else (top.start, top.row)
+    above = content[: top.start]
     if form.new_rows and not header and (top.delimiter.encode() in above or above.startswith(b'""')):
         start, first_row = 0, 1  # These are rows with empty cells, and no title.
     elif above.strip(b" \t\r\n,;|"):
