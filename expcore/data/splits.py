@@ -59,10 +59,10 @@ def make_splits(pool: Pool, shares: Shares) -> tuple[Splits, dict[str, int]]:
         unit = pool.unit if groups is None else "groups"
         if pool.copies is not None:
             copies = _renumbered(pool.copies[rows])
-            if repeats := len(rows) - int(copies.max()) - 1:
-                counts["copies_kept_together"] = repeats
-                unit = f"different {unit}"
-                groups = copies if groups is None else join_copies(groups, copies)
+            repeats = len(rows) - int(copies.max()) - 1
+            joined = join_copies(groups, copies) if repeats and groups is not None else copies
+            if repeats and (groups is None or joined.max() < groups.max()):
+                counts["copies_kept_together"], groups, unit = repeats, joined, f"different {unit}"
         if groups is None:
             parts = _split_rows(pool.source, classes, shares, unit)
         else:

@@ -17,10 +17,11 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from expcore import Task, UserError, load
+from expcore.commands.export.card_rows import encode_row
 from expcore.commands.export.exporting import export
 from expcore.commands.export.predicting import predict
 from expcore.commands.export.program import write_program
-from expcore.data import images, table_inputs
+from expcore.data import images, table, table_inputs
 from tests.data.test_image_folders import write_images, write_kind
 
 COLLEAGUE = """
@@ -199,6 +200,13 @@ def test_the_card_reads_the_images_that_training_does(project, kind):
     expected = [float(row["p(dog)"]) for row in read_csv(project / "scores.csv")]
     assert len(set(expected)) == 20
     assert card_of(project)(paths).softmax(1)[:, 1].tolist() == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("row", [[5, 6], [5, 6, "a"]])
+def test_the_card_takes_the_columns_of_a_file_with_no_header_in_their_order(tmp_path, row):
+    (tmp_path / "t.csv").write_text("1,2,a\n3,4,b\n")
+    info = table(tmp_path / "t.csv", label=3, header=False, val=0, test=0, scale="none").info
+    assert encode_row(pd.DataFrame([row]).to_dict("records")[0], info) == [5, 6]
 
 
 CELLS = {

@@ -190,6 +190,12 @@ def test_copies_stay_in_one_split(tmp_path, options, width):
     assert data.info["adjusted"]["copies_kept_together"] == 65
 
 
+def test_copies_within_a_group_leave_the_split_as_it_is(visits):
+    data, splits = visits(pd.concat([visits.frame, visits.frame[:50]]), group="who")
+    assert set(splits["test"].who) == set(visits(group="who")[1]["test"].who)
+    assert "adjusted" not in data.info
+
+
 def test_copies_of_the_users_test_rows_are_dropped_from_training(tmp_path):
     frame = measured(200)
     data = in_files(tmp_path, frame[:160], pd.concat([frame[150:], frame[150:152]]))

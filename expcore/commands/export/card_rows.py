@@ -10,7 +10,11 @@ from expcore.data.tables.spelling import canonical, category_finder, key, meanin
 def encode_row(row: Mapping[Any, Any], about: Mapping[str, Any]) -> list[float]:
     """`row` maps each column's name to its value, as pandas' `to_dict("records")` does."""
     values = {key(str(name)): value for name, value in row.items()}
-    markers = about["reading"]["missing"]
+    reading = about["reading"]
+    names, markers = list(map(key, reading["names"])), reading["missing"]
+    if reading["header"] is False or (reading["header"] is not True and values.keys().isdisjoint(names)):
+        unlabelled = [name for name in names if name != key(about["label"])]
+        values = dict(zip(names if len(row) == len(names) else unlabelled, row.values(), strict=True))
     missing = {"", *(meaning(word) for word in markers if word[-1:].isdigit()), *map(str.lower, markers)}
     inputs = []
     for column in about["columns"]:
@@ -22,11 +26,7 @@ def encode_row(row: Mapping[Any, Any], about: Mapping[str, Any]) -> list[float]:
             index = -1 if is_missing else category_finder(column["categories"])(canonical(text))
             inputs += [float(place == index) for place in range(len(column["categories"]))]
             continue
-        if (
-            not is_missing
-            and isinstance(value, str)
-            and "," in (about["reading"]["decimal"], about["reading"].get("mark"))
-        ):
+        if not is_missing and isinstance(value, str) and "," in (reading["decimal"], reading.get("mark")):
             raise ValueError(
                 f"{column['name']} is the text {value!r}, whose mark is in doubt. Give a number."
             )
