@@ -92,12 +92,14 @@ def test_mistakes(visits, columns, options, message):
         visits(visits.frame.assign(**columns), **options)
 
 
-@pytest.mark.parametrize("kind", ["text", "numbers", "dropped", "named", "regression"])
+@pytest.mark.parametrize("kind", ["text", "numbers", "dropped", "named", "regression", "sorted"])
 def test_a_column_that_looks_like_a_group_stops_the_run(visits, kind):
     frame, options = visits.frame, {"drop": ["who"]} if kind == "dropped" else {}
     number = frame.who.str[1:].astype(int)
     if kind == "numbers":
         frame = frame.assign(who=number)
+    elif kind == "sorted":
+        frame = frame.assign(who=np.arange(480) // 8 + 1, label=np.arange(480) // 240)
     elif kind == "named":
         frame = frame.assign(label=np.arange(480) % 2).rename(columns={"who": "patient_id"})
     elif kind == "regression":

@@ -16,9 +16,9 @@ from expcore.data.tables.numbers import content_of
 from expcore.data.tables.sheet import Column
 from expcore.data.tables.spelling import category_finder, key
 
-_PEOPLE = re.compile(
-    r"(patient|subject|participant|speaker|user|customer|person)[ _.-]?(id|no|nr|number|name)?"
-)
+_NUMBER = r"[ _.-]?(id|no|nr|number|name)?"
+_PEOPLE = re.compile(r"(patient|subject|participant|speaker|user|customer|person)" + _NUMBER)
+_SOURCES = re.compile(r"(animal|mouse|donor|writer|household|session|recording|clip|video|group)" + _NUMBER)
 _PLAIN = re.compile(r"-?\d+(\.\d+)?")
 _FEWEST_GROUPS = 10
 _FEWEST_PEOPLE = 4
@@ -49,7 +49,9 @@ def likely_groups(columns: Sequence[Column], labels: NDArray[Any], rows: Rows) -
 
 
 def _has_name_of_group(column: Column) -> bool:
-    return names_identifier(column.name) or bool(_PEOPLE.fullmatch(key(column.name)))
+    return names_identifier(column.name) or any(
+        each.fullmatch(key(column.name)) for each in (_PEOPLE, _SOURCES)
+    )
 
 
 def _looks_like_groups(column: Column, labels: NDArray[Any], rows: Rows) -> bool:
@@ -78,6 +80,8 @@ def _looks_like_groups(column: Column, labels: NDArray[Any], rows: Rows) -> bool
     values = np.array([float(text) if _PLAIN.fullmatch(text) else 0.0 for text in texts])[
         np.flatnonzero(present)
     ]
+    if 0 <= values[0] <= 1 and (np.diff(values) == 1).all() and (np.diff(groups) >= 0).all():
+        return True  # It numbers blocks of rows, which may have been sorted by their label.
     in_order = labels[np.unique(groups, return_index=True)[1]][np.argsort(values, kind="stable")]
     return bool(values.any()) and _variance(np.arange(count) // 2, in_order) > chance / 2
 
