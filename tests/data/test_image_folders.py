@@ -318,6 +318,13 @@ def test_a_run_that_stored_no_range_or_ground_reads_images_as_it_did(tmp_path):
     assert prepare.pixels(write_kind(tmp_path, "white drawing").popitem()[0]).min() == 255
 
 
+def test_a_deep_layout_that_would_lose_bits_is_refused(tmp_path):
+    values = np.arange(192, dtype=">u2")
+    (write_images(tmp_path) / "cat/deep.ppm").write_bytes(b"P6 8 8 65535\n" + values.tobytes())
+    with pytest.raises(UserError, match=r"deep\.ppm .* save it as a PNG"):
+        images(tmp_path, val=0, test=0)
+
+
 def test_a_hot_pixel_and_missing_data_cost_no_content(tmp_path):
     for path, content in write_kind(tmp_path, "float").items():
         content[0, :3] = 1000, np.nan, -3.4e38

@@ -19,6 +19,12 @@ def deep_values(stored: Any) -> NDArray[np.float32] | None:
         values = np.atleast_3d(np.asarray(ImageOps.exif_transpose(stored), np.float32))
         return np.where(np.abs(values) < 1e30, values, np.float32(np.nan))  # The largest floats mean no data.
     layout = str(stored.tile[0].args) if getattr(stored, "tile", None) else ""
+    tags = getattr(stored, "tag_v2", {})
+    has_deep_planes = (
+        tags.get(284) == 2 and np.max(tags.get(258, 8)) > 8
+    )  # These give the layout and the bits.
+    if has_deep_planes or "LA;16" in layout or "'RGB', 65535" in layout:
+        raise ValueError("Pillow drops bits of this 16-bit layout; save it as a PNG of grey or RGB")
     if not re.search(r"RGB[AX]?;16[BLN]", layout):
         return None
     # Pillow keeps only the high byte of 16-bit colour. Told the other byte order, it keeps the low one.

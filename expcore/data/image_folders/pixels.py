@@ -30,7 +30,7 @@ def opened(path: Path) -> Iterator[Image.Image]:
             yield image
     except _DAMAGE as error:
         raise UserError(
-            f"{path.as_posix()} is damaged or is no image ({error}). Replace or remove it."
+            f"{path.as_posix()} is damaged or cannot be read as an image ({error}). Replace or remove it."
         ) from error
 
 
