@@ -22,12 +22,10 @@ def counts_rows(name: str, values: NDArray[np.float64]) -> bool:
     """Test for whole numbers that go up or down by one, in the file's order or before it was shuffled."""
     if (values[:100] % 1 > 0).any():
         return False
-    values = values[~np.isnan(values)]
-    if len(values) <= _FEW_ROWS:
-        return False
     is_index = bool(_INDEX.fullmatch(key(name)))
     is_named = is_index or names_identifier(name)
-    if (not is_named and np.ptp(values) < len(values) / 2) or (values % 1).any():
+    values = values[~np.isnan(values)]
+    if len(values) <= _FEW_ROWS or (not is_named and np.ptp(values) < len(values) / 2) or (values % 1).any():
         return False
     steps, gaps = np.diff(values), np.diff(np.sort(values))
     # Rows that were dropped before the file was saved leave gaps in the count.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from expcore.data.folds import Rows
+from expcore.data.folds import Rows, shuffled
 from expcore.data.tables.arrays import flags
 from expcore.data.tables.categories import category_codes, known_codes
 from expcore.data.tables.counters import names_identifier
@@ -22,6 +22,7 @@ _SOURCES = re.compile(r"(animal|mouse|donor|writer|household|session|recording|c
 _PLAIN = re.compile(r"-?\d+(\.\d+)?")
 _FEWEST_GROUPS = 10
 _FEWEST_PEOPLE = 4
+_SAMPLE = 100_000
 _MOST_WITHIN = 0.2
 """A label that varies by less than this share of its variance within a value is that value's own."""
 
@@ -44,7 +45,8 @@ def read_groups(columns: Sequence[Column]) -> tuple[list[str], Rows]:
 
 def likely_groups(columns: Sequence[Column], labels: NDArray[Any], rows: Rows) -> list[Column]:
     """List the columns that look like groups in `rows`, with the named ones first. Integers are classes."""
-    found = [column for column in columns if _looks_like_groups(column, labels, rows)]
+    sample = np.sort(rows[shuffled(len(rows), 0)[:_SAMPLE]])
+    found = [column for column in columns if _looks_like_groups(column, labels, rows, sample)]
     return sorted(found, key=lambda column: not _has_name_of_group(column))
 
 
@@ -54,12 +56,13 @@ def _has_name_of_group(column: Column) -> bool:
     )
 
 
-def _looks_like_groups(column: Column, labels: NDArray[Any], rows: Rows) -> bool:
+def _looks_like_groups(column: Column, labels: NDArray[Any], rows: Rows, sample: Rows) -> bool:
     fewest = _FEWEST_PEOPLE if _PEOPLE.fullmatch(key(column.name)) else _FEWEST_GROUPS
     # A copy of the column does the counting for numbers, so that their million values are not kept.
     cells, codes = (column if column.plain is None else replace(column)).distinct
     if len(cells) < fewest:
         return False
+    rows = sample if 100 * len(cells) < len(sample) else rows  # A sample shows so few values well enough.
     rows = rows[codes[rows] >= 0]
     present = np.bincount(codes[rows]) > 0
     count = int(present.sum())
@@ -77,9 +80,8 @@ def _looks_like_groups(column: Column, labels: NDArray[Any], rows: Rows) -> bool
         return True
     # A measurement that decides the label gives near values the same one. An identifier does not.
     texts = (text.replace(",", ".") for text in cells.to_pylist())
-    values = np.array([float(text) if _PLAIN.fullmatch(text) else 0.0 for text in texts])[
-        np.flatnonzero(present)
-    ]
+    values = np.array([float(text) if _PLAIN.fullmatch(text) else 0.0 for text in texts])
+    values = values[np.flatnonzero(present)]
     if 0 <= values[0] <= 1 and (np.diff(values) == 1).all() and (np.diff(groups) >= 0).all():
         return True  # It numbers blocks of rows, which may have been sorted by their label.
     in_order = labels[np.unique(groups, return_index=True)[1]][np.argsort(values, kind="stable")]
