@@ -18,9 +18,9 @@ from expcore.data.datasets import Data
 from expcore.data.folds import Rows
 from expcore.data.image_folders.decoding import eight_bits, resized
 from expcore.data.image_folders.fitting import fit_decoding, fit_normalisation, sample
-from expcore.data.image_folders.grouping import file_copies, numbered, pixel_copies, subfolders
 from expcore.data.image_folders.listing import Labelled, Listing, folded, labelled_files
 from expcore.data.image_folders.pixels import Pixels, Preprocessing, opened
+from expcore.data.image_folders.related import file_copies, numbered, pixel_copies, subfolders
 from expcore.data.splits import Pool, Shares, Splits, make_splits, shared_groups
 from expcore.errors import UserError, listing
 
