@@ -37,14 +37,15 @@ class Experiment:
     """The results of a DVC experiment, a git revision or `workspace`. `NAME:variant` picks a variant.
 
     It looks for the project in the working directory and above. Only `load` and `data` import torch.
+    With `current`, stale results are refused.
     """
 
-    def __init__(self, name: str = WORKSPACE) -> None:
+    def __init__(self, name: str = WORKSPACE, *, current: bool = False) -> None:
         here = Path.cwd()
         root = next((each for each in (here, *here.parents) if (each / "dvc.yaml").exists()), None)
         if root is None:
             raise UserError("There is no dvc.yaml in this folder or above it. Go to the project's folder.")
-        self._root, (self._result,) = root, load_current(root, [name], anyway=True)
+        self._root, (self._result,) = root, load_current(root, [name], anyway=not current)
         self._files = RunFiles(root, self._result)
         self.name, self.seeds = name, list(self._result.summary.seeds)
         self.params: dict[str, Any] = _Params(seeds=list(self.seeds))

@@ -107,14 +107,13 @@ def _run_folder(files: Files, *more: str) -> Path:
 def _tree_with(
     root: Path, revision: Revision, plan: Plan, paths: list[str], what: str, data_path: str | None = None
 ) -> Path:
-    """Return the workspace, or else a checkout of the revision, if its `paths` are as the plan has them."""
+    """Return the workspace, or else the revision or HEAD, if its `paths` are as the plan has them."""
     edited = edited_inputs(root, plan, paths, data_path)
     if not edited:
         return root
-    if revision.commit:
-        tree = _checkout(root, revision.commit)
-        if not edited_inputs(tree, plan, paths, data_path):
-            return tree
+    tree = _checkout(root, revision.commit or git("rev-parse", "HEAD", cwd=root) or "HEAD")
+    if not edited_inputs(tree, plan, paths, data_path):
+        return tree
     restore = f"`dvc exp apply {revision.name}`" if revision.baseline else "`git checkout` and `dvc checkout`"
     fix = (
         f"Restore it with {restore}."

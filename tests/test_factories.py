@@ -54,7 +54,9 @@ def test_a_run_from_before_copies_were_kept_together_is_not_scored_on_the_new_sp
 
     project.set({"train.epochs": 3})
     with project.entered():
-        adopt(["runs/train/0"])
+        with pytest.raises(UserError, match=r"adjusted.*--anyway"):
+            adopt(["runs/train/0"])
+        adopt(["runs/train/0"], anyway=True)
     assert "held-out examples may have been trained on" in project.stages()
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from expcore.cli.results import project_folder
+from expcore.cli.results import Anyway, project_folder
 from expcore.text import counted
 
 _NAME = "A DVC experiment, a git revision or `workspace`. NAME:variant picks a variant."
@@ -17,6 +17,7 @@ def export(
     seed: Seed = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")] = Path("export"),
     onnx: Annotated[bool, typer.Option("--onnx", help="Write model.onnx too.")] = False,
+    anyway: Anyway = False,
 ) -> None:
     """Write a model that works with neither expcore nor the project's code.
 
@@ -24,7 +25,7 @@ def export(
     """
     from expcore.commands.export import exporting
 
-    written = exporting.export(project_folder(), name, seed, output, onnx=onnx)
+    written = exporting.export(project_folder(), name, seed, output, onnx=onnx, anyway=anyway)
     print(f"Wrote {', '.join(written)} in {output}")
 
 
@@ -38,6 +39,7 @@ def predict(
     batch_size: Annotated[int, typer.Option(min=1, help="Examples to read at a time.")] = 256,
     device: Annotated[str, typer.Option(metavar="auto|cpu|cuda|mps")] = "auto",
     decimal: Annotated[str | None, typer.Option(metavar=".|,", help="The table's decimal mark.")] = None,
+    anyway: Anyway = False,
 ) -> None:
     """Score a table or a folder of images into a CSV.
 
@@ -45,5 +47,5 @@ def predict(
     """
     from expcore.commands.export import predicting
 
-    count = predicting.predict(name, seed, source, output, batch_size, device, decimal)
+    count = predicting.predict(name, seed, source, output, batch_size, device, decimal, anyway=anyway)
     print(f"Wrote {counted(count, 'prediction')} to {output}")

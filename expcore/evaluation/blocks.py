@@ -34,7 +34,7 @@ def block_deviations(
     scorer: Scorer, split: str, examples: Split, scores: Scores, fresh_task: Callable[[], Task]
 ) -> dict[str, list[float]]:
     """Map each metric to its blocks' deviations. `fresh_task` gives the task as it was when it was scored."""
-    units = shuffled_units(scores.examples, getattr(examples, "groups", None))
+    units = shuffled_units(scores.examples, groups_of(examples, scores.examples))
     if units.max() == 0:
         return {}
     outputs, from_outputs = scores.per_example.values(), partial(_metrics_of, scorer.task, split, scores)
@@ -65,10 +65,15 @@ def block_deviations(
     return found
 
 
-def shuffled_units(size: int, groups: Any = None) -> NDArray[np.int64]:
+def groups_of(examples: Split, size: int) -> list[Any] | None:
+    """Return each example's group, where the split has a list of them in `groups`."""
+    groups = getattr(examples, "groups", None)
+    return groups if isinstance(groups, list) and len(groups) == size else None
+
+
+def shuffled_units(size: int, groups: list[Any] | None = None) -> NDArray[np.int64]:
     """Number the examples, or their groups, in a fixed random order. A split's own may follow its labels."""
-    has_groups = isinstance(groups, list) and len(groups) == size
-    units = np.unique(groups, return_inverse=True)[1] if has_groups else np.arange(size)
+    units = np.unique(groups, return_inverse=True)[1] if groups else np.arange(size)
     return np.asarray(np.random.RandomState(0).permutation(units.max() + 1)[units])
 
 

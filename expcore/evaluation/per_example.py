@@ -10,8 +10,9 @@ import torch
 from pyarrow import parquet
 from torch import Tensor
 
-from expcore.data.datasets import HeldOutRows, Split
+from expcore.data.datasets import Split
 from expcore.data.tables.arrays import array_of, text_of
+from expcore.evaluation.blocks import groups_of
 from expcore.evaluation.scoring import Scores
 from expcore.files.atomic import replacing
 from expcore.task import Task
@@ -21,8 +22,8 @@ from expcore.tasks import example_columns
 def write_examples(path: Path, task: Task, examples: Split, scores: Scores) -> None:
     columns = example_columns(task, scores.per_example) | scores.per_example
     arrays = {"index": array_of(np.arange(scores.examples))}
-    if isinstance(examples, HeldOutRows) and examples.groups is not None:
-        arrays["group"] = text_of(examples.groups)
+    if groups := groups_of(examples, scores.examples):
+        arrays["group"] = text_of(list(map(str, groups)))
     for name, values in columns.items():
         if (array := _array(values)) is not None:
             arrays.setdefault(name, array)

@@ -245,3 +245,23 @@ def test_the_card_the_program_and_predict_agree_on_pandas_rows(project):
 
     with project.entered():
         agree()
+
+
+def test_a_stale_model_is_refused_and_with_anyway_marked(project):
+    write_images(project / "data/pets", 12, classes=("cat", "dog"), size=(8, 8))
+    project.write("project/net.py", "from expcore.models import CNN\n\n\nclass Net(CNN):\n    pass\n")
+    data = {"path": "data/pets", "target": "expcore.data.images", "params": {"size": 8}}
+    project.set({"data": data, "model": {"target": "project.net.Net", "params": {"width": 4}}})
+    project.stages()
+    project.commit()
+    commands = [["export", "-o", "out"], ["predict", "data/pets", "-o", "scores.csv"]]
+    project.expcore(*commands[1], "--anyway")
+    current = read_csv(project / "scores.csv")
+    project.append("project/net.py", "    forward = None\n")
+    for command in commands:
+        refusal = project.expcore(*command, code=2)
+        assert "are stale (project/net.py: edited)" in refusal.stderr
+        project.expcore(*command, "--anyway")
+    assert read_csv(project / "scores.csv") == [row | {"stale": "project/net.py: edited"} for row in current]
+    assert project.json("out/info.json")["stale"] == ["project/net.py: edited"]
+    assert "This model is stale" in (project / "out/README.md").read_text()

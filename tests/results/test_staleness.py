@@ -25,6 +25,10 @@ EDITS = {
     "project/evaluation.py: edited": lambda space: space.append("project/evaluation.py", "VALUE = 1\n"),
     "train.epochs: 3 -> 4": lambda space: space.set({"train.epochs": 4}),
     "evaluate.batch_size: 256 -> 4": lambda space: space.set({"evaluate.batch_size": 4}),
+    "notes.bin: no dependency": lambda space: (
+        space.write("notes.bin", "1"),
+        space.set({"model.params.file": "notes.bin"}),
+    ),
     "no results for seed 1": lambda space: space.set({"seeds": [0, 1]}),
     "train-wrapper.cmd: added": lambda space: space.write(
         "dvc.yaml",
@@ -99,6 +103,14 @@ def test_a_commit_that_was_not_reproduced_is_refused(space, cause):
         run_command(space.root, "compare", "HEAD~1", "HEAD")
     answer = json.loads(run_command(space.root, "compare", "HEAD~1", "HEAD", "--anyway", "--json").stdout)
     assert answer["stale"] == {"HEAD": [cause]}
+
+
+@pytest.mark.dvc
+def test_an_experiment_that_was_saved_with_no_run_is_refused(space):
+    space.set({"train.epochs": 4})
+    space.dvc("exp", "save", "--name", "unrun")
+    with pytest.raises(UserError, match=r"unrun are stale \(train.epochs: 3 -> 4"):
+        run_command(space.root, "compare", "HEAD", "unrun")
 
 
 def test_the_page_withholds_a_stale_rows_numbers(space):

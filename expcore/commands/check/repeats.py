@@ -26,8 +26,7 @@ _UNSEEDED = (
 )
 _STREAM = (
     "The stream's state_dict does not hold all that it needs to go on, so a resume loses or repeats "
-    "examples. Hugging Face's .shuffle() is such a case, since its buffer is not saved: use "
-    "train.shuffle_buffer in its place. In a stream of your own, update the state before each yield."
+    "examples. Update the state before each yield."
 )
 
 

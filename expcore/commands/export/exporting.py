@@ -39,12 +39,14 @@ CARD = "README.md"
 _KIND = "expcore export"
 
 
-def export(root: Path, name: str, seed: int | None, output: Path, *, onnx: bool) -> list[str]:
+def export(
+    root: Path, name: str, seed: int | None, output: Path, *, onnx: bool, anyway: bool = False
+) -> list[str]:
     """Return the names of the files that were written."""
     _require_own_folder(output)
     if onnx and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise UserError("--onnx needs the extra `onnx`. Run `pip install onnx onnxscript onnxruntime`.")
-    experiment, (result,) = Experiment(name), load_named(root, [name])
+    experiment, (result,) = Experiment(name, current=not anyway), load_named(root, [name])
     task = experiment.load(seed)
     seed, git = task.run.seed, Provenance.read(task.run.folder).git
     about: dict[str, Any] = {
@@ -54,6 +56,7 @@ def export(root: Path, name: str, seed: int | None, output: Path, *, onnx: bool)
         "seed": seed,
         "commit": result.revision.commit or (git and git.commit),
         "uncommitted_edits": result.revision.commit is None and bool(git and git.dirty),
+        "stale": experiment.stale,
         "torch": torch.__version__,
         "metrics": {metric: values[seed] for metric, values in result.summary.scores.items()},
         "params": result.summary.record.params,

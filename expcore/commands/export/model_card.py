@@ -69,6 +69,8 @@ def model_card(about: Mapping[str, Any], files: Sequence[str], summary: Summary)
         Table(["file", "holds"], [[file, _FILES[file]] for file in files]),
         *(f"{file} could not be exported: {why}" for file, why in about["not_exported"].items()),
     ]
+    if about["stale"]:
+        blocks.insert(0, f"This model is stale. Changed since it was made: {'; '.join(about['stale'])}.")
     if not about["weights_are_whole"]:
         blocks.append(
             "The task adds steps of its own around the network. The program has them, and the state dict "

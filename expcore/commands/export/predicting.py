@@ -11,7 +11,7 @@ from expcore.data import table_inputs
 from expcore.data.image_folders.listing import image_files
 from expcore.data.image_folders.pixels import Preprocessing
 from expcore.devices import choose_device
-from expcore.errors import UserError
+from expcore.errors import UserError, listing
 from expcore.experiment import Experiment
 from expcore.files.atomic import replacing
 from expcore.results.summary.scores import csv_lines, to_csv
@@ -28,6 +28,8 @@ def predict(
     batch_size: int,
     device: str,
     decimal: str | None = None,
+    *,
+    anyway: bool = False,
 ) -> int:
     """Return the number of rows that were written."""
     if not source.exists():
@@ -36,7 +38,8 @@ def predict(
         raise UserError(f"--output: {output} is a folder or the input itself. Name a new file.")
     if device not in ("auto", "cpu", "cuda", "mps"):
         raise UserError(f"--device must be auto, cpu, cuda or mps, not {device!r}.")
-    task = Experiment(name).load(seed, device=choose_device(device, None, make_current=False))
+    experiment = Experiment(name, current=not anyway)
+    task = experiment.load(seed, device=choose_device(device, None, make_current=False))
     info = task.data.info
     if not isinstance(task, Classification | Regression) or not ("image" in info or "reading" in info):
         raise UserError(
@@ -47,12 +50,12 @@ def predict(
     batches = _images(source, info, batch_size) if is_image else _rows(source, info, batch_size, decimal)
     classes = info["classes"] if isinstance(task, Classification) else []
     header = ["file" if is_image else "row", "prediction", *(f"p({each})" for each in classes)]
-    count = 0
+    mark, count = {"stale": listing(experiment.stale)} if experiment.stale else {}, 0
     with (
         replacing(output) as partial,
         partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
-        file.write(to_csv(header, []))
+        file.write(to_csv([*header, *mark], []))
         for names, inputs in batches:
             if isinstance(task, Classification):
                 chances = class_probabilities(task, inputs)[:, : len(classes)]
@@ -62,7 +65,9 @@ def predict(
                 ]
             else:
                 cells = [[value] for value in task.predict(inputs)]
-            file.write(csv_lines([label, *row] for label, row in zip(names, cells, strict=True)))
+            file.write(
+                csv_lines([label, *row, *mark.values()] for label, row in zip(names, cells, strict=True))
+            )
             count += len(names)
     return count
 

@@ -105,6 +105,8 @@ class Summary:
     @property
     def overlap(self) -> float:
         """This is the ratio of test rows to training rows, where the seeds hold out different folds."""
+        if self.folds and self.record.params.get("data.params.time"):  # Fold i trains on i earlier periods.
+            return sum(1 / periods for periods in range(1, self.folds + 1)) / self.folds
         return 1 / (self.folds - 1) if self.folds else 0.0
 
     @property
