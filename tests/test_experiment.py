@@ -91,12 +91,14 @@ def test_each_revision_is_loaded_with_its_own_code_and_its_very_splits(space):
 def test_edited_code_or_data_never_passes_for_the_runs(space):
     space.write("project/own.py", OWN.replace("Tanh", "GELU"))
     space.append("data/digits.csv", "0," * 64 + "1\n")
+    assert type(Experiment().load().model[1]).__name__ == "ReLU"  # HEAD still has the run's code.
+    space.git("commit", "-qam", "Edit")
     with pytest.raises(UserError, match=r"code of workspace is not on hand: project/own\.py has changed"):
         Experiment().load()
     with pytest.raises(UserError, match=r"data of workspace is not on hand: data/digits\.csv has changed"):
         Experiment().data()
-    assert type(Experiment("HEAD").load().model[1]).__name__ == "ReLU"
-    assert len(Experiment("HEAD").data().train) == 1258
+    assert type(Experiment("HEAD~1").load().model[1]).__name__ == "ReLU"
+    assert len(Experiment("HEAD~1").data().train) == 1258
 
 
 def test_runs_that_a_checkout_left_behind_are_not_taken_for_its_results(space):

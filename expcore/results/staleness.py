@@ -120,9 +120,12 @@ class _Workspace:
         try:
             project = (self._base or self._read()).select(result.revision.variant)
             unseen = [f"{line.path}: no dependency" for line, _ in undeclared_lines(project)]
-            return input_changes(project, result.summary, self._absent, self._root) + unseen + self._shared
+            changes = input_changes(project, result.summary, self._absent, self._root) + unseen + self._shared
         except UserError as error:
             return [str(error).rstrip(".")]
+        defaults = changed_defaults(result.summary.record, written_params(self._root, result.revision))
+        hint = ", a new default: write the old value in params.yaml to keep them"
+        return [change + hint * (change.partition(":")[0] in defaults) for change in changes]
 
     def _read(self) -> Project:
         root = self._root

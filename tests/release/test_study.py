@@ -42,7 +42,9 @@ def test_a_stored_config_reads_as_the_values_that_it_ran_with(study):
 
 def test_results_under_the_old_default_are_stale_in_the_workspace(study):
     assert run_command(study.root, "table", "workspace").exit_code == 0
-    with pytest.raises(UserError, match=r"averaged are stale \(train\.ema\.warmup: false -> true\)"):
+    with pytest.raises(
+        UserError, match=r"averaged are stale \(train\.ema\.warmup: false -> true, a new default"
+    ):
         run_command(study.root, "table")
 
 

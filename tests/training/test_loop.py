@@ -39,7 +39,7 @@ def test_the_loop_matches_one_written_by_hand(tmp_path):
         "train.clip_norm": 0.3,
         "train.monitor": None,
     }
-    run = train_in(tmp_path, changes | {"train.ema": {"decay": 0.5}})
+    run = train_in(tmp_path, changes | {"train.ema": {"decay": 0.5, "warmup": False}})
     expcore.randomness.reseed(0, "splits")
     inputs, targets = zoo.blobs(None, augment=False).train.tensors
     expcore.randomness.reseed(0, "build")

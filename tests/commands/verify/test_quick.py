@@ -84,7 +84,7 @@ def test_an_edit_with_no_rerun_is_named(space):
         "project/zoo.py: edited",
         "data/digits.csv: edited",
         "does not follow",
-        "no results for seed",
+        "seed 1 no longer listed",
     ):
         assert words in found
 
