@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from expcore.errors import UserError
+from expcore.errors import UserError, listing
 from expcore.files.atomic import remove, writing
 from expcore.launch.process import collecting_rarely, import_torch
 from expcore.launch.stage_script import dispatch
@@ -91,16 +91,22 @@ def _evaluate(run: PlannedRun, trained: Path, output: Path) -> None:
 
         with watching(watch, project, EVALUATE), collecting_rarely(), ExitStack() as loads:
             loads.enter_context(loading(project.root))
-            evaluation = write_evaluation(trained, output, project.params, device, on_loaded=on_loaded)
+            try:
+                evaluation = write_evaluation(trained, output, project.params, device, on_loaded=on_loaded)
+            except Exception:  # A variable may be why the weights do not fit.
+                require_same_variables(provenance.variables, watch.variables(), run.id.label)
+                raise
         require_planned()
         record.variables = watch.variables()
     # DVC records the params and files as they are when the stage ends.
     inputs.require_unchanged()
     changed = [path for paths in files.changes() for path in paths]
-    if (
-        set(changed) - WrittenFiles(project.root).among(changed)
-        or chain.evaluation_plan(Inputs(Project.here(project.variant))) != plan
-    ):
+    if changed := sorted(set(changed) - WrittenFiles(project.root).among(changed)):
+        raise UserError(
+            f"{listing(changed)} changed while this stage ran, so nothing is recorded. Run `dvc repro` "
+            "again. If your own code writes there, take its line out of dvc.yaml, and list it in .dvcignore."
+        )
+    if chain.evaluation_plan(Inputs(Project.here(project.variant))) != plan:
         raise UserError(
             "The evaluate section, or its code, changed while this stage ran, so nothing is recorded. "
             "Run `dvc repro` again."

@@ -12,6 +12,7 @@ from expcore.runs.folder import record_failure
 from expcore.runs.log import show_on_console
 from expcore.runs.metadata import Provenance, RunStatus
 from expcore.runs.stopping import TIME_LIMIT, Stopper, Watch
+from expcore.sources.executed import OUTDATED
 from expcore.workspace.attempts import Busy, PlannedRun, other_work
 from expcore.workspace.declaring import refuse_unplanned
 from expcore.workspace.dvc_internals import locked_output, read_lock
@@ -68,16 +69,17 @@ def complete_attempt(run: PlannedRun, stopper: Stopper) -> None:
     if run.attempt.has_work:
         restart = f"start again after `expcore clean {run.attempt.name}`"
         run.inputs.require_same_order(Provenance.read(run.attempt.folder), restart)
-        _require_planned_files(run)
+        _require_planned_files(run, run.attempt.step)
     if run.attempt.finished:
         log.info("Seed %s: continuing from the finished attempt %s.", run.id.label, run.attempt.name)
     else:
+        first_step = run.attempt.step
         try:
             _train(run, stopper)
         except Stopped:
-            _require_planned_files(run)
+            _require_planned_files(run, first_step)
             raise
-        _require_planned_files(run)
+        _require_planned_files(run, first_step)
     if stopper.reason not in (None, TIME_LIMIT):
         raise Stopped(f"Stopped by {stopper.reason} with seed {run.id.label} trained and saved.")
 
@@ -113,12 +115,16 @@ def _train(run: PlannedRun, stopper: Stopper) -> None:
         raise
 
 
-def _require_planned_files(run: PlannedRun) -> None:
+def _require_planned_files(run: PlannedRun, first_step: int) -> None:
     """Fail if training used a file whose edit would not retrain. The work is saved by now."""
     if files := run.watch.unplanned():
         problem = refuse_unplanned(run.inputs, files, f"Seed {run.id.label}", evaluating=False)
+        has_old_data = OUTDATED in files.values()
+        if has_old_data and run.attempt.step > first_step:  # No run may continue from those steps.
+            run.attempt.discard()
+            raise UserError(problem)
         keep = " Then `expcore adopt` keeps the work so far, and `dvc repro` continues."
-        error = UserError(problem + (keep if run.attempt.has_work else ""))
+        error = UserError(problem + (keep if run.attempt.has_work and not has_old_data else ""))
         if not run.attempt.finished:
             record_failure(run.attempt.folder, error, run.attempt.step)
         raise error from None

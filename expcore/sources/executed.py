@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
+from itertools import islice
+from pathlib import Path, PurePosixPath
 from types import FrameType
 from typing import Any
 
@@ -20,8 +21,11 @@ from expcore.sources.variables import report_reads
 from expcore.sources.written import WrittenFiles, append_lines, end_entries, note_written, read_lines
 
 FILES, VARIABLES = "unplanned.jsonl", "variables.jsonl"
+OUTDATED = "<outdated>"
+"""This stands for the reader of a cache that was written while the data was other than now."""
 
-_EVENTS = frozenset(("exec", "open", "compile", "os.rename", "sqlite3.connect"))
+_LISTINGS = ("os.listdir", "os.scandir")
+_EVENTS = frozenset(("exec", "open", "compile", "os.rename", "sqlite3.connect", *_LISTINGS))
 _LIBRARY = str(Path(__file__).parents[1]) + os.sep
 _BUILDER = str(Path(_LIBRARY, "config", "targets.py"))  # params.yaml may name `os.getenv` as a target.
 _BOOKKEEPERS = tuple(
@@ -43,12 +47,27 @@ class ExecutionWatch:
     """This tells whether a path can be no input."""
     expected: Sequence[str]
     """The run's params or code name these paths, and none is an input, so the run may write them."""
+    other_data: Sequence[tuple[int, int]]
+    """In these spans of time, runs had other data at data.path."""
     environment: Mapping[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
 
     def unplanned(self) -> dict[str, str | None]:
-        """Map each file that any process has used, and that is not in the plan, to the code that read it."""
-        noted = reversed(list(read_lines(self.notes / FILES)))
-        return {path: reader for path, reader in noted if not (path in self.planned or self.is_exempt(path))}
+        """Map each file that any process has used, and that is not in the plan, to the code that read it.
+
+        A folder that the code has listed stands for its files, since a new one there would be read too.
+        """
+        return {
+            folder or path: reader
+            for path, reader, folder in reversed(list(read_lines(self.notes / FILES)))
+            if not (path in self.planned or self.is_exempt(path))
+            and (reader != OUTDATED or self.is_outdated(path))
+        }
+
+    def is_outdated(self, cache: str) -> bool:
+        with suppress(OSError):
+            written = (self.root / cache).stat().st_mtime_ns
+            return any(began <= written < ended for began, ended in self.other_data)
+        return False
 
     def variables(self) -> dict[str, list[str | None]]:
         """Map each variable that the project's code has read to its values, which a resume can add to."""
@@ -91,6 +110,7 @@ class _Listener:
         self._root, self._top = f"{watch.root}{os.sep}", f"{watch.top}{os.sep}"
         self._written = WrittenFiles(watch.root)
         self._settled: set[str] = set()
+        self._listed: set[str] = set()
         self._sources: list[str] = []
         self._variables: set[str] = set()
 
@@ -103,6 +123,10 @@ class _Listener:
             for path in self._sources:
                 if words and words == Path(path).read_bytes().split():
                     self.ran(path)
+        elif event in _LISTINGS:
+            if not isinstance(args[0], int) and (name := self._project_name(os.fsdecode(args[0] or "."))):
+                is_import = any("importlib" in file for file in islice(_callers(), 5))
+                self._listed |= set() if is_import or name.startswith(".") else {name}
         elif event == "os.rename":
             inside = [path.relative_to(args[0]) for path in Path(os.fsdecode(args[0])).rglob("*")]
             for part in inside or [Path()]:
@@ -156,8 +180,12 @@ class _Listener:
             self._settled.add(name)
             if self._is_own(name):
                 note_written(self.watch.root, self.watch.notes.name, [name], path.stat().st_ctime_ns - 1)
+                if self.watch.is_outdated(name):
+                    append_lines(self.watch.notes / FILES, [(name, OUTDATED, None)])
             else:
-                append_lines(self.watch.notes / FILES, [(name, reader)])
+                above = map(str, reversed(PurePosixPath(name).parents)) if path.suffix != ".py" else ()
+                listed = next((each for each in above if each in self._listed), None)
+                append_lines(self.watch.notes / FILES, [(name, reader, listed)])
 
     def _is_own(self, name: str) -> bool:
         if (self.watch.root / name).stat().st_ctime_ns > self._since or self._written.may_hold(name):
@@ -198,8 +226,11 @@ def _callers() -> Iterator[str]:
 
 class _Hook:
     listener: _Listener | None = None
+    opened: set[str] | None = None
 
     def __call__(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "open" and self.opened is not None and not isinstance(args[0], int):
+            self.opened.add(os.fsdecode(args[0]))
         if event in _EVENTS and (listener := self.listener):
             with suppress(OSError, ValueError, TypeError):
                 listener.hear(event, args)
@@ -215,6 +246,22 @@ def _hook() -> _Hook:
     """Add the audit hook. It cannot be removed, so a process gets one at most."""
     sys.addaudithook(hook := _Hook())
     return hook
+
+
+@contextmanager
+def recording_reads() -> Iterator[tuple[set[str], set[str]]]:
+    """Collect the paths that the block opens, and the variables that it reads. A stage's watch goes first."""
+    if current_watch():
+        yield set(), set()
+        return
+    files, variables = set[str](), set[str]()
+    _hook().opened = files
+    report_reads(lambda name, reader: variables.add(name))
+    try:
+        yield files, variables
+    finally:
+        _hook().opened = None
+        report_reads(None)
 
 
 @contextmanager

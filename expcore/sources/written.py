@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from expcore.files.atomic import keep_out_of_git
 
 ANYWHERE = "."
 _ENDED = "ended"
+_CLOCK_TICK = 10**7  # A file's times may lag the clock by this many nanoseconds.
 
 
 class WrittenFiles:
@@ -45,8 +47,9 @@ class WrittenFiles:
         places = [each.as_posix() for each in (Path(path), *Path(path).parents)][: None if guess else -1]
         spans = [span for place in places for span in self._spans.get(place, ())]
         with suppress(OSError):
-            changed = (self._root / path).stat().st_ctime_ns
-            return any(since < changed <= until for since, until in spans)
+            stat = (self._root / path).stat()  # A copy of the project keeps only the mtime.
+            times = stat.st_ctime_ns, stat.st_mtime_ns
+            return any(since < changed <= until for since, until in spans for changed in times)
         return bool(spans) and not guess
 
 
@@ -56,6 +59,25 @@ def _journal(root: Path, stage: str) -> Path:
 
 def note_written(root: Path, stage: str, paths: Iterable[str], since: int) -> None:
     _append_entries(root, stage, [(path, since) for path in paths])
+
+
+def note_copies(root: Path, paths: Iterable[str]) -> None:
+    """Note files that are copies of what a run wrote."""
+    times = {path: (root / path).stat().st_ctime_ns for path in paths if (root / path).exists()}
+    _append_entries(root, _ENDED, [(path, changed - 1, changed) for path, changed in times.items()])
+
+
+def times_of_other_data(root: Path, data: str, digest: str) -> list[tuple[int, int]]:
+    """Note that runs have this data from now on, and list the spans of time in which they had other."""
+    file = root / ".expcore" / "data-versions-1.jsonl"
+    versions = [(began, each) for path, each, began in read_lines(file) if path == data]
+    if not versions or versions[-1][1] != digest:
+        since = time.time_ns() - _CLOCK_TICK if versions else 0
+        versions.append((since, digest))
+        with suppress(OSError, UserError):
+            keep_out_of_git(file.parent)
+            append_lines(file, [(data, digest, since)])
+    return [(began, ended) for (began, each), (ended, _) in pairwise(versions) if each != digest]
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from expcore.errors import UserError
 from expcore.git import git
+from expcore.sources.written import WrittenFiles, note_copies
 
 
 def overlap(first: str, second: str) -> bool:
@@ -62,6 +63,7 @@ class Lender:
         ]
         for name in missing:
             self._copy(name)
+        note_copies(self.checkout, WrittenFiles(self.workspace).among(missing))
         return bool(missing)
 
     def shield(self, made: Sequence[str]) -> None:

@@ -1,57 +1,39 @@
-"""Finds the files that DVC must be told of, and adds their lines to the deps of prepare-run."""
+"""Finds the files that DVC must be told of, and the lines that they need in the deps of prepare-run."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import yaml
 
 from expcore.config.params import parse_params
-from expcore.config.yaml12 import parse_yaml, to_yaml
 from expcore.errors import UserError, listing
-from expcore.files.atomic import keep_out_of_git, write_bytes
+from expcore.files.atomic import keep_out_of_git
 from expcore.files.records import read_json, write_json
 from expcore.runs.metadata import Plan
+from expcore.sources.executed import OUTDATED
 from expcore.sources.written import WrittenFiles
 from expcore.workspace import scope
+from expcore.workspace.dependency_lines import Line, remove_line, write_line
 from expcore.workspace.digests import combined, scan
-from expcore.workspace.dvc_internals import dvc_root, locked_params, read_lock
+from expcore.workspace.dvc_internals import dvc_root, locked_outputs, locked_params, read_lock
 from expcore.workspace.plan import Inputs
 from expcore.workspace.project import Project, state_folder, within, within_any
-from expcore.workspace.run_id import OUTPUTS, PLAN, PLANS, PREPARE, RUN_FOLDERS
+from expcore.workspace.run_id import OUTPUTS, PLANS, PREPARE, RUN_FOLDERS
 from expcore.workspace.scope import EVALUATION
-from expcore.workspace.stage_definition import PARAMS, PIPELINE, USED_BY
+from expcore.workspace.stage_definition import PARAMS
 
 _ALWAYS_DECLARED = ("code", "data.path", "evaluate.path", "train.init.path")
 # The run itself finds out whether it reads a file of these kinds, so a path that goes unused needs no line.
+_NEVER_COMPILED = (".py", ".svg", ".pdf", ".html", ".log")
 _OPENED_BY_PYTHON = (
-    *(".py", ".csv", ".tsv", ".txt", ".md", ".json", ".jsonl", ".yaml", ".yml", ".toml"),
+    *_NEVER_COMPILED,
+    *(".png", ".jpg", ".jpeg", ".gif"),
+    *(".csv", ".tsv", ".txt", ".md", ".json", ".jsonl", ".yaml", ".yml", ".toml"),
     *(".pt", ".pth", ".ckpt", ".pkl", ".npy", ".npz"),
 )
-_COMPILED_READERS = {"pyarrow", "polars", "duckdb", "tokenizers", "sentencepiece"}
+_COMPILED_READERS = {"pyarrow", "polars", "duckdb", "tokenizers", "sentencepiece", "cv2", "torchvision"}
 _MOST_LINES = 4  # More files than this, under one top folder, get one line for the folder that holds them.
-
-
-@dataclass(frozen=True)
-class Line:
-    path: str
-    user: str | None = None
-    """With no user, the path counts for every training."""
-
-    def __str__(self) -> str:
-        spelled = self.path if self.path.startswith("${") else to_yaml([self.path], width=10_000)[2:].strip()
-        return f"- {spelled}" + (f"  {USED_BY} {self.user}" if self.user else "")
-
-    @property
-    def advice(self) -> str:
-        advice = f"Add `{self}` to the deps of prepare-run in dvc.yaml, or run `expcore doctor --fix`."
-        is_data = not (self.path.startswith("${") or self.path.endswith(".py"))
-        return advice + f" If your own code writes {self.path}, list it in .dvcignore instead." * is_data
 
 
 def require_declared(project: Project, inputs: Sequence[Inputs] = ()) -> None:
@@ -71,7 +53,7 @@ def require_no_left_over(project: Project) -> None:
 
 def declare_inputs(project: Project) -> list[str]:
     """Give dvc.yaml each line that it lacks, and return a sentence for each change."""
-    done: list[str] = []
+    done = _remove_dead_lines(project)
     while True:
         project = Project(project.root, project.params)
         lines = [line for line, _ in _missing_lines(project, ())] + _left_over(project)
@@ -81,16 +63,30 @@ def declare_inputs(project: Project) -> list[str]:
             with suppress(UserError):  # An earlier stage may be yet to make a dependency.
                 inputs = [Inputs(each) for each in project.configurations]
                 lines = [line for line, _ in _missing_lines(project, inputs)]
-        said = {f"dvc.yaml: the deps of prepare-run now have `{line}`.": line for line in lines}
+        said = {line.news: line for line in lines}
         if not (new := [sentence for sentence in said if sentence not in done]):
             return done
         for sentence in new:
-            _write_line(Project(project.root, project.params), said[sentence])
+            write_line(Project(project.root, project.params), said[sentence])
         done += new
+
+
+def declare_named(project: Project) -> list[str]:
+    """Add only the lines for the paths in these params, which need not be those of params.yaml."""
+    lines = [line for line, _ in undeclared_lines(project) if line.user]
+    for line in lines:
+        write_line(Project(project.root, project.params), line)
+    return [line.news for line in lines]
 
 
 def refuse_unplanned(inputs: Inputs, files: Mapping[str, str | None], who: str, *, evaluating: bool) -> str:
     """Word the refusal of a stage that used `files` outside its plan, and store the lines that it needs."""
+    if caches := sorted(path for path, reader in files.items() if reader == OUTDATED):
+        return (
+            f"{who} read {listing(caches)}, which a run wrote before {inputs.data} changed, so nothing is "
+            "recorded. Delete it, so that your code writes it anew. If it does not derive from the data, "
+            "list it in .dvcignore."
+        )
     project, (first, *_) = inputs.project, sorted(files)
     used = f"{who} {'ran' if first.endswith('.py') else 'read'} {listing(sorted(files))}"
     if within_any(first, OUTPUTS):
@@ -142,7 +138,7 @@ def _missing_lines(project: Project, inputs: Sequence[Inputs]) -> Iterator[tuple
                 continue
             searched.add(search)
             imported = {name.partition(".")[0] for source in sources.values() for name in source.modules}
-            left_to_the_run = _OPENED_BY_PYTHON if imported.isdisjoint(_COMPILED_READERS) else (".py",)
+            left_to_the_run = _OPENED_BY_PYTHON if imported.isdisjoint(_COMPILED_READERS) else _NEVER_COMPILED
             for path, source in scope.spelled_paths(own.project, sources).items():
                 if not path.endswith(left_to_the_run) and unseen.holds(path, more):
                     problem = f"{source} names {path}, which is no dependency, so a change to it would rerun"
@@ -218,6 +214,9 @@ def _lines_for(project: Project, files: Mapping[str, str | None]) -> list[Line]:
         folder = Path(os.path.commonpath(paths)).as_posix()
         is_whole = len(paths) > _MOST_LINES and not any(within(each, folder) for each in OUTPUTS)
         for path in [folder] if is_whole and folder != ".." else paths:
+            if user != EVALUATION and scope.chosen_by_params(project, [path]) and path not in declared:
+                lines.append(Line(path, PARAMS))
+                continue
             # A path that others claim needs a user, and every training reaches the stage's script.
             lines.append(
                 Line(path, user or ("stages/train_wrapper.py" if within_any(path, claimed) else None))
@@ -235,28 +234,27 @@ def _noted_lines(inputs: Inputs) -> list[Line]:
     return [Line(**fields) for fields in read_json(_notes(inputs))] if _notes(inputs).exists() else []
 
 
-def _write_line(project: Project, line: Line) -> None:
-    """Add a line, or add its user to the path's line. All else in the file stays as it is."""
-    file = project.root / PIPELINE
-    text = file.read_bytes().decode()
-    deps: Any = yaml.compose(text, yaml.SafeLoader)
-    for key in ("stages", PREPARE, "deps"):
-        deps = next(value for name, value in deps.value if name.value == key)
-    if deps.flow_style:
-        raise UserError(f"dvc.yaml: give each dep of prepare-run a line of its own, and add `{line}`.")
-    own = next((each for each in deps.value if project.relative(each.value) == line.path), None)
-    start = (own or deps.value[-1]).end_mark.index
-    end = start + len(re.split(r"\r?\n", text[start:], maxsplit=1)[0])
-    if own is None:
-        added = ("\r\n" if "\r\n" in text else "\n") + " " * deps.start_mark.column + str(line)
-    elif line.user in (None, *project.users.get(line.path, ())):
-        return
-    else:
-        added = f", {line.user}" if line.path in project.users else f"  {USED_BY} {line.user}"
-    content = (text[:end] + added + text[end:]).encode()
-    parse_yaml(content, PIPELINE)
-    write_bytes(file.resolve(), content)
-    (project.root / PLAN).unlink(missing_ok=True)  # DVC does not see a comment, so this reruns prepare-run.
+def _remove_dead_lines(project: Project) -> list[str]:
+    """Remove each line with a user whose file is gone, unless the params name it or DVC can bring it back."""
+    named = [
+        path
+        for each in project.configurations
+        for path in scope.training_paths(each) | scope.evaluation_paths(each)
+    ]
+    kept = [*named, *locked_outputs(read_lock(project.root))]
+    dead = [
+        path
+        for path in project.users
+        if not (
+            os.path.lexists(project.root / path)
+            or scope.overlaps(path, kept)
+            or path.startswith(("/", "../"))
+        )
+        and not any((project.root / f"{each}.dvc").exists() for each in (path, *Path(path).parents))
+    ]
+    for path in dead:
+        remove_line(project, path)
+    return [f"dvc.yaml: {path} is gone, and so is its line in the deps of prepare-run." for path in dead]
 
 
 def _output_advice(path: str) -> str:

@@ -79,6 +79,12 @@ def used_by_code(project: Project, paths: Iterable[str], sources: Mapping[str, S
     }
 
 
+def chosen_by_params(project: Project, paths: Iterable[str]) -> set[str]:
+    """Choose the paths that an argument names by their stem, as `lang: de` does vocab/de.txt."""
+    values = {str(value) for key, value in leaves(project.params.training()) if ".params." in key}
+    return {path for path in paths if PurePosixPath(path).stem in values}
+
+
 def declared_parts(project: Project, paths: Iterable[str]) -> list[str]:
     """List what prepare-run's deps hold of `paths`: each dep within one, and each one within a dep."""
     declared, wanted = project.dependencies(PREPARE), list(paths)

@@ -10,7 +10,7 @@ from expcore.runs.modules import MAIN, local_modules
 from expcore.sources.executed import ExecutionWatch
 from expcore.sources.source import read_source
 from expcore.sources.variables import describes_machine
-from expcore.sources.written import WrittenFiles
+from expcore.sources.written import WrittenFiles, times_of_other_data
 from expcore.workspace import scope
 from expcore.workspace.dvc_internals import dvc_root
 from expcore.workspace.plan import Inputs
@@ -33,7 +33,8 @@ def new_watch(
         and (not os.path.lexists(root / path) or written.among([path]))
     ]
     planned, exempt = frozenset([*used.training, *more]), scope.Exemptions.of(project, notes, *own)
-    return ExecutionWatch(notes, root, dvc_root(root), planned, exempt, expected)
+    other_data = times_of_other_data(root, inputs.data, inputs.plan.data)
+    return ExecutionWatch(notes, root, dvc_root(root), planned, exempt, expected, other_data)
 
 
 @contextmanager
@@ -68,5 +69,5 @@ def require_same_variables(
         )
         raise UserError(
             f"Seed {label} was trained with {then}, which your code reads, and which is otherwise now. "
-            "Evaluate it in the same environment, or retrain with `dvc repro -f`."
+            "Restore that, or retrain with `dvc repro -f`."
         )

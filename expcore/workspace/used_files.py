@@ -14,6 +14,7 @@ from expcore.workspace import scope
 from expcore.workspace.code import TrackedCode, python_sources
 from expcore.workspace.project import Project, files_under, within, within_any
 from expcore.workspace.run_id import EVALUATE, PREPARE
+from expcore.workspace.stage_definition import PARAMS
 from expcore.workspace.watching import WatchedFiles
 
 
@@ -51,6 +52,9 @@ class UsedFiles:
         self._claimed |= {path for path in spelled if not path.endswith(".py")}
         self._claimed -= {project.relative(project.params.code)}
         by_code = scope.used_by_code(project, self._claimed - {self._evaluate_path}, self.sources)
+        by_code |= scope.chosen_by_params(
+            project, [path for path, users in project.users.items() if PARAMS in users]
+        )
         self._own += by_code
         self.dependencies = self._dependencies()
         """These are the paths in which training's files lie."""

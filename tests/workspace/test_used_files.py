@@ -2,6 +2,7 @@
 
 import pytest
 
+import expcore
 from expcore import UserError
 from expcore.commands.doctor import find_problems, fix_problems
 from expcore.config.yaml12 import read_yaml
@@ -23,13 +24,34 @@ def named(file=None, **others):
 
 
 def computed(name):
-    return zoo.network(width=int(Path("data", name + os.extsep + "txt").read_text()))
+    return zoo.network(width=int(Path("data", name.lower() + os.extsep + "txt").read_text()))
 
 
 def in_threads(folder):
     with ThreadPoolExecutor() as pool:
         list(pool.map(Path.read_bytes, Path("data", folder).rglob("*" + os.extsep + "bin")))
     return zoo.network()
+
+
+def listed(folder):
+    return zoo.network(width=sum(int(path.read_text()) for path in Path(folder + "s").glob("*")))
+
+
+def configured(file):
+    network = zoo.network()
+    network.scale = os.environ.get("SCALE") or Path(file or "data/scale" + os.extsep + "txt").read_text()
+    return network
+
+
+def lazily_cached(path):
+    class Rows(torch.utils.data.Subset):
+        def __getitems__(self, indices):
+            cached(path, "python", ["cache", "a.txt"])
+            return super().__getitems__(indices)
+
+    data = zoo.blobs(path)
+    data.train = Rows(data.train, range(len(data.train)))
+    return data
 
 
 def taught(seed):
@@ -179,7 +201,7 @@ def test_a_default_path_that_no_run_reads_needs_no_line(space):
 
 @pytest.mark.parametrize("track_code", ["imports", "folder"])
 def test_a_read_under_a_computed_name_stops_the_run_before_its_first_step(space, track_code):
-    model = {"target": "project.readers.computed", "params": {"name": "scale"}}
+    model = {"target": "project.readers.computed", "params": {"name": "SCALE"}}
     space.set({"model": model, "train.track_code": track_code})
     with pytest.raises(UserError, match=r"Seed 0 read data/scale\.txt.*# used by project/readers\.py"):
         space.stages()
@@ -190,6 +212,71 @@ def test_a_read_under_a_computed_name_stops_the_run_before_its_first_step(space,
     space.stages()
     reached = ["base plan"] + ["other plan"] * (track_code == "folder")
     assert affected(space, edit(space, "data/scale.txt")) == reached
+
+
+def test_a_file_that_an_argument_chooses_counts_for_that_configuration_alone(space):
+    space.write("data/wide.txt", "5")
+    model = {"target": "project.readers.computed", "params": {"name": "scale"}}
+    space.set({"model": model, "variants.other.model": {"params": {"name": "wide"}}})
+    for name in ("scale", "wide"):
+        with pytest.raises(UserError, match=rf"data/{name}\.txt  # used by params\.yaml"):
+            space.stages()
+        fix(space)
+    space.stages()
+    assert affected(space, edit(space, "data/wide.txt")) == ["other plan"]
+    assert affected(space, edit(space, "data/scale.txt")) == ["base plan"]
+
+
+def test_a_new_file_in_a_folder_that_the_code_lists_retrains(space):
+    space.write("shards/a.txt", "2")
+    space.set({"model": {"target": "project.readers.listed", "params": {"folder": "shard"}}})
+    with pytest.raises(UserError, match="Add `- shards  # used by project/readers"):
+        space.stages()
+    fix(space)
+    space.stages()
+    assert affected(space, lambda: space.write("shards/b.txt", "2")) == ["base plan"]
+
+
+def test_the_line_of_a_file_that_is_gone_is_removed_unless_it_is_still_named(space):
+    before = (space / "dvc.yaml").read_text()
+    space.set({"variants.gone": {"model": named("data/scale.txt")}})
+    fix(space)
+    (space / "data/scale.txt").unlink()
+    assert fix(space) == []
+    space.set({"variants": {}})
+    assert "data/scale.txt is gone" in fix(space)[0]
+    assert (space / "dvc.yaml").read_text() == before
+
+
+def test_a_figure_that_evaluation_rewrites_needs_no_line_in_a_clone(space):
+    space.write("figures/roc.svg", "old")
+    space.write(
+        "project/evaluation.py", SCORES.replace("return", "open('figures/roc.svg', 'w').close()\n    return")
+    )
+    space.set({"evaluate.target": "project.evaluation.scores"})
+    space.stages()
+    assert (fix(space), (space / "figures/roc.svg").read_text()) == ([], "")
+
+
+@pytest.mark.parametrize("file", [None, "data/scale.txt"])
+def test_a_model_is_never_built_from_another_file_or_variable(space, file, monkeypatch):
+    space.set({"model": {"target": "project.readers.configured", "params": {"file": file}}, "variants": {}})
+    add_line(space, "data/scale.txt")
+    space.stages()
+    space.git("add", "-f", "data/scale.txt")
+    space.commit()
+    with space.entered():
+        assert expcore.load("runs/train/0").model.scale == "4"
+        monkeypatch.setenv("SCALE", "7")
+        with pytest.raises(UserError, match="trained with SCALE unset"):
+            expcore.Experiment().load()
+        monkeypatch.delenv("SCALE")
+        space.write("data/scale.txt", "5")
+        with pytest.raises(UserError, match=r"built from data/scale\.txt, which has changed"):
+            expcore.load("runs/train/0")
+        assert expcore.load("runs/train/0", anyway=True).model.scale == "5"
+        if file:
+            assert expcore.Experiment().load().model.scale == "4"
 
 
 def test_a_note_among_the_code_counts_once_a_run_has_read_it(space):
@@ -207,7 +294,7 @@ def test_many_files_read_in_threads_get_one_line(space):
     for index in range(6):
         space.write(f"data/parts/{index % 2}/{index}.bin", "a")
     space.set({"model": {"target": "project.readers.in_threads", "params": {"folder": "parts"}}})
-    with pytest.raises(UserError, match="Add `- data/parts` to the deps"):
+    with pytest.raises(UserError, match=r"Add `- data/parts  # used by params\.yaml` to the deps"):
         space.stages()
 
 
@@ -265,6 +352,33 @@ def test_a_cache_that_a_run_writes_is_no_input(space, how, name):
     space.set({"data": data, "model": named("/".join(name)), "seeds": [0, 1]})
     assert affected(space, space.stages) == []
     assert fix(space) == []
+
+
+@pytest.mark.parametrize("target", ["cached", "lazily_cached"])
+def test_a_cache_from_before_the_data_changed_is_refused(space, target):
+    params = {"how": "python", "name": ["cache", "a.txt"]} if target == "cached" else {}
+    space.set({"data.target": f"project.readers.{target}", "data.params": params, "variants": {}})
+    space.stages()
+    space.append("data/digits.csv", "\n")
+    with pytest.raises(UserError, match=r"cache/a\.txt, which a run wrote before data/digits\.csv changed"):
+        space.stages()
+    (space / "cache/a.txt").unlink()
+    space.stages()
+    assert set(space.starts()) == {0}
+
+
+@pytest.mark.dvc
+def test_a_cache_among_the_data_is_no_input_of_a_copy_or_a_rerun(space, tmp_path):
+    space.write("data/own/raw.txt", "a")
+    space.append(".gitignore", "\na.txt\n")
+    params = {"how": "python", "name": ["data", "own", "a.txt"]}
+    space.set({"data": {"path": "data/own", "target": "project.readers.cached", "params": params}})
+    space.set({"variants": {}})
+    space.dvc("repro")
+    space.dvc("repro")
+    space.commit()
+    space.expcore("verify")
+    assert plans(space.copy(tmp_path / "second")) == plans(space)
 
 
 def test_a_cache_that_the_user_edits_becomes_an_input(space):

@@ -1,5 +1,6 @@
 """Checks a sweep's space against the project, and describes what all of its trials have in common."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,9 +18,12 @@ from expcore.pipeline.signatures import check_arguments
 from expcore.text import setting
 from expcore.workspace import chain
 from expcore.workspace.attempts import project_name
+from expcore.workspace.declaring import declare_named
 from expcore.workspace.plan import Inputs, changed_files
 from expcore.workspace.project import Project
 from expcore.workspace.trials import SweepRecord
+
+log = logging.getLogger("expcore")
 
 
 def trial_params(original: bytes, params: Mapping[str, Any], seeds: Sequence[int]) -> bytes:
@@ -46,6 +50,9 @@ def corners(root: Path, spec: SweepFile, file: str) -> list[Project]:
         try:
             values = parse_yaml(trial_params(original, params, seeds), "params.yaml")
             project = Project(root, parse_params(values, "params.yaml"))
+            for change in declare_named(project):
+                log.info("%s", change)
+            project = Project(root, project.params)
             check_project(project)
             check_arguments(project)
         except UserError as error:

@@ -65,6 +65,19 @@ def test_a_space_that_cannot_run_is_refused_before_any_trial(tiny, space, messag
         shared_inputs.corners(tiny.root, read(tiny.root, f"trials: 2\nspace: {{{space}}}"), "lr.yaml")
 
 
+def test_each_file_among_the_choices_gets_its_line(tiny):
+    for name in "ab":
+        tiny.write(f"data/{name}.csv", name)
+    spec = read(
+        tiny.root, "metric: val/loss\ntrials: 2\nspace: {model.params.hidden: [data/a.csv, data/b.csv]}"
+    )
+    tiny.set({"model": {"target": "expcore.models.MLP"}})
+    with tiny.entered():
+        assert {"data/a.csv", "data/b.csv"} <= shared_inputs.describe(
+            tiny.root, spec, "sweep.yaml"
+        ).inputs.keys()
+
+
 def test_a_change_that_a_trial_could_see_is_noticed_and_no_other(tiny):
     tiny.set({"train.track_code": "imports"})
     tiny.write("project/other.py", "from project.zoo import network\n")
