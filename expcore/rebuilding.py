@@ -20,7 +20,7 @@ from expcore.config.schema import TrainingParams
 from expcore.config.values import leaves, load_config, thaw
 from expcore.data.datasets import Data
 from expcore.errors import UserError, listing
-from expcore.evaluation.loading import load_task
+from expcore.evaluation.loading import load_task, named_inputs
 from expcore.factories import build_data, recorded_info, require_same_data
 from expcore.files.layout import CONFIG, PROVENANCE, STATUS, TASK, WEIGHTS
 from expcore.files.secrets import holds_hidden, without_hidden
@@ -42,7 +42,9 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 def rebuild_task(root: Path, revision: Revision, files: Files, device: str | torch.device) -> Task:
     folder = _run_folder(files, WEIGHTS)
     provenance = Provenance.read(folder)
-    with _code_of(root, revision, provenance) as home:
+    plan = _plan(provenance)
+    top = _tree_with(root, revision, plan, named_inputs(plan, root), "model's input")
+    with _code_of(root, revision, provenance) as home, chdir(top):
         return load_task(folder, device, home)
 
 

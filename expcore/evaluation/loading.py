@@ -17,14 +17,18 @@ from expcore.errors import UserError, listing
 from expcore.evaluation.additions import only_adds
 from expcore.factories import apply_init, build_task, recorded_info
 from expcore.files.layout import CONFIG, WEIGHTS
-from expcore.files.secrets import holds_hidden, without_hidden
+from expcore.files.secrets import holds_hidden, recordable_value, without_hidden
 from expcore.git import git, git_bytes
 from expcore.randomness import random_state, reseed, set_random_state
-from expcore.runs.metadata import Provenance, TaskRecord
+from expcore.runs.metadata import Plan, Provenance, TaskRecord
 from expcore.runs.modules import MAIN, source_digest
 from expcore.runs.run import Run
+from expcore.sources.executed import recording_reads
 from expcore.task import Task
 from expcore.workspace.code import possible_digests
+from expcore.workspace.plan import edited_inputs
+from expcore.workspace.project import within_any
+from expcore.workspace.stage_watch import require_same_variables
 from expcore.workspace.watching import drop_stale_bytecode
 
 log = logging.getLogger("expcore")
@@ -34,7 +38,8 @@ def load(folder: str | os.PathLike[str], *, device: str | torch.device = "cpu", 
     """Load the trained task of a run such as runs/train/0, in eval mode, with `task.data.info` restored.
 
     It imports the classes that the run's config.yaml names, so load only runs whose config you trust.
-    If their code has been changed since, other than by additions, it refuses, unless `anyway` is set.
+    Unless `anyway` is set, it refuses if their code has changed since, other than by additions, or a file or
+    an environment variable that they read.
     """
     return load_task(Path(folder), device, None, anyway=anyway)
 
@@ -63,10 +68,14 @@ def load_task(folder: Path, device: str | torch.device, home: Path | None, *, an
     # It goes first, as in a stage: an editable install of expcore puts another `project` on the path.
     sys.path.insert(0, project)
     try:
-        try:
-            task = restore_task(run, params, str(folder / CONFIG), Path(project))
-        finally:  # Another project's code is the real cause of whatever else went wrong.
-            _require_own_code(folder, home, provenance)
+        with recording_reads() as (files, variables):
+            try:
+                task = restore_task(run, params, str(folder / CONFIG), Path(project))
+            finally:  # Each of these is the real cause of whatever else went wrong.
+                files, variables = set(files), set(variables)
+                _require_own_code(folder, home, provenance)
+                if not anyway:
+                    _require_same_reads(Path(project), provenance, files, variables)
     except UserError as error:
         raise UserError(f"{error} {_origin(folder, provenance)}") from error
     except Exception as error:
@@ -122,6 +131,33 @@ def _require_own_code(folder: Path, home: Path | None, provenance: Provenance) -
             raise UserError(
                 f"This process has already imported {name} from {used}, which is another project's code. "
                 f"Load {folder} in a new process, or restart the notebook's kernel."
+            )
+
+
+def named_inputs(plan: Plan, root: Path) -> list[str]:
+    """List the plan's files that the arguments of the model or the task name, and that `root` has."""
+    arguments = leaves({key: plan.config.get(key) for key in ("model", "task")})
+    named = [
+        Path(value).as_posix() for key, value in arguments if ".params." in key and isinstance(value, str)
+    ]
+    named = [path for path in named if path != "." and os.path.lexists(root / path)]
+    return [path for path in plan.inputs if not path.endswith(".py") and within_any(path, named)]
+
+
+def _require_same_reads(home: Path, provenance: Provenance, files: set[str], variables: set[str]) -> None:
+    """Refuse a task that was built from other files or variables than the run's."""
+    now = {name: [recordable_value(name, os.environ.get(name))] for name in variables}
+    require_same_variables(provenance.variables, now, str(provenance.seed))
+    if (plan := provenance.plan) is None:
+        return
+    for root in dict.fromkeys([Path.cwd(), home]):
+        opened = {Path(os.path.relpath(file, root)).as_posix() for file in files}
+        read = [path for path in plan.inputs if path in opened and not path.endswith(".py")]
+        named = named_inputs(plan, root) if root == Path.cwd() else []
+        if edited := edited_inputs(root, plan, dict.fromkeys(read + named)):
+            raise UserError(
+                f"The task is built from {listing(edited)}, which has changed since this run. Restore it, or "
+                "pass anyway=True to `expcore.load`."
             )
 
 

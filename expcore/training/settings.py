@@ -19,6 +19,8 @@ _OF_EACH_STEP = ("precision", "clip_norm", "micro_batches", "log_every")
 _OF_SOME_PHASE = ("epochs", "steps", "batch_size", "drop_last", "shuffle_buffer", "compile")
 _PERIODIC = ("eval_every", "keep_every", "monitor", "patience")
 
+_LONGEST_ACCUMULATION = 256
+
 _NEVER_VALIDATES = "This run has no epoch's end to validate at. Set train.eval_every, or set it to null."
 _OTHER_LENGTH = "Take the loop's length from run.config.train. A loop with no steps takes train.steps: 1."
 _CAUSES = {
@@ -84,11 +86,25 @@ class SettingsCheck:
             self._postponed = {key for key in self._postponed if can_wait.get(key)}
 
     def check_step(self) -> None:
-        self.due = False
-        self._require(key for key in self._asked if key not in self._postponed)
+        self._use_tracked_optimizers()
+        # A loop that accumulates gradients first clips them some steps in.
+        is_early = self._context.loop.step - self._first_step < _LONGEST_ACCUMULATION
+        waiting = {"train.clip_norm"} & self._asked.keys() - self._used.keys() if is_early else set()
+        self.due = bool(waiting)
+        self._require(key for key in self._asked if key not in self._postponed | waiting)
+
+    def _use_tracked_optimizers(self) -> None:
+        """Count optimizer.target as used if the loop has built that class by itself."""
+        if target := self._asked.get("optimizer.target"):
+            tracked = self._context.checkpointer.optimizers.values()
+            if any(
+                kind.__name__ == target.rpartition(".")[2] for each in tracked for kind in type(each).__mro__
+            ):
+                self.use(["optimizer.target"])
 
     def check_end(self) -> None:
         loop = self._context.loop
+        self._use_tracked_optimizers()
         if loop.source and loop.source.epoch(loop.step + 1) > 1:
             self.use(["train.patience"])
         if not loop.started and 1 in (self._train.epochs, self._train.steps):
@@ -115,7 +131,9 @@ def _changed_settings(params: TrainingParams, train_keys: Iterable[str]) -> dict
     """Map the dotted keys of the optimizer, the scheduler and `train_keys` to values that are no default."""
     defaults = {f"train.{key}": TrainParams.model_fields[key].default for key in train_keys}
     default_optimizer = TrainingParams.model_fields["optimizer"].get_default(call_default_factory=True)
-    defaults["optimizer.target"] = default_optimizer.target
+    defaults["scheduler.interval"] = "step"
+    if not params.optimizer.params:  # Otherwise the section is meant, and so is its class.
+        defaults["optimizer.target"] = default_optimizer.target
     return {
         key: value
         for key, value in flatten(params.training()).items()

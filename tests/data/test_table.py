@@ -160,6 +160,7 @@ COUNTERS = {
 }
 MEASUREMENTS = {
     "year": np.arange(1725, 2025),
+    "height_cm": np.arange(100, 400),
     "area": np.arange(40, 340),
     "hour": np.arange(300) % 24,
     "price": np.arange(300) * 250 + 1000,

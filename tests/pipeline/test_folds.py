@@ -6,6 +6,7 @@ from scipy import stats
 
 import expcore
 from expcore import UserError
+from expcore.results.summary.scores import ResultRecord, Summary
 from tests import zoo
 from tests.harness import Workspace
 from tests.results.fakes import run_command
@@ -72,3 +73,13 @@ def test_folds_that_would_mislead_are_refused(space, changes, message):
     space.set(changes)
     with pytest.raises(UserError, match=message):
         space.stages()
+
+
+def test_folds_in_time_order_count_as_more_alike():
+    def overlap(**params):
+        record = ResultRecord(
+            params={"data.folds": 3, **params}, goals={}, inputs={}, data="", sizes={}, parameters=[], runs=()
+        )
+        return Summary(seeds=(0, 1, 2), scores={}, record=record).overlap
+
+    assert (overlap(), overlap(**{"data.params.time": "day"})) == pytest.approx((1 / 2, 11 / 18))

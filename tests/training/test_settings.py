@@ -37,6 +37,13 @@ def stepless_loop(run, task, data):
     nn.init.zeros_(task.model[0].bias)
 
 
+def own_sgd(run, task, data):
+    run.track(optimizer=torch.optim.SGD(task.parameters(), run.config.optimizer.params.lr))
+    for _ in run.batches(data):
+        if run.step % 4 == 0:
+            nn.utils.clip_grad_norm_(task.parameters(), run.config.train.clip_norm or 1)
+
+
 def two_phases(run, task, data):
     optimizer = build(run.config.optimizer, task.parameters())
     run.track(optimizer=optimizer)
@@ -86,14 +93,14 @@ class NeverFinite(zoo.Classifier):
         (task("NeverCalled") | {"train.compile": True}, "sets train.compile,"),
         ({"train.ema": {"every": 19}}, "has only 18 steps"),
         ({"train.ema": {"decay": 0.99, "warmup": False}}, "would still make up 83% of the EMA"),
-        (loop("batches_loop"), "sets optimizer.params.lr, .* Read it from run.config"),
+        (loop("batches_loop"), "sets optimizer.target, optimizer.params.lr, .* Read it from run.config"),
+        (loop("own_sgd"), "sets optimizer.target,"),
         (loop("batches_loop") | {"optimizer": {"target": "torch.optim.SGD"}}, "sets optimizer.target,"),
         (loop("batches_loop") | NO_RATE | ONE_CYCLE, "sets scheduler.target, scheduler.params.max_lr,"),
         *(
             (loop("batches_loop") | NO_RATE | {f"train.{key}": value}, f"sets train.{key},")
             for key, value in {
                 "precision": "bf16",
-                "clip_norm": 1,
                 "micro_batches": 2,
                 "log_every": 5,
             }.items()
@@ -124,6 +131,7 @@ ONCE = NO_RATE | loop("stepless_loop") | {"train.epochs": 1, "train.batch_size":
     ("changes", "named"),
     [
         (loop("batches_loop", epochs=2) | NO_RATE, "sets train.epochs,"),
+        (loop("batches_loop") | NO_RATE | {"train.clip_norm": 1}, "sets train.clip_norm,"),
         (STREAM | {"train.patience": 2}, "sets train.patience,"),
         (ONCE | {"train.keep_every": 2}, "sets train.keep_every,"),
         (ONCE | {"train.ema": {"warmup": True}}, "train.ema was never updated"),
@@ -140,6 +148,7 @@ def test_what_only_the_end_shows_is_refused_before_weights_are_written(tmp_path,
     ("changes", "steps"),
     [
         (ONCE, 0),
+        (loop("own_sgd") | {"optimizer.target": "torch.optim.SGD", "train.clip_norm": 1}, 18),
         (loop("steps_loop") | NO_RATE | STEPS | {"train.batch_size": 64}, 4),
         (loop("batches_loop", batch_size=8, steps=18) | NO_RATE, 18),
         (STREAM | {"train.steps": 8, "train.patience": 2}, 8),

@@ -11,6 +11,7 @@ from expcore.data.tables.spelling import key
 _INDEX = re.compile(r"unnamed: \d+(\.\d+)*|level_\d+|__index_level_\d+__|\.\.\.\d+|_c0|index|(row)?id")
 _IDENTIFIER = re.compile(r"(?i:(.*[ _.-])?(id|uid|uuid))|.*[a-z]I[Dd]")
 _COUNTED = re.compile(r"\b(sample|row|record|case|obs\w*|serial|seq\w*|line|entry|item|n|no|nr|num\w*)\b|#")
+_MEASURED = re.compile(r"year|\b(yr|age|temp\w*|celsius|deg\w*|height|weight|dose|[cmk]m|kg|mg)\b")
 _FEW_ROWS = 10
 
 
@@ -43,6 +44,6 @@ def counts_rows(name: str, values: NDArray[np.float64]) -> bool:
 
 
 def _starts_as_measurement(name: str, lowest: float) -> bool:
-    """Test for years, or for a scale such as ages from 18. Counters start at 0, 1 or in the hundreds."""
+    """Test for a name or a unit, or a scale such as ages from 18. Counters start at 0, 1 or 100."""
     words = key(name).replace("_", " ")
-    return not _COUNTED.search(words) and ("year" in words or lowest < 0 or 10 <= lowest < 100)
+    return not _COUNTED.search(words) and bool(_MEASURED.search(words) or lowest < 0 or 10 <= lowest < 100)
