@@ -161,7 +161,7 @@ class Rivals(Task):
 
 
 def own_loop(run, task, data):
-    optimizer = torch.optim.SGD(task.parameters(), lr=run.config.optimizer.params.lr, momentum=0.9)
+    optimizer = torch.optim.AdamW(task.parameters(), lr=run.config.optimizer.params.lr)
     run.track(optimizer=optimizer)
     for batch in run.batches(data):
         optimizer.zero_grad()

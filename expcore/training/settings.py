@@ -25,6 +25,8 @@ _NEVER_VALIDATES = "This run has no epoch's end to validate at. Set train.eval_e
 _OTHER_LENGTH = "Take the loop's length from run.config.train. A loop with no steps takes train.steps: 1."
 _CAUSES = {
     **dict.fromkeys(_LENGTH, _OTHER_LENGTH),
+    "optimizer.target": "Build it with expcore.build(run.config.optimizer, parameters), or name there the "
+    "class that your loop builds and tracks.",
     "train.monitor": _NEVER_VALIDATES,
     "train.patience": _NEVER_VALIDATES,
     "train.eval_every": "It needs a val split, and steps taken from the run. Or set it to null.",

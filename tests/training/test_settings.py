@@ -93,7 +93,7 @@ class NeverFinite(zoo.Classifier):
         (task("NeverCalled") | {"train.compile": True}, "sets train.compile,"),
         ({"train.ema": {"every": 19}}, "has only 18 steps"),
         ({"train.ema": {"decay": 0.99, "warmup": False}}, "would still make up 83% of the EMA"),
-        (loop("batches_loop"), "sets optimizer.target, optimizer.params.lr, .* Read it from run.config"),
+        (loop("batches_loop"), "sets optimizer.params.lr, .* Read it from run.config"),
         (loop("own_sgd"), "sets optimizer.target,"),
         (loop("batches_loop") | {"optimizer": {"target": "torch.optim.SGD"}}, "sets optimizer.target,"),
         (loop("batches_loop") | NO_RATE | ONE_CYCLE, "sets scheduler.target, scheduler.params.max_lr,"),
