@@ -95,7 +95,8 @@ class Project:
     @property
     def is_copy(self) -> bool:
         """A queued or temporary experiment runs in a copy, which DVC deletes afterwards."""
-        return self.main_workspace() != self.root.resolve()
+        # Once it is deleted, the nearest .dvc is the user's own, in which the copy lay.
+        return ".dvc" in self.root.parts or self.main_workspace() != self.root.resolve()
 
     def main_workspace(self) -> Path:
         """Return the project's own folder, which is not `root` in a queued or temporary experiment."""

@@ -27,14 +27,8 @@ from expcore.workspace.dvc_internals import experiment_refs
 FORMAT = 1
 _COLUMNS = ("difference", "95% interval", "p", "adjusted p", "verdict")
 _LEAST_NEEDED = ("p", "95% interval", "seeds", "adjusted p", "difference")
-_NAMED = (
-    "input",
-    "evaluation input",
-    "module",
-    "package",
-    "variable",
-    "environment",
-)  # A name alone says what these are.
+# A name alone says what these are.
+_NAMED = ("input", "evaluation input", "module", "package", "variable", "environment")
 
 
 def compare_named(
