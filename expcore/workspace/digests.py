@@ -9,6 +9,7 @@ import time
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from expcore.errors import UserError
@@ -85,7 +86,7 @@ def digests(root: Path, stamps: Stamps) -> dict[str, str]:
         for path in unknown:
             if _is_hidden_edit(memo.get(path), stamps[path], found[path]):
                 stamps[path] = _reveal(root / path)
-        memo |= {path: f"{stamps[path]}={found[path]}" for path in unknown}
+        memo = memo | {path: f"{stamps[path]}={found[path]}" for path in unknown}
         kept = {path: entry for path, entry in memo.items() if path in stamps or (root / path).exists()}
         with suppress(UserError):
             write_text(keep_out_of_git(memo_path.parent) / _MEMO, json.dumps(kept), sync=False)
@@ -116,8 +117,14 @@ def text_digest(text: str) -> str:
 def _read_memo(root: Path) -> dict[str, str]:
     """The memo maps each path to "stamp=digest"."""
     with suppress(OSError, ValueError):
-        return dict(json.loads((root / ".expcore" / _MEMO).read_bytes()))
+        file = (root / ".expcore" / _MEMO).absolute()
+        return _parse_memo(file, _stamp(file.stat()))
     return {}
+
+
+@lru_cache(maxsize=1)
+def _parse_memo(file: Path, stamp: str) -> dict[str, str]:
+    return dict(json.loads(file.read_bytes()))
 
 
 def _is_hidden_edit(remembered: str | None, stamp: str, digest: str) -> bool:
