@@ -12,7 +12,7 @@ import time
 import numpy as np
 import torch
 
-from expcore import Data
+from expcore import Data, build
 from project import zoo
 
 SHARED = np.random.default_rng(0)
@@ -65,7 +65,7 @@ class HalfLoadedDecay(Decay):
 
 
 def decaying_loop(run, task, data, saves):
-    optimizer = torch.optim.SGD(task.parameters(), run.config.optimizer.params.lr)
+    optimizer = build(run.config.optimizer, task.parameters())
     decay = HalfLoadedDecay() if saves else Decay()
     run.track(optimizer=optimizer, decay=decay)
     for batch in run.batches(data):
@@ -119,7 +119,7 @@ def words(path):
 
 
 def forgetful_loop(run, task, data):
-    optimizer = torch.optim.SGD(task.parameters(), run.config.optimizer.params.lr, momentum=0.9)
+    optimizer = build(run.config.optimizer, task.parameters())
     for _ in run.steps(10**9):
         optimizer.zero_grad()
         loss = task.loss([data.train.inputs, data.train.targets])
@@ -291,8 +291,8 @@ def test_a_loop_that_counts_its_own_steps_is_cut_short(space):
 
 
 def test_a_setting_that_the_loop_ignores_is_refused(space):
-    with pytest.raises(UserError, match=r"sets train\.clip_norm, which this run does not use"):
-        checked(space, {"train.loop": {"target": "project.zoo.own_loop"}, "train.clip_norm": 1})
+    with pytest.raises(UserError, match=r"sets train\.micro_batches, which this run does not use"):
+        checked(space, {"train.loop": {"target": "project.zoo.own_loop"}, "train.micro_batches": 2})
 
 
 def test_a_wrong_argument_of_the_loop_is_named_by_its_key(space):
