@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.drill_ways import ExpRun, Queue, Repro, SideBySide, Sweep
-from expcore.workspace.repair import find_damage
+from expcore.dvc.repair import find_damage
 from tests import zoo
 from tests.harness import Workspace, wait_for
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import psutil
 
-from expcore.workspace.dvc_internals import abandoned_queue_tasks, experiment_refs
+from expcore.dvc.internals import abandoned_queue_tasks, experiment_refs
 from tests.harness import Workspace, is_gone, wait_for
 
 _MARK = "DRILL_PROJECT"

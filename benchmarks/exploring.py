@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.measuring import interleaved, ratio, show, target
 from benchmarks.pipelines import seconds, shipped
-from expcore.workspace.dvc_internals import experiment_ref
+from expcore.dvc.internals import experiment_ref
 from tests.harness import Workspace, wait_for
 
 SWEEP = """

@@ -13,7 +13,7 @@ from tests.harness import REPOSITORY, Workspace
 PREPARE = ("python", "-m", "stages.prepare_run")
 BYTES_READ = """
 import psutil
-from expcore.workspace.plan import Inputs, Project
+from expcore.plan.inputs import Inputs, Project
 project, before = Project.here(), psutil.Process().io_counters().read_chars
 Inputs(project)
 print(psutil.Process().io_counters().read_chars - before)

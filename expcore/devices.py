@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from expcore.attention import use_deterministic_attention
 from expcore.errors import UserError
 
 _NVIDIA_DEVICES = Path("/dev")
@@ -168,3 +167,37 @@ def use_channels_last(module: torch.nn.Module) -> None:
     for tensor in [*module.parameters(), *module.buffers()]:
         if tensor.dim() == 4:
             tensor.data = tensor.data.to(memory_format=torch.channels_last)
+
+
+_BACKWARD_PASSES = (
+    "_scaled_dot_product_flash_attention_backward",
+    "_scaled_dot_product_efficient_attention_backward",
+)
+_WARN, _ERROR = 1, 2
+
+
+def use_deterministic_attention() -> None:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It has no deterministic form.
+    for name in _BACKWARD_PASSES:
+        run_strictly(name)
+
+
+@cache
+def run_strictly(name: str) -> torch.library.Library:
+    """Wrap an operator below autograd, where a script's backward pass and a compiled one reach it too.
+
+    The wrapper lasts as long as the library that this returns, and so the cache keeps it.
+    """
+    operator, key = getattr(torch.ops.aten, name).default, torch._C.DispatchKey.BackendSelect
+
+    def strictly(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        mode = torch.get_deterministic_debug_mode()
+        torch.set_deterministic_debug_mode(_ERROR if mode == _WARN else mode)
+        try:
+            return operator.redispatch(keys.remove(key), *args, **kwargs)
+        finally:
+            torch.set_deterministic_debug_mode(mode)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(name, strictly, key.name, with_keyset=True)
+    return library

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from expcore.errors import UserError, suggestion
-from expcore.files.cells import unguard
-from expcore.files.layout import HISTORY, examples_file
 from expcore.results.revisions import WORKSPACE
 from expcore.results.run_files import Files, RunFiles
 from expcore.results.staleness import load_current, stale_notes
-from expcore.text import seed_list
+from expcore.util.layout import HISTORY, examples_file
+from expcore.util.text import seed_list, unguard
 
 if TYPE_CHECKING:
     import torch

@@ -21,19 +21,19 @@ from expcore.config.values import leaves, load_config, thaw
 from expcore.data.datasets import Data
 from expcore.errors import UserError, listing
 from expcore.evaluation.loading import load_task, named_inputs
-from expcore.factories import build_data, recorded_info, require_same_data
-from expcore.files.layout import CONFIG, PROVENANCE, STATUS, TASK, WEIGHTS
-from expcore.files.secrets import holds_hidden, without_hidden
-from expcore.git import git
-from expcore.randomness import random_state, set_random_state
+from expcore.plan.inputs import edited_inputs
+from expcore.plan.pin import PIN
+from expcore.plan.project import within
 from expcore.results.revisions import Revision
 from expcore.results.run_files import Files
+from expcore.runs.factories import build_data, recorded_info, require_same_data
 from expcore.runs.metadata import Plan, Provenance, TaskRecord
 from expcore.runs.modules import MAIN, source_digest
 from expcore.task import Task
-from expcore.workspace.pin import PIN
-from expcore.workspace.plan import edited_inputs
-from expcore.workspace.project import within
+from expcore.util.git import git
+from expcore.util.layout import CONFIG, PROVENANCE, STATUS, TASK, WEIGHTS
+from expcore.util.randomness import random_state, set_random_state
+from expcore.util.secrets import holds_hidden, without_hidden
 
 _NOT_THE_USERS = ("expcore", "stages", PIN)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)

@@ -27,9 +27,9 @@ from expcore.checkpoint.store import CheckpointStore, read_checkpoint, write_che
 from expcore.checkpoint.unchanged import AsBuilt
 from expcore.checkpoint.weights import checksums
 from expcore.errors import UserError, suggestion
-from expcore.files.atomic import writing
-from expcore.files.layout import LAST, SNAPSHOTS, saved_checkpoints, step_name, step_of
-from expcore.randomness import random_state, restart_rnn_dropout, set_random_state
+from expcore.util.atomic import writing
+from expcore.util.layout import LAST, SNAPSHOTS, saved_checkpoints, step_name, step_of
+from expcore.util.randomness import random_state, restart_rnn_dropout, set_random_state
 
 REVISION = 1
 """A run notes this as it begins. Raise it with each fix that changes what a run computes."""

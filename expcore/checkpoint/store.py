@@ -17,9 +17,9 @@ import torch
 
 from expcore.checkpoint.staging import StagingBuffers, StateKey, on_cpu, restored
 from expcore.errors import UserError
-from expcore.files.atomic import replacing, sync_file, writing
-from expcore.files.layout import CHECKPOINTS, HISTORY, history_lines, saved_checkpoints, step_name
-from expcore.files.records import check_format
+from expcore.util.atomic import replacing, sync_file, writing
+from expcore.util.layout import CHECKPOINTS, HISTORY, history_lines, saved_checkpoints, step_name
+from expcore.util.records import check_format
 
 FORMAT = 1
 PARTS = "parts"

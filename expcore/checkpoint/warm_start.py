@@ -15,7 +15,7 @@ from expcore.checkpoint.foreign import Candidate, Weights, find_candidates, read
 from expcore.checkpoint.store import read_checkpoint
 from expcore.checkpoint.weights import Fit, bare_name, compare_weights, load_weights, plain_names
 from expcore.errors import UserError, listing, suggestion
-from expcore.files.layout import LAST, WEIGHTS, saved_checkpoints
+from expcore.util.layout import LAST, WEIGHTS, saved_checkpoints
 
 _MOST_LISTED = 50
 

@@ -20,8 +20,8 @@ from expcore.checkpoint.master_weights import upcast, were_upcast
 from expcore.checkpoint.tensor_bytes import checksum, raw_bytes
 from expcore.checkpoint.unchanged import filled_in, is_digest
 from expcore.errors import UserError, listing
-from expcore.files.atomic import replacing
 from expcore.task import Task
+from expcore.util.atomic import replacing
 
 _COMPILED = "_orig_mod"
 _WRAPPERS = ("module", _COMPILED)

@@ -9,8 +9,8 @@ from contextlib import suppress
 import typer
 
 from expcore.errors import EXIT_MISTAKE, EXIT_STOPPED, ChildFailed, Stopped, UserError
-from expcore.files.secrets import redact, safe_traceback
 from expcore.runs.log import show_on_console
+from expcore.util.secrets import redact, safe_traceback
 
 _INTERRUPTED = 130
 

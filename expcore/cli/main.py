@@ -13,7 +13,7 @@ from expcore.cli import results, trained
 from expcore.cli.exits import new_app, run
 from expcore.cli.grouping import GroupedCommands
 from expcore.errors import EXIT_MISTAKE, ChildFailed, UserError
-from expcore.files.secrets import redact, safe_traceback
+from expcore.util.secrets import redact, safe_traceback
 
 app = new_app(no_args_is_help=True, cls=GroupedCommands)
 

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from expcore import text
 from expcore.errors import EXIT_MISTAKE, UserError, suggestion
+from expcore.util import text
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 AsMarkdown = Annotated[bool, typer.Option("--md", help="Print Markdown.")]
@@ -190,10 +190,10 @@ def table(
 
     Example: expcore table --rows data.path --columns model.target --metric test/accuracy -o paper/table.tex
     """
-    from expcore.files.atomic import write_text
     from expcore.results.staleness import load_current
     from expcore.results.table.formats import FORMATS
     from expcore.results.table.grid import make_grid
+    from expcore.util.atomic import write_text
 
     form = form or {".tex": "latex", ".md": "md", ".csv": "csv"}.get(
         output.suffix.lower() if output else "", "text"
@@ -245,7 +245,7 @@ def _one_format(as_json: bool, as_markdown: bool) -> None:
 
 
 def show(content: dict[str, Any], blocks: list[text.Block], as_json: bool, as_markdown: bool) -> None:
-    from expcore.files.records import to_json
+    from expcore.util.records import to_json
 
     layout = text.as_markdown if as_markdown else text.as_text
     print(to_json(content).rstrip() if as_json else layout(blocks))
@@ -269,7 +269,7 @@ def _failing_with_2() -> Iterator[None]:
     except KeyboardInterrupt:
         raise UserError("verify was interrupted, so nothing was verified.") from None
     except Exception as error:
-        from expcore.files.secrets import redact
+        from expcore.util.secrets import redact
 
         print(redact(traceback.format_exc()), file=sys.stderr)
         raise typer.Exit(EXIT_MISTAKE) from error

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from expcore.cli.results import Anyway, project_folder
-from expcore.text import counted
+from expcore.util.text import counted
 
 _NAME = "A DVC experiment, a git revision or `workspace`. NAME:variant picks a variant."
 Seed = Annotated[int | None, typer.Option(help="By default, the first.")]

@@ -10,12 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from expcore.config.params import override_traps
-from expcore.errors import UserError, listing
-from expcore.git import git
-from expcore.pipeline.checks import check_project
-from expcore.workspace import health
-from expcore.workspace.declaring import declare_inputs, require_declared, require_no_left_over
-from expcore.workspace.dvc_internals import (
+from expcore.dvc.internals import (
     DVC,
     RWLOCKS,
     abandoned_queue_tasks,
@@ -23,10 +18,15 @@ from expcore.workspace.dvc_internals import (
     is_dvc,
     rwlock_holders,
 )
-from expcore.workspace.plan import Inputs
-from expcore.workspace.project import Project
-from expcore.workspace.repair import find_damage, repair_damage
-from expcore.workspace.stage_definition import require_tracked_keys
+from expcore.dvc.pipeline import require_tracked_keys
+from expcore.dvc.repair import find_damage, repair_damage
+from expcore.errors import UserError, listing
+from expcore.pipeline.checks import check_project
+from expcore.plan import health
+from expcore.plan.declaring import declare_inputs, require_declared, require_no_left_over
+from expcore.plan.inputs import Inputs
+from expcore.plan.project import Project
+from expcore.util.git import git
 
 
 def find_problems() -> list[str]:

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from expcore.errors import UserError
-from expcore.files.layout import LOG
-from expcore.files.records import to_json
+from expcore.plan.attempts import Attempt, Busy, all_attempts, find_attempt, remove_leftovers
+from expcore.plan.run_id import RunId
 from expcore.runs.metadata import RunStatus
-from expcore.text import Table, as_text, format_duration
-from expcore.workspace.attempts import Attempt, Busy, all_attempts, find_attempt, remove_leftovers
-from expcore.workspace.run_id import RunId
+from expcore.util.layout import LOG
+from expcore.util.records import to_json
+from expcore.util.text import Table, as_text, format_duration
 
 Row = dict[str, Any]
 
@@ -80,7 +80,7 @@ def _rows(attempts: Iterable[Attempt]) -> dict[Attempt, Row]:
 def _table(rows: Iterable[Row]) -> str:
     cells = []
     for row in rows:
-        seed = RunId(variant=row["variant"], seed=row["seed"]).label
+        seed = str(RunId.from_record(row["variant"], row["seed"]))
         age = format_duration(max(0, round(time.time() - row["updated"])))
         plain = [row["name"], row["experiment"] or "-", seed, row["status"], str(row["step"])]
         cells.append([*plain, age, _size(row["size"]), row["error"] or ""])

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from expcore.commands.own_packages import own_packages
+from expcore.dvc.internals import dvc_root
 from expcore.errors import UserError, listing
-from expcore.files.atomic import write_bytes, write_text, writing
-from expcore.git import git
-from expcore.workspace.dvc_internals import dvc_root
-from expcore.workspace.pin import PIN, Release, installed_release, pin_text
+from expcore.plan.pin import PIN, Release, installed_release, pin_text
+from expcore.util.atomic import write_bytes, write_text, writing
+from expcore.util.git import git
 
 WORKFLOW = ".github/workflows/reproduce.yml"
 # pyproject.toml puts the same paths into the wheel.

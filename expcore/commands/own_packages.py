@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from expcore.git import git
+from expcore.util.git import git
 
 _NOT_CODE = {
     "project",

@@ -13,7 +13,7 @@ from expcore.config.values import leaves, thaw
 from expcore.config.variants import merge_variant
 from expcore.config.yaml12 import Date, read_yaml
 from expcore.errors import UserError, closest, suggestion
-from expcore.files.secrets import is_secret_setting
+from expcore.util.secrets import is_secret_setting
 
 S = TypeVar("S", bound=Section)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from expcore.config.yaml12 import parse_yaml, read_yaml
 from expcore.errors import UserError, suggestion
-from expcore.files.records import plain
+from expcore.util.records import plain
 
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", list: "a list", dict: "a mapping"}
 

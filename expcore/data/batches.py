@@ -12,8 +12,8 @@ from expcore.data.datasets import Data
 from expcore.data.loader import BatchReader, LoaderOptions, MicroBatch, load_batches
 from expcore.data.stream_batches import StreamSource
 from expcore.errors import UserError
-from expcore.randomness import generator
-from expcore.ranks import Ranks
+from expcore.util.randomness import generator
+from expcore.util.ranks import Ranks
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from expcore.errors import UserError
-from expcore.files.records import plain
+from expcore.util.records import plain
 
 _PAIRS = "info_pairs"
 

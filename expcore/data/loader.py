@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 from expcore.data.moving import move, unexpanded
 from expcore.data.workers import KeptWorkers, Workers
-from expcore.randomness import reseed
+from expcore.util.randomness import reseed
 
 
 class MicroBatch(NamedTuple):

@@ -10,7 +10,7 @@ from expcore.data.datasets import Data
 from expcore.data.loader import BatchReader, LoaderOptions, MicroBatch, moved, part
 from expcore.data.streams import StreamReader, content_digest, packed, unpacked
 from expcore.errors import UserError
-from expcore.ranks import Ranks
+from expcore.util.ranks import Ranks
 
 log = logging.getLogger("expcore")
 

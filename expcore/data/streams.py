@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from expcore.randomness import key, reseed
+from expcore.util.randomness import key, reseed
 
 _SCALAR = "__numpy_scalar__"
 _FIRST_STATES: dict[int, Any] = {}

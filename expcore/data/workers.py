@@ -18,7 +18,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from expcore.errors import ChildFailed
-from expcore.sources.executed import ExecutionWatch, continue_watch, current_watch
+from expcore.util.executed import ExecutionWatch, continue_watch, current_watch
 
 _CAUSES = {
     "SIGKILL": "The machine or the job probably ran out of memory. Lower runtime.workers, or ask for more.",

@@ -4,7 +4,7 @@ from expcore.diagnostics.calls import logged, timed
 from expcore.diagnostics.gradients import GradientWatch, gradient_norm, scale_gradient
 from expcore.diagnostics.memory import memory_size
 from expcore.diagnostics.parameters import parameter_table
-from expcore.text import format_duration
+from expcore.util.text import format_duration
 
 __all__ = [
     "GradientWatch",

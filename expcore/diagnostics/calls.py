@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch.nn.parameter import is_lazy
 
-from expcore.text import format_duration
+from expcore.util.text import format_duration
 
 P = ParamSpec("P")
 R = TypeVar("R")

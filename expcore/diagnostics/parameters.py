@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from expcore.errors import listing
-from expcore.text import Table, as_text
+from expcore.util.text import Table, as_text
 
 _THOP_KEYS = ("total_ops", "total_params")  # The thop profiler leaves these buffers behind.
 

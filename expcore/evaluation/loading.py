@@ -15,21 +15,22 @@ from expcore.config.values import leaves, thaw
 from expcore.data.datasets import Data
 from expcore.errors import UserError, listing
 from expcore.evaluation.additions import only_adds
-from expcore.factories import apply_init, build_task, recorded_info
-from expcore.files.layout import CONFIG, WEIGHTS
-from expcore.files.secrets import holds_hidden, recordable_value, without_hidden
-from expcore.git import git, git_bytes
-from expcore.randomness import random_state, reseed, set_random_state
+from expcore.plan.code import possible_digests
+from expcore.plan.inputs import edited_inputs
+from expcore.plan.project import within_any
+from expcore.plan.run_id import RunId
+from expcore.plan.stage_watch import require_same_variables
+from expcore.plan.watching import drop_stale_bytecode
+from expcore.runs.factories import apply_init, build_task, recorded_info
 from expcore.runs.metadata import Plan, Provenance, TaskRecord
 from expcore.runs.modules import MAIN, source_digest
 from expcore.runs.run import Run
-from expcore.sources.executed import recording_reads
 from expcore.task import Task
-from expcore.workspace.code import possible_digests
-from expcore.workspace.plan import edited_inputs
-from expcore.workspace.project import within_any
-from expcore.workspace.stage_watch import require_same_variables
-from expcore.workspace.watching import drop_stale_bytecode
+from expcore.util.executed import recording_reads
+from expcore.util.git import git, git_bytes
+from expcore.util.layout import CONFIG, WEIGHTS
+from expcore.util.randomness import random_state, reseed, set_random_state
+from expcore.util.secrets import holds_hidden, recordable_value, without_hidden
 
 log = logging.getLogger("expcore")
 
@@ -147,7 +148,7 @@ def named_inputs(plan: Plan, root: Path) -> list[str]:
 def _require_same_reads(home: Path, provenance: Provenance, files: set[str], variables: set[str]) -> None:
     """Refuse a task that was built from other files or variables than the run's."""
     now = {name: [recordable_value(name, os.environ.get(name))] for name in variables}
-    require_same_variables(provenance.variables, now, str(provenance.seed))
+    require_same_variables(provenance.variables, now, RunId.from_record(provenance.variant, provenance.seed))
     if (plan := provenance.plan) is None:
         return
     for root in dict.fromkeys([Path.cwd(), home]):

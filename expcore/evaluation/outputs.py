@@ -20,19 +20,19 @@ from expcore.evaluation.loading import restore_task
 from expcore.evaluation.per_example import write_examples
 from expcore.evaluation.scoring import CONFUSION, Scorer, as_floats
 from expcore.evaluation.split_digests import example_digests
-from expcore.factories import build_data, offers, require_same_data
-from expcore.files.atomic import writing
-from expcore.files.layout import examples_file
-from expcore.files.records import write_json
-from expcore.randomness import reseed
-from expcore.ranks import Ranks
+from expcore.plan.chain import METRICS
 from expcore.runs.context import RunContext
+from expcore.runs.factories import build_data, offers, require_same_data
 from expcore.runs.images import save_images
 from expcore.runs.metadata import TaskRecord
 from expcore.runs.recorder import file_name, save_stats
 from expcore.runs.run import Run, run_handle
 from expcore.task import Task, evaluating
-from expcore.workspace.chain import METRICS
+from expcore.util.atomic import writing
+from expcore.util.layout import examples_file
+from expcore.util.randomness import reseed
+from expcore.util.ranks import Ranks
+from expcore.util.records import write_json
 
 ARTIFACTS = "artifacts"
 

@@ -14,9 +14,9 @@ from expcore.data.datasets import Split
 from expcore.data.tables.arrays import array_of, text_of
 from expcore.evaluation.blocks import groups_of
 from expcore.evaluation.scoring import Scores
-from expcore.files.atomic import replacing
 from expcore.task import Task
 from expcore.tasks import example_columns
+from expcore.util.atomic import replacing
 
 
 def write_examples(path: Path, task: Task, examples: Split, scores: Scores) -> None:

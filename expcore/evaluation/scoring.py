@@ -17,10 +17,10 @@ from expcore.data.workers import KeptWorkers
 from expcore.devices import autocast
 from expcore.errors import UserError
 from expcore.evaluation.stateful import StatefulMetrics
-from expcore.heap import HeapTrimmer
-from expcore.randomness import reseed
-from expcore.ranks import Ranks
 from expcore.task import Task, evaluating
+from expcore.util.heap import HeapTrimmer
+from expcore.util.randomness import reseed
+from expcore.util.ranks import Ranks
 
 CONFUSION = "confusion"
 

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, TensorDataset
 
 from expcore.data.datasets import Data, HeldOutRows, Split
 from expcore.data.streams import chunks
-from expcore.randomness import random_state, reseed, set_random_state
+from expcore.util.randomness import random_state, reseed, set_random_state
 
 log = logging.getLogger("expcore")
 

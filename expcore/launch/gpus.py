@@ -11,9 +11,9 @@ from filelock import BaseFileLock
 from expcore.config.schema import Params
 from expcore.devices import allowed_gpus, device_kind
 from expcore.errors import UserError
-from expcore.files.locks import try_lock
-from expcore.ranks import Ranks
-from expcore.workspace.project import state_folder
+from expcore.plan.project import state_folder
+from expcore.util.locks import try_lock
+from expcore.util.ranks import Ranks
 
 
 @contextmanager

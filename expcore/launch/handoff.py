@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from expcore.errors import Stopped
-from expcore.files.atomic import writing
-from expcore.files.locks import is_locked, try_lock
-from expcore.files.secrets import redact
-from expcore.workspace.run_id import RunId, Stage
+from expcore.plan.run_id import RunId, Stage
+from expcore.util.atomic import writing
+from expcore.util.locks import is_locked, try_lock
+from expcore.util.secrets import redact
 
 HANDOFF = "EXPCORE_HANDOFF"
 """This variable names the folder to the stages that DVC runs."""

@@ -11,24 +11,24 @@ from expcore.launch.gpus import claim_device
 from expcore.launch.process import collecting_rarely
 from expcore.launch.pruning import reporting_to_sweep
 from expcore.launch.step_limit import step_limit
-from expcore.ranks import Ranks
+from expcore.plan.attempts import PlannedRun
+from expcore.plan.packages import used_packages
+from expcore.plan.project import state_folder, within
+from expcore.plan.run_id import TRAIN
+from expcore.plan.stage_watch import watching
 from expcore.runs.context import RunContext
 from expcore.runs.provenance import DeclaredPaths
 from expcore.runs.stopping import Stopper
-from expcore.sources.written import loading
 from expcore.training.build import build_trainer, open_training
-from expcore.workspace.attempts import PlannedRun
-from expcore.workspace.packages import used_packages
-from expcore.workspace.project import state_folder, within
-from expcore.workspace.run_id import TRAIN
-from expcore.workspace.stage_watch import watching
+from expcore.util.ranks import Ranks
+from expcore.util.written import loading
 
 
 def train_in_process(run: PlannedRun, stopper: Stopper, not_portable: str | None) -> None:
     """`not_portable` is what `import_torch` returned."""
     inputs, watch = run.inputs, run.watch
     with watching(watch, run.project, TRAIN), open_attempt(run, stopper) as context:
-        context.log.info("Seed %s on %s, in the attempt %s.", run.id.label, context.device, run.attempt.name)
+        context.log.info("Run %s on %s, in the attempt %s.", run.id, context.device, run.attempt.name)
         if (
             context.ranks.rank == 0
             and run.project.params.train.device == "auto"
@@ -77,7 +77,7 @@ def open_attempt(run: PlannedRun, stopper: Stopper) -> Iterator[RunContext]:
     ):
         if context.provenance:
             context.provenance.record.plan = inputs.plan
-            if run.id.variant:
+            if run.id.recorded_variant:
                 context.provenance.record.variant = run.id.variant
             context.provenance.save()
         yield context

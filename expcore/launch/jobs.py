@@ -12,8 +12,8 @@ import psutil
 
 from expcore.launch import worker
 from expcore.launch.process import keep_to_cores
-from expcore.workspace.project import Project
-from expcore.workspace.run_id import RunId, Stage
+from expcore.plan.project import Project
+from expcore.plan.run_id import RunId, Stage
 
 Relay = Callable[[RunId, Iterable[bytes]], None]
 
@@ -21,7 +21,7 @@ FIXED_AT_IMPORT = ("threads", "device", "portable")
 """NumPy fixes its threads and kernels by these keys of `train`, as the server imports it."""
 
 
-def forked_variants(project: Project) -> set[str | None]:
+def forked_variants(project: Project) -> set[str]:
     """List the configurations that the server suits. Under `threads: auto`, the count varies by attempt."""
     if sys.platform != "linux" or project.params.train.threads == "auto":
         return set()
@@ -44,7 +44,7 @@ def start_fork_server() -> None:
 class JobSlot:
     """Runs one worker after another on its `cores`, if it has any."""
 
-    def __init__(self, cores: list[int], forked: Container[str | None], relay: Relay) -> None:
+    def __init__(self, cores: list[int], forked: Container[str], relay: Relay) -> None:
         """Only the runs of the `forked` variants come from the fork server. `relay` gets their output."""
         self.variables: dict[str, str] = {}
         """The workers that start from now on get these in their environment."""

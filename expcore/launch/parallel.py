@@ -16,21 +16,22 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from subprocess import PIPE, STDOUT
 
+from expcore.config.variants import BASE
+from expcore.dvc.internals import DVC
+from expcore.dvc.repair import repair_damage
 from expcore.errors import EXIT_STOPPED, Stopped, UserError, listing
-from expcore.files.atomic import keep_out_of_git
 from expcore.launch.handoff import Handoff, new_handoff
 from expcore.launch.jobs import JobSlot, forked_variants, start_fork_server
 from expcore.launch.process import environment_with, usable_cores
+from expcore.plan.attempts import all_attempts
+from expcore.plan.declaring import declare_inputs
+from expcore.plan.digests import digests
+from expcore.plan.health import edits_hidden_from_dvc, stage_with_own_command
+from expcore.plan.inputs import Inputs, read_plan
+from expcore.plan.project import Project, state_folder
+from expcore.plan.run_id import EVALUATE, PLAN, TRAIN, RunId, Stage
 from expcore.runs.stopping import Stopper
-from expcore.workspace.attempts import all_attempts
-from expcore.workspace.declaring import declare_inputs
-from expcore.workspace.digests import digests
-from expcore.workspace.dvc_internals import DVC
-from expcore.workspace.health import edits_hidden_from_dvc, stage_with_own_command
-from expcore.workspace.plan import Inputs, read_plan
-from expcore.workspace.project import Project, state_folder
-from expcore.workspace.repair import repair_damage
-from expcore.workspace.run_id import EVALUATE, PLAN, TRAIN, RunId, Stage
+from expcore.util.atomic import keep_out_of_git
 
 log = logging.getLogger("expcore")
 
@@ -40,7 +41,7 @@ _KEEP_GOING = [*DVC, "repro", "--keep-going"]
 def _relay(run: RunId, lines: Iterable[bytes]) -> None:
     for line in lines:
         with suppress(OSError):
-            sys.stderr.write(f"[seed {run.label}] {line.decode(errors='replace')}")
+            sys.stderr.write(f"[run {run}] {line.decode(errors='replace')}")
             sys.stderr.flush()
 
 
@@ -85,7 +86,7 @@ def _show_changes_to_dvc(project: Project) -> None:
             (project.root / PLAN).unlink(missing_ok=True)
 
 
-def _reproduce(project: Project, jobs: int, forked: set[str | None]) -> int:
+def _reproduce(project: Project, jobs: int, forked: set[str]) -> int:
     with new_handoff(keep_out_of_git(state_folder())) as handoff:
         env = environment_with(**handoff.variables())
         first = _request_stale_runs(project, env)
@@ -108,7 +109,7 @@ def _reproduce(project: Project, jobs: int, forked: set[str | None]) -> int:
             failed, recorded = _train_and_record(slots, handoff, runs)
         code = 0 if recorded else subprocess.run(_KEEP_GOING, env=env).returncode
     if failed:
-        names = listing([run.label for run in runs if run in failed], 20)
+        names = listing([str(run) for run in runs if run in failed], 20)
         log.error("Not finished: seed %s. No other seed's work is lost. `expcore attempts` says why.", names)
     return min(failed.values(), default=code)
 
@@ -145,7 +146,7 @@ def _run_workers(
     slots: list[JobSlot], handoff: Handoff, runs: list[RunId], stopper: Stopper
 ) -> dict[RunId, int]:
     """The jobs start in the order in which DVC records them, so that it records one while others run."""
-    log.info("Training seeds %s (%d at a time).", listing([run.label for run in runs], 20), len(slots))
+    log.info("Training seeds %s (%d at a time).", listing([str(run) for run in runs], 20), len(slots))
     idle: queue.SimpleQueue[JobSlot] = queue.SimpleQueue()
     for slot in slots:
         idle.put(slot)
@@ -153,7 +154,7 @@ def _run_workers(
     ready: queue.PriorityQueue[tuple[bool, bool, int]] = queue.PriorityQueue()
 
     def submit(stage: Stage, run: RunId) -> Future[tuple[Stage, RunId, int]]:
-        ready.put((run.variant is not None, stage == EVALUATE, runs.index(run)))
+        ready.put((run.variant != BASE, stage == EVALUATE, runs.index(run)))
         return pool.submit(work_on_next)
 
     def work_on_next() -> tuple[Stage, RunId, int]:

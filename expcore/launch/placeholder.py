@@ -5,7 +5,7 @@ from expcore.launch.handoff import Handoff
 from expcore.launch.process import watch_dvc
 from expcore.pipeline.evaluate import evaluate_run
 from expcore.pipeline.train_attempt import complete_attempt, deliver, holding_attempt, starting
-from expcore.workspace.run_id import EVALUATE, RunId, Stage
+from expcore.plan.run_id import EVALUATE, RunId, Stage
 
 
 def main(stage: Stage, run_id: RunId) -> None:
@@ -23,4 +23,4 @@ def main(stage: Stage, run_id: RunId) -> None:
                     complete_attempt(run, stopper)
                     deliver(run)
                     return
-        raise Stopped(f"Seed {run_id.label} is not trained yet.")
+        raise Stopped(f"Run {run_id} is not trained yet.")

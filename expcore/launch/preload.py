@@ -10,7 +10,7 @@ from importlib import import_module
 from expcore.config.schema import TrainParams
 from expcore.errors import UserError
 from expcore.launch.process import import_torch, paused_gc, thread_count
-from expcore.workspace.project import Project
+from expcore.plan.project import Project
 
 
 def preload(threads: int, train: TrainParams) -> None:

@@ -10,10 +10,10 @@ from pathlib import Path
 import psutil
 
 from expcore.config.schema import Params, TrainParams
-from expcore.heap import keep_freed_memory
-from expcore.kernels import use_portable_kernels
+from expcore.dvc.internals import stage_ancestors
 from expcore.runs.stopping import Watch, watch_process
-from expcore.workspace.dvc_internals import stage_ancestors
+from expcore.util.heap import keep_freed_memory
+from expcore.util.kernels import use_portable_kernels
 
 
 def usable_cores() -> list[int]:

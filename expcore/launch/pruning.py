@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from expcore.files.records import write_json
+from expcore.plan.attempts import PlannedRun
+from expcore.plan.trials import TRIAL, Report, Trial
 from expcore.runs.stopping import Stopper
-from expcore.workspace.attempts import PlannedRun
-from expcore.workspace.trials import TRIAL, Report, Trial
+from expcore.util.records import write_json
 
 
 def reporting_to_sweep(

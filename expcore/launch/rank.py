@@ -13,15 +13,15 @@ from typing import NoReturn
 import psutil
 
 from expcore.errors import Stopped, UserError
-from expcore.files.secrets import safe_traceback
 from expcore.launch.process import import_torch
 from expcore.launch.stage_script import run_stage_script
 from expcore.launch.torchrun import GRACE, STARTED, STOP, Launch, RankFailure
+from expcore.plan.attempts import Attempt, PlannedRun
+from expcore.plan.inputs import Inputs
+from expcore.plan.project import Project
+from expcore.plan.run_id import TRAIN, RunId, Stage
 from expcore.runs.stopping import Stopper, watch_process
-from expcore.workspace.attempts import Attempt, PlannedRun
-from expcore.workspace.plan import Inputs
-from expcore.workspace.project import Project
-from expcore.workspace.run_id import TRAIN, RunId, Stage
+from expcore.util.secrets import safe_traceback
 
 
 def serve(folder: Path, stage: Stage, run_id: RunId) -> NoReturn:
@@ -60,7 +60,7 @@ def _train(folder: Path, launch: Launch, run_id: RunId, rank: int, stopper: Stop
 
     from expcore.devices import device_kind
     from expcore.launch.in_process import train_in_process
-    from expcore.ranks import SLOW_START
+    from expcore.util.ranks import SLOW_START
 
     backend = "cpu:gloo,cuda:nccl" if device_kind(project.params.train.device) == "cuda" else "gloo"
     size = int(os.environ["WORLD_SIZE"])

@@ -4,12 +4,12 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from expcore.files.records import write_json
 from expcore.launch.process import import_torch
 from expcore.launch.stage_script import run_stage_script
+from expcore.plan.project import Project
+from expcore.plan.run_id import EVALUATE, RunId, Stage
 from expcore.runs.metadata import Provenance
-from expcore.workspace.project import Project
-from expcore.workspace.run_id import EVALUATE, RunId, Stage
+from expcore.util.records import write_json
 
 MACHINE = "machine.json"
 
@@ -20,8 +20,8 @@ def rescore(output: Path, stage: Stage, run: RunId) -> None:
     import_torch(Provenance.read(trained).environment["threads"], params.train)
     from expcore.evaluation.outputs import write_evaluation
     from expcore.launch.gpus import claim_device
-    from expcore.ranks import Ranks
     from expcore.runs.provenance import environment, kernels_in_use
+    from expcore.util.ranks import Ranks
 
     with claim_device(params, Ranks()) as device:
         write_evaluation(trained, output, params, device)

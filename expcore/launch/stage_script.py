@@ -12,7 +12,7 @@ from importlib import import_module
 
 from expcore.errors import Stopped
 from expcore.launch.handoff import HANDOFF, Handoff
-from expcore.workspace.run_id import TRAIN, RunId, Stage
+from expcore.plan.run_id import TRAIN, RunId, Stage
 
 Entry = Callable[[Stage, RunId], None]
 
@@ -33,7 +33,7 @@ def dispatch(stage: Stage, run: RunId, work: Callable[[RunId], None]) -> None:
     elif HANDOFF in os.environ:  # DVC starts a placeholder from dvc.yaml, so only this can mark it.
         if stage == TRAIN and (handoff := Handoff.from_environment()).takes_requests:
             handoff.request(run)
-            raise Stopped(f"Seed {run.label} is not trained yet.")
+            raise Stopped(f"Run {run} is not trained yet.")
         import_module("expcore.launch.placeholder").main(stage, run)
     else:
         work(run)

@@ -17,17 +17,17 @@ from pathlib import Path
 
 import psutil
 
+from expcore.dvc.internals import EXPERIMENT, ROOT, main_root
 from expcore.errors import ChildFailed, Stopped, UserError
-from expcore.files.atomic import remove, write_text
-from expcore.files.records import RecordFile
 from expcore.launch.process import environment_with
+from expcore.plan.attempts import PlannedRun
+from expcore.plan.project import state_folder
+from expcore.plan.trials import TRIAL
 from expcore.runs.folder import record_failure
 from expcore.runs.metadata import RunStatus
 from expcore.runs.stopping import Stopper, is_alive
-from expcore.workspace.attempts import PlannedRun
-from expcore.workspace.dvc_internals import EXPERIMENT, ROOT, main_root
-from expcore.workspace.project import state_folder
-from expcore.workspace.trials import TRIAL
+from expcore.util.atomic import remove, write_text
+from expcore.util.records import RecordFile
 
 log = logging.getLogger("expcore")
 

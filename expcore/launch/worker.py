@@ -11,13 +11,13 @@ from pathlib import Path
 
 import psutil
 
+from expcore.dvc.internals import STAGE
 from expcore.launch.process import environment_with
 from expcore.launch.stage_script import run_stage_script
 from expcore.pipeline.evaluate import evaluate_attempt
 from expcore.pipeline.train_attempt import complete_attempt, holding_attempt, starting
+from expcore.plan.run_id import EVALUATE, TRAIN, RunId, Stage
 from expcore.runs.stopping import exit_after, watch_process
-from expcore.workspace.dvc_internals import STAGE
-from expcore.workspace.run_id import EVALUATE, TRAIN, RunId, Stage
 
 
 def worker_environment(stage: Stage, run_id: RunId) -> dict[str, str]:

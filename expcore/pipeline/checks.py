@@ -5,12 +5,13 @@ from pathlib import Path
 
 from expcore.config.params import require_no_secret
 from expcore.config.values import leaves
+from expcore.config.variants import BASE
 from expcore.errors import UserError, closest, suggestion
 from expcore.pipeline.signatures import check_arguments, check_evaluation_target
-from expcore.workspace.declaring import require_declared
-from expcore.workspace.project import Project, within, within_any
-from expcore.workspace.run_id import EVALUATE, PREPARE, RUN_FOLDERS
-from expcore.workspace.scope import training_paths
+from expcore.plan.declaring import require_declared
+from expcore.plan.project import Project, within, within_any
+from expcore.plan.run_id import EVALUATE, PREPARE, RUN_FOLDERS
+from expcore.plan.scope import training_paths
 
 _TABLE = "expcore.data.table"
 
@@ -29,7 +30,7 @@ def check_project(project: Project) -> None:
                 f"({each.params.runtime.nodes})."
             )
         check_evaluation_target(each)
-        if each.variant:  # The base finds these as it starts, but a variant would start hours later.
+        if each.variant != BASE:  # The base finds these as it starts, but a variant would start hours later.
             check_arguments(each)
     for name in (PREPARE, EVALUATE.name, EVALUATE.variant_name):
         require_no_secret(leaves(project.stage(name).other_params()))

@@ -6,27 +6,27 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from expcore.errors import UserError, listing
-from expcore.files.atomic import remove, writing
 from expcore.launch.process import collecting_rarely, import_torch
 from expcore.launch.stage_script import dispatch
+from expcore.plan import chain
+from expcore.plan.attempts import EVALUATED, PlannedRun, link_files
+from expcore.plan.declaring import refuse_unplanned
+from expcore.plan.health import require_own_command
+from expcore.plan.inputs import Inputs
+from expcore.plan.packages import used_packages
+from expcore.plan.project import Project
+from expcore.plan.run_id import EVALUATE, RunId
+from expcore.plan.stage_watch import new_watch, require_same_variables, watching
 from expcore.runs.log import show_on_console
 from expcore.runs.metadata import Provenance
-from expcore.sources.written import WrittenFiles, loading
-from expcore.workspace import chain
-from expcore.workspace.attempts import EVALUATED, PlannedRun, link_files
-from expcore.workspace.declaring import refuse_unplanned
-from expcore.workspace.health import require_own_command
-from expcore.workspace.packages import used_packages
-from expcore.workspace.plan import Inputs
-from expcore.workspace.project import Project
-from expcore.workspace.run_id import EVALUATE, RunId
-from expcore.workspace.stage_watch import new_watch, require_same_variables, watching
+from expcore.util.atomic import remove, writing
+from expcore.util.written import WrittenFiles, loading
 
 log = logging.getLogger("expcore")
 
 
 def evaluate_seed(seed: int, variant: str | None = None) -> None:
-    dispatch(EVALUATE, RunId(variant=variant, seed=seed), evaluate_run)
+    dispatch(EVALUATE, RunId.from_record(variant, seed), evaluate_run)
 
 
 def evaluate_run(run_id: RunId) -> None:
@@ -49,7 +49,7 @@ def evaluate_attempt(run_id: RunId) -> None:
     run = _start(run_id)
     with run.attempt.held():
         if not run.attempt.finished:
-            raise UserError(f"The inputs have changed since seed {run_id.label} was trained.")
+            raise UserError(f"The inputs have changed since run {run_id} was trained.")
         _evaluate(run, run.attempt.folder, run.attempt.folder / EVALUATED)
 
 
@@ -68,7 +68,7 @@ def _evaluate(run: PlannedRun, trained: Path, output: Path) -> None:
     import_torch(provenance.environment["threads"], project.params.train)
     from expcore.evaluation.outputs import write_evaluation
     from expcore.launch.gpus import claim_device
-    from expcore.ranks import Ranks
+    from expcore.util.ranks import Ranks
 
     with writing(output):
         remove(output)
@@ -82,7 +82,7 @@ def _evaluate(run: PlannedRun, trained: Path, output: Path) -> None:
             if unplanned := watch.unplanned():
                 problem = refuse_unplanned(inputs, unplanned, "The evaluation", evaluating=True)
                 raise UserError(f"{problem} The trained weights stay.")
-            require_same_variables(provenance.variables, watch.variables(), run.id.label)
+            require_same_variables(provenance.variables, watch.variables(), run.id)
 
         def on_loaded() -> None:
             loads.close()
@@ -94,7 +94,7 @@ def _evaluate(run: PlannedRun, trained: Path, output: Path) -> None:
             try:
                 evaluation = write_evaluation(trained, output, project.params, device, on_loaded=on_loaded)
             except Exception:  # A variable may be why the weights do not fit.
-                require_same_variables(provenance.variables, watch.variables(), run.id.label)
+                require_same_variables(provenance.variables, watch.variables(), run.id)
                 raise
         require_planned()
         record.variables = watch.variables()

@@ -7,21 +7,18 @@ from pathlib import Path
 
 from expcore.config.key_order import key_orders
 from expcore.config.params import override_traps
-from expcore.config.variants import BASE
 from expcore.errors import UserError
-from expcore.files.atomic import remove, writing
-from expcore.files.records import write_json
 from expcore.launch.handoff import tell, warn
 from expcore.launch.process import collecting_rarely
 from expcore.pipeline.checks import check_project
 from expcore.pipeline.staleness import explain_staleness
-from expcore.workspace import chain
-from expcore.workspace.declaring import require_declared, require_no_left_over
-from expcore.workspace.digests import combined
-from expcore.workspace.health import before_planning, require_safe_experiment, require_workspace_whole
-from expcore.workspace.plan import Inputs, canonical
-from expcore.workspace.project import Project, keep_folder
-from expcore.workspace.run_id import (
+from expcore.plan import chain
+from expcore.plan.declaring import require_declared, require_no_left_over
+from expcore.plan.digests import combined
+from expcore.plan.health import before_planning, require_safe_experiment, require_workspace_whole
+from expcore.plan.inputs import Inputs, canonical
+from expcore.plan.project import Project, keep_folder
+from expcore.plan.run_id import (
     PLAN,
     PLANS,
     PREPARE,
@@ -29,7 +26,9 @@ from expcore.workspace.run_id import (
     evaluation_plan_folder,
     training_plan_folder,
 )
-from expcore.workspace.trials import TRIAL
+from expcore.plan.trials import TRIAL
+from expcore.util.atomic import remove, writing
+from expcore.util.records import write_json
 
 
 def prepare_run() -> Path:
@@ -71,7 +70,7 @@ def _write_plans(project: Project, inputs: Sequence[Inputs]) -> None:
         variant = own.project.variant
         chain.prepared_plan(own).write(project.root / evaluation_plan_folder(variant))
         own.plan.write(project.root / training_plan_folder(variant))
-        orders[variant or BASE] = key_orders(own.project.params.training(), lambda target: True)
+        orders[variant] = key_orders(own.project.params.training(), lambda target: True)
     # Only a run finds out whether its targets take **kwargs. A new order reruns summarize, which checks.
     write_json(project.root / PLANS / "key-orders.json", orders, sync=False)
 

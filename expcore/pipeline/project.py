@@ -1,5 +1,5 @@
 """Projects' own scripts import `Project` from here."""
 
-from expcore.workspace.project import Project
+from expcore.plan.project import Project
 
 __all__ = ["Project"]

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import expcore
 from expcore.config.targets import unknown_argument
+from expcore.config.variants import BASE
 from expcore.errors import UserError, suggestion
-from expcore.workspace.project import Project
+from expcore.plan.project import Project
 
 _MOVED = {"expcore.data.table": "expcore.data.tables.api.table"}
 
@@ -49,7 +50,7 @@ def _check(project: Project, key: str, target: str, given: Iterable[str], positi
             )
         for argument in given:
             if argument not in known:
-                section = "" if project.variant else key
+                section = key if project.variant == BASE else ""
                 raise unknown_argument(f"params.yaml: {project.key(key)}", target, argument, known, section)
 
 

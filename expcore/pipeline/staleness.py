@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from expcore.config.variants import BASE
 from expcore.errors import UserError, listing
+from expcore.plan.chain import EvaluationPlan, EvaluationRecord, evaluation_plan
+from expcore.plan.inputs import Inputs, changed_files, describe_changes
+from expcore.plan.project import Project
 from expcore.runs.metadata import Plan, Provenance
-from expcore.workspace.chain import EvaluationPlan, EvaluationRecord, evaluation_plan
-from expcore.workspace.plan import Inputs, changed_files, describe_changes
-from expcore.workspace.project import Project
 
 
 def explain_staleness(inputs: Sequence[Inputs]) -> list[str]:
@@ -18,7 +17,7 @@ def explain_staleness(inputs: Sequence[Inputs]) -> list[str]:
         evaluation = evaluation_plan(own)
         with suppress(UserError):  # A damaged record is for the stage that needs it to report.
             if cause := _cause(own.project, own.plan, evaluation):
-                causes.setdefault(cause, []).append(own.project.variant or BASE)
+                causes.setdefault(cause, []).append(own.project.variant)
     return [
         f"{what}{f' of {listing(names, 10)}' if len(inputs) > 1 else ''} is stale. Changed: {changes}."
         for (what, changes), names in causes.items()

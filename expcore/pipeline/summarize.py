@@ -2,18 +2,19 @@
 
 from pathlib import Path
 
+from expcore.config.variants import BASE
 from expcore.errors import UserError
-from expcore.files.atomic import remove, writing
-from expcore.files.secrets import redact_settings
+from expcore.plan import chain
+from expcore.plan.attempts import Attempt
+from expcore.plan.inputs import Inputs
+from expcore.plan.project import Project, keep_folder
+from expcore.plan.run_id import VARIANT_RESULTS, VARIANT_RUNS, stored_runs
 from expcore.results.compare.study import study_blocks
 from expcore.results.summary.collect import collect
 from expcore.results.summary.scores import Summary
 from expcore.results.summary.writing import write_results
-from expcore.workspace import chain
-from expcore.workspace.attempts import Attempt
-from expcore.workspace.plan import Inputs
-from expcore.workspace.project import Project, keep_folder
-from expcore.workspace.run_id import VARIANT_RESULTS, VARIANT_RUNS, stored_runs
+from expcore.util.atomic import remove, writing
+from expcore.util.secrets import redact_settings
 
 
 def summarize_seeds() -> str:
@@ -53,7 +54,7 @@ def _remove_unlisted(project: Project) -> None:
     root, listed = project.root, {run for each in project.configurations for run in each.runs}
     doomed: list[Path] = []
     for run in stored_runs(root) - listed:
-        is_dropped = run.variant is not None and run.variant not in project.params.variants
+        is_dropped = run.variant not in (BASE, *project.params.variants)
         doomed += [run.train_folder.parents[1]] if is_dropped else [run.train_folder, run.eval_folder]
     for path in [*doomed, VARIANT_RESULTS]:
         with writing(path):

@@ -5,21 +5,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 
+from expcore.dvc.internals import locked_output, read_lock
 from expcore.errors import Stopped, UserError, listing
 from expcore.launch.process import import_torch, thread_count, watch_dvc
 from expcore.launch.torchrun import train_with_torchrun
+from expcore.plan.attempts import Busy, PlannedRun, other_work
+from expcore.plan.declaring import refuse_unplanned
+from expcore.plan.health import before_training, require_own_command, require_workspace_whole
+from expcore.plan.inputs import describe_changes, read_plan
+from expcore.plan.project import Project
+from expcore.plan.run_id import TRAIN, RunId
 from expcore.runs.folder import record_failure
 from expcore.runs.log import show_on_console
 from expcore.runs.metadata import Provenance, RunStatus
 from expcore.runs.stopping import TIME_LIMIT, Stopper, Watch
-from expcore.sources.executed import OUTDATED
-from expcore.workspace.attempts import Busy, PlannedRun, other_work
-from expcore.workspace.declaring import refuse_unplanned
-from expcore.workspace.dvc_internals import locked_output, read_lock
-from expcore.workspace.health import before_training, require_own_command, require_workspace_whole
-from expcore.workspace.plan import describe_changes, read_plan
-from expcore.workspace.project import Project
-from expcore.workspace.run_id import TRAIN, RunId
+from expcore.util.executed import OUTDATED
 
 log = logging.getLogger("expcore")
 
@@ -56,8 +56,8 @@ def holding_attempt(run: PlannedRun, stopper: Stopper) -> Iterator[None]:
                 )
             if tries == 2:
                 log.info(
-                    "Seed %s: another process is training the attempt %s, so this one waits.",
-                    run.id.label,
+                    "Run %s: another process is training the attempt %s, so this one waits.",
+                    run.id,
                     run.attempt.name,
                 )
         if run.attempt.finished and run.attempt.is_recorded(run.project.root):
@@ -71,7 +71,7 @@ def complete_attempt(run: PlannedRun, stopper: Stopper) -> None:
         run.inputs.require_same_order(Provenance.read(run.attempt.folder), restart)
         _require_planned_files(run, run.attempt.step)
     if run.attempt.finished:
-        log.info("Seed %s: continuing from the finished attempt %s.", run.id.label, run.attempt.name)
+        log.info("Run %s: continuing from the finished attempt %s.", run.id, run.attempt.name)
     else:
         first_step = run.attempt.step
         try:
@@ -81,7 +81,7 @@ def complete_attempt(run: PlannedRun, stopper: Stopper) -> None:
             raise
         _require_planned_files(run, first_step)
     if stopper.reason not in (None, TIME_LIMIT):
-        raise Stopped(f"Stopped by {stopper.reason} with seed {run.id.label} trained and saved.")
+        raise Stopped(f"Stopped by {stopper.reason} with run {run.id} trained and saved.")
 
 
 def deliver(run: PlannedRun) -> None:
@@ -118,7 +118,7 @@ def _train(run: PlannedRun, stopper: Stopper) -> None:
 def _require_planned_files(run: PlannedRun, first_step: int) -> None:
     """Fail if training used a file whose edit would not retrain. The work is saved by now."""
     if files := run.watch.unplanned():
-        problem = refuse_unplanned(run.inputs, files, f"Seed {run.id.label}", evaluating=False)
+        problem = refuse_unplanned(run.inputs, files, f"Run {run.id}", evaluating=False)
         has_old_data = OUTDATED in files.values()
         if has_old_data and run.attempt.step > first_step:  # No run may continue from those steps.
             run.attempt.discard()
@@ -136,7 +136,7 @@ def _mention_other_work(run: PlannedRun) -> None:
         latest = unfinished[-1]
         changes = listing(describe_changes(latest.record.plan, run.inputs.plan)) or "nothing"
         log.warning(
-            "Seed %s starts from the beginning. The unfinished attempt %s reached step %d with other inputs "
+            "Run %s starts from the beginning. The unfinished attempt %s reached step %d with other inputs "
             "(%s). To continue that one instead, stop this run and run `expcore adopt %s`.",
-            *(run.id.label, latest.name, latest.step, changes, latest.name),
+            *(run.id, latest.name, latest.step, changes, latest.name),
         )

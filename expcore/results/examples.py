@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from expcore.files.records import check_format
+from expcore.util.records import check_format
 
 
 @dataclass(frozen=True)

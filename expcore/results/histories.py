@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.csv
 from numpy.typing import NDArray
 
-from expcore.files.cells import unguard
+from expcore.util.text import unguard
 
 Values = NDArray[np.float64]
 Series = tuple[Values, Values]

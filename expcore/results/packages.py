@@ -7,11 +7,11 @@ from importlib.metadata import packages_distributions
 from pathlib import Path
 
 from expcore.errors import UserError
-from expcore.files.layout import PROVENANCE
 from expcore.results.revisions import Result
 from expcore.results.run_files import RunFiles
 from expcore.runs.metadata import Provenance
 from expcore.runs.modules import installed_packages
+from expcore.util.layout import PROVENANCE
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9-]*")
 _VERSION = re.compile(r"[\w.!+-]+")

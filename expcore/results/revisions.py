@@ -11,11 +11,11 @@ from typing import Any
 
 from expcore.config.variants import BASE, NAME
 from expcore.config.yaml12 import parse_yaml
+from expcore.dvc.internals import experiment_refs
 from expcore.errors import UserError, listing, suggestion
-from expcore.git import git, git_bytes
+from expcore.plan.run_id import VARIANT_RESULTS, result_path
 from expcore.results.summary.scores import RECORD, SEEDS, Summary, parse_summary
-from expcore.workspace.dvc_internals import experiment_refs
-from expcore.workspace.run_id import VARIANT_RESULTS, result_path
+from expcore.util.git import git, git_bytes
 
 WORKSPACE = "workspace"
 
@@ -27,11 +27,11 @@ class Revision:
     """The workspace has no commit."""
     baseline: str | None = None
     """This is the commit that an experiment started from."""
-    variant: str | None = None
+    variant: str = BASE
 
-    def select(self, variant: str | None) -> "Revision":
+    def select(self, variant: str) -> "Revision":
         name = split_name(self.name)[0]
-        return replace(self, name=f"{name}:{variant}" if variant else name, variant=variant)
+        return replace(self, name=name if variant == BASE else f"{name}:{variant}", variant=variant)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def split_name(name: str) -> tuple[str, str | None]:
 
 def resolve(root: Path, name: str) -> Revision:
     revision, variant = split_name(name)
-    return replace(_resolve(root, revision), name=name, variant=None if variant == BASE else variant)
+    return replace(_resolve(root, revision), name=name, variant=variant or BASE)
 
 
 def variant_names(root: Path, revision: Revision) -> list[str]:
@@ -189,7 +189,7 @@ def load_all(root: Path, revisions: Sequence[Revision]) -> tuple[list[Result], l
     for revision, (seeds, record) in zip(revisions, files, strict=True):
         if (
             seeds is None
-            and revision.variant
+            and revision.variant != BASE
             and revision.variant not in (known := variant_names(root, revision))
         ):
             name = split_name(revision.name)[0]

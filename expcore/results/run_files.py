@@ -6,11 +6,11 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from expcore.files.layout import PROVENANCE, WEIGHTS
+from expcore.dvc.internals import LOCK, cached_files
+from expcore.plan.chain import METRICS, EvaluationRecord, file_sha256
+from expcore.plan.run_id import RunId
 from expcore.results.revisions import Result, read_file
-from expcore.workspace.chain import METRICS, EvaluationRecord, file_sha256
-from expcore.workspace.dvc_internals import LOCK, cached_files
-from expcore.workspace.run_id import RunId
+from expcore.util.layout import PROVENANCE, WEIGHTS
 
 Files = dict[str, Path]
 """This maps each path within a run's folder to a file with its content."""

@@ -12,9 +12,18 @@ from expcore.config.params import load_params, parse_params
 from expcore.config.schema import Params
 from expcore.config.stored import OMITTED
 from expcore.config.values import differences, flatten
+from expcore.config.variants import BASE
+from expcore.dvc import internals
+from expcore.dvc.pipeline import PARAMS
 from expcore.errors import UserError, listing
-from expcore.files.records import plain
-from expcore.files.secrets import HIDDEN, redact_settings
+from expcore.plan import chain
+from expcore.plan.code import digests_of
+from expcore.plan.declaring import undeclared_lines
+from expcore.plan.health import stale_earlier_stages
+from expcore.plan.inputs import Inputs, changed_files
+from expcore.plan.project import Project
+from expcore.plan.run_id import EVALUATE, PREPARE
+from expcore.plan.scope import overlaps
 from expcore.results.revisions import (
     WORKSPACE,
     Result,
@@ -26,16 +35,9 @@ from expcore.results.revisions import (
 )
 from expcore.results.summary.collect import folded
 from expcore.results.summary.scores import ResultRecord, Summary
-from expcore.text import seed_list
-from expcore.workspace import chain, dvc_internals
-from expcore.workspace.code import digests_of
-from expcore.workspace.declaring import undeclared_lines
-from expcore.workspace.health import stale_earlier_stages
-from expcore.workspace.plan import Inputs, changed_files
-from expcore.workspace.project import Project
-from expcore.workspace.run_id import EVALUATE, PREPARE
-from expcore.workspace.scope import overlaps
-from expcore.workspace.stage_definition import PARAMS
+from expcore.util.records import plain
+from expcore.util.secrets import HIDDEN, redact_settings
+from expcore.util.text import seed_list
 
 _ALL_CHECKED = 20
 
@@ -133,9 +135,9 @@ class _Workspace:
         stages = (PREPARE, EVALUATE.name, EVALUATE.variant_name)
         needed = {path for stage in stages for path in base.dependencies(stage)}
         self._absent = sorted(path for path in needed if not (path.endswith(".py") or (root / path).exists()))
-        lock = dvc_internals.read_lock(root) if self._absent else None
+        lock = internals.read_lock(root) if self._absent else None
         self._shared = [
-            f"{path}.dvc: edited" for path in self._absent if dvc_internals.has_moved_on(root, lock, path)
+            f"{path}.dvc: edited" for path in self._absent if internals.has_moved_on(root, lock, path)
         ]
         self._shared += stale_earlier_stages(base) if self._asks_dvc else []
         self._base = base
@@ -148,7 +150,7 @@ def _commit_changes(root: Path, result: Result) -> list[str]:
     written = written_params(root, revision)
     with suppress(UserError):  # If this release cannot read the params, they say nothing about the results.
         base = Project(root, parse_params(written, PARAMS))
-        if revision.variant not in (None, *base.params.variants):
+        if revision.variant not in (BASE, *base.params.variants):
             return [f"variants.{revision.variant}: removed"]
         changes = _param_changes(result.summary, base.select(revision.variant).params)
     older = tuple(f"{key}:" for key in changed_defaults(record, written))

@@ -18,10 +18,6 @@ from expcore.data.loader import LoaderOptions
 from expcore.data.stream_batches import StreamSource
 from expcore.devices import set_deterministic
 from expcore.errors import UserError, listing
-from expcore.files.layout import CONFIG, LOG, STATUS, newest_checkpoint_step
-from expcore.files.secrets import holds_hidden, redact_settings, without_hidden
-from expcore.randomness import reseed
-from expcore.ranks import Ranks
 from expcore.runs.folder import claim, record_failure, status_after, write_status
 from expcore.runs.log import NO_LOGGERS, RunLog, show_on_console
 from expcore.runs.loggers import Loggers
@@ -32,6 +28,10 @@ from expcore.runs.saved_config import SavedConfig, read_config
 from expcore.runs.step_loop import StepLoop
 from expcore.runs.stopping import Stopper
 from expcore.runs.tensorboard import TensorBoardLogger, require_tensorboard
+from expcore.util.layout import CONFIG, LOG, STATUS, newest_checkpoint_step
+from expcore.util.randomness import reseed
+from expcore.util.ranks import Ranks
+from expcore.util.secrets import holds_hidden, redact_settings, without_hidden
 
 Mode = Literal["new", "resume", "replace", "read"]
 

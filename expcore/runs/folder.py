@@ -9,11 +9,11 @@ from pathlib import Path
 from filelock import BaseFileLock
 
 from expcore.errors import ChildFailed, Stopped, UserError
-from expcore.files.atomic import PARTIAL, remove, writing
-from expcore.files.layout import LOCK, LOG, STATUS
-from expcore.files.locks import try_lock
-from expcore.files.secrets import redact, safe_traceback
 from expcore.runs.metadata import RunStatus, Status
+from expcore.util.atomic import PARTIAL, remove, writing
+from expcore.util.layout import LOCK, LOG, STATUS
+from expcore.util.locks import try_lock
+from expcore.util.secrets import redact, safe_traceback
 
 LOCK_WAIT = 10  # A process that is stopping gets this many seconds to release its lock.
 

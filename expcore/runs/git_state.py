@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from expcore.files.secrets import holds_secret, is_private_file, redact
-from expcore.git import git, git_bytes
+from expcore.util.git import git, git_bytes
+from expcore.util.secrets import holds_secret, is_private_file, redact
 
 _LARGEST_NEW_FILE = 2**20
 # With no declared code folder, only these count as new code: the rest may be data or outputs.

@@ -11,9 +11,9 @@ from typing import Any, BinaryIO
 import torch
 
 from expcore.errors import UserError
-from expcore.files.atomic import replacing, writing
-from expcore.files.cells import guard, unguard
-from expcore.files.layout import history_lines
+from expcore.util.atomic import replacing, writing
+from expcore.util.layout import history_lines
+from expcore.util.text import guard, unguard
 
 Row = dict[str, Any]
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from expcore.errors import UserError
-from expcore.files.atomic import replacing
+from expcore.util.atomic import replacing
 
 _GAP = 2
 

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from expcore.files.atomic import writing
-from expcore.files.secrets import redact
-from expcore.text import format_duration
+from expcore.util.atomic import writing
+from expcore.util.secrets import redact
+from expcore.util.text import format_duration
 
 NO_LOGGERS = "EXPCORE_NO_LOGGERS"
 """`expcore verify` sets this variable, since a rerun is nothing for a tracker to show."""

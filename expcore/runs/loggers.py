@@ -14,12 +14,12 @@ from typing import Any
 from expcore.config.schema import Target
 from expcore.config.targets import call
 from expcore.errors import UserError
-from expcore.files.atomic import writing
-from expcore.files.layout import LOGGED
-from expcore.files.records import RecordFile
-from expcore.files.secrets import redact
-from expcore.randomness import random_state, set_random_state
-from expcore.sources.executed import unwatched
+from expcore.util.atomic import writing
+from expcore.util.executed import unwatched
+from expcore.util.layout import LOGGED
+from expcore.util.randomness import random_state, set_random_state
+from expcore.util.records import RecordFile
+from expcore.util.secrets import redact
 
 _MOST_FAILURES = 3
 _PAUSE_SECONDS = 60

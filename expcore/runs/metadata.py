@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, PlainSerializer
 
 from expcore.config.stored import filled, shortened
-from expcore.files import layout
-from expcore.files.records import Record, RecordFile
+from expcore.util import layout
+from expcore.util.records import Record, RecordFile
 
 Status = Literal["running", "stopped", "failed", "finished"]
 

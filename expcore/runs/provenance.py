@@ -17,12 +17,12 @@ import torch
 from expcore.config.values import differences, flatten, leaves
 from expcore.devices import list_devices, tf32_in_use
 from expcore.errors import listing
-from expcore.files.atomic import write_bytes
-from expcore.files.secrets import redact_command
-from expcore.kernels import ANY_CPU, cpu_name, describe_kernels, is_portable
 from expcore.runs.git_state import describe_git, make_patch
 from expcore.runs.metadata import Provenance, Start
 from expcore.runs.modules import MAIN, installed_packages, local_modules, source_digest
+from expcore.util.atomic import write_bytes
+from expcore.util.kernels import ANY_CPU, cpu_name, describe_kernels, is_portable
+from expcore.util.secrets import redact_command
 
 log = logging.getLogger("expcore")
 

@@ -16,11 +16,11 @@ from expcore.data.batches import BatchSource
 from expcore.data.datasets import Data, check_data
 from expcore.devices import choose_device
 from expcore.errors import Stopped, UserError
-from expcore.files.layout import HISTORY
-from expcore.ranks import Ranks
 from expcore.runs.context import Mode, RunContext
 from expcore.runs.history import read_history
 from expcore.runs.recorder import Recorder, load_stats
+from expcore.util.layout import HISTORY
+from expcore.util.ranks import Ranks
 
 T = TypeVar("T")
 

@@ -8,11 +8,11 @@ from expcore.config.stored import filled
 from expcore.config.values import Config, differences, load_config
 from expcore.config.yaml12 import to_yaml
 from expcore.errors import UserError, listing
-from expcore.files.atomic import write_bytes, write_text
-from expcore.files.layout import CONFIG, HISTORY, STATUS, newest_checkpoint_step
-from expcore.files.secrets import redact_settings
 from expcore.runs.metadata import Provenance, RunStatus
 from expcore.runs.provenance import ProvenanceWriter
+from expcore.util.atomic import write_bytes, write_text
+from expcore.util.layout import CONFIG, HISTORY, STATUS, newest_checkpoint_step
+from expcore.util.secrets import redact_settings
 
 
 def read_config(folder: Path, overrides: Iterable[str] = ()) -> Config:

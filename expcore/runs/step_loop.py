@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from expcore.checkpoint.staging import on_cpu
 from expcore.data.batches import BatchSource
 from expcore.errors import Stopped, UserError
-from expcore.randomness import reseed
 from expcore.runs.log import Progress
 from expcore.runs.replay import ReplayGuard
 from expcore.runs.stopping import Stopper
+from expcore.util.randomness import reseed
 
 if TYPE_CHECKING:
     from expcore.runs.context import RunContext

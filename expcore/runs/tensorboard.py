@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from expcore.errors import UserError
-from expcore.files.atomic import link_or_copy, writing
+from expcore.util.atomic import link_or_copy, writing
 
 FOLDER = "tensorboard"
 

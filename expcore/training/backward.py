@@ -16,10 +16,10 @@ from expcore.data.loader import MicroBatch
 from expcore.devices import autocast
 from expcore.diagnostics import gradient_norm
 from expcore.errors import UserError
-from expcore.ranks import Ranks
 from expcore.runs.context import RunContext
 from expcore.task import Loss, Task
 from expcore.training.optimizers import ObjectiveOptimizer
+from expcore.util.ranks import Ranks
 
 Metrics = dict[str, Any]
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)

@@ -22,7 +22,8 @@ from expcore.data.batches import BatchSource
 from expcore.devices import autocast_cache_is_safe, set_tf32, use_channels_last
 from expcore.diagnostics import parameter_table
 from expcore.errors import UserError
-from expcore.factories import (
+from expcore.runs.context import RunContext
+from expcore.runs.factories import (
     LENGTHS,
     apply_init,
     build_data,
@@ -31,10 +32,6 @@ from expcore.factories import (
     offers,
     require_same_data,
 )
-from expcore.files.layout import WEIGHTS
-from expcore.randomness import reseed
-from expcore.ranks import Ranks
-from expcore.runs.context import RunContext
 from expcore.runs.log import FILE_ONLY
 from expcore.runs.metadata import TaskRecord
 from expcore.runs.run import run_handle
@@ -51,6 +48,9 @@ from expcore.training.schedulers import build_schedulers
 from expcore.training.settings import SettingsCheck
 from expcore.training.trainer import Trainer
 from expcore.training.validation import Validator
+from expcore.util.layout import WEIGHTS
+from expcore.util.randomness import reseed
+from expcore.util.ranks import Ranks
 
 _WORTH_A_HINT = 10**6
 

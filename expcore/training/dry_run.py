@@ -10,12 +10,12 @@ from expcore.config.schema import TrainingParams, TrainParams
 from expcore.data.batches import BatchSource
 from expcore.devices import autocast
 from expcore.errors import UserError, listing
-from expcore.randomness import reseed
 from expcore.runs.context import RunContext
 from expcore.task import Task, evaluating
 from expcore.training.backward import as_metrics
 from expcore.training.schedulers import watched_metric
 from expcore.training.validation import Validator
+from expcore.util.randomness import reseed
 
 
 def try_loss(context: RunContext, task: Task, train: TrainParams, batches: BatchSource) -> bool:

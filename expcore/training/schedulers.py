@@ -12,7 +12,7 @@ from expcore.config.schema import TRAIN_LOSS, SchedulerParams, TrainingParams, T
 from expcore.config.targets import call, declares, resolve
 from expcore.data.batches import BatchSource
 from expcore.errors import UserError
-from expcore.factories import LENGTHS, offers
+from expcore.runs.factories import LENGTHS, offers
 from expcore.task import Task
 from expcore.training.optimizers import ObjectiveOptimizer, raise_refusal
 

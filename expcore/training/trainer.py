@@ -17,7 +17,7 @@ from expcore.config.schema import TRAIN_LOSS, TrainParams
 from expcore.data.batches import BatchSource
 from expcore.data.loader import MicroBatch
 from expcore.errors import UserError
-from expcore.files.layout import LAST, SNAPSHOTS, WEIGHTS, step_name
+from expcore.plan.chain import weights_digest
 from expcore.runs.context import RunContext
 from expcore.runs.metadata import Best
 from expcore.runs.run import run_handle
@@ -30,7 +30,7 @@ from expcore.training.optimizers import ObjectiveOptimizer, parameter_names
 from expcore.training.schedulers import Scheduler
 from expcore.training.settings import SettingsCheck
 from expcore.training.validation import Validator
-from expcore.workspace.chain import weights_digest
+from expcore.util.layout import LAST, SNAPSHOTS, WEIGHTS, step_name
 
 T = TypeVar("T")
 

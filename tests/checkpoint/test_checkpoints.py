@@ -4,7 +4,7 @@ from torch import nn
 
 from expcore import Run, UserError
 from expcore.checkpoint.store import read_checkpoint
-from expcore.files.layout import saved_checkpoints
+from expcore.util.layout import saved_checkpoints
 
 
 def mostly_frozen():

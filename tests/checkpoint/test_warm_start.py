@@ -9,7 +9,7 @@ from torch import nn
 from expcore import Task, UserError, warm_start
 from expcore.checkpoint.store import CheckpointStore
 from expcore.checkpoint.weights import save_weights
-from expcore.files.layout import HISTORY
+from expcore.util.layout import HISTORY
 
 
 def network(classes=2):

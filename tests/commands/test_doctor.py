@@ -12,9 +12,9 @@ import pytest
 from expcore.commands.doctor import find_problems
 from expcore.errors import UserError
 from expcore.pipeline.prepare import prepare_run
-from expcore.workspace import health
-from expcore.workspace.pin import PIN, Release, pin_text
-from expcore.workspace.project import Project
+from expcore.plan import health
+from expcore.plan.pin import PIN, Release, pin_text
+from expcore.plan.project import Project
 from tests.harness import replace_unseen, wait_for
 
 
@@ -95,7 +95,7 @@ def test_every_key_that_dvc_needs_is_named_at_once(space, command):
 
 
 def test_edits_that_a_killed_experiment_left_in_the_stash_stop_the_next_run(space, caplog, monkeypatch):
-    monkeypatch.setattr("expcore.workspace.health._STASH_SECONDS", 0)
+    monkeypatch.setattr("expcore.plan.health._STASH_SECONDS", 0)
     space.append("project/models.py", "MY_OWN_STASH = 1\n")
     space.git("stash")
     assert stage_warnings(space, caplog) == []

@@ -10,7 +10,7 @@ from expcore import Data, UserError
 from expcore.data.batches import IndexedSource, Sampler
 from expcore.data.datasets import check_data
 from expcore.data.loader import BatchReader, LoaderOptions
-from expcore.ranks import Ranks
+from expcore.util.ranks import Ranks
 
 CPU = torch.device("cpu")
 

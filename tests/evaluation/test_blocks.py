@@ -11,8 +11,8 @@ from expcore.data.loader import LoaderOptions
 from expcore.evaluation.blocks import block_deviations
 from expcore.evaluation.scoring import Scorer
 from expcore.evaluation.split_digests import example_digests
-from expcore.ranks import Ranks
 from expcore.tasks import Classification
+from expcore.util.ranks import Ranks
 
 
 class BatchMean(Task):

@@ -8,9 +8,9 @@ from expcore import Data, Task
 from expcore.data.loader import LoaderOptions
 from expcore.evaluation.per_example import write_examples
 from expcore.evaluation.scoring import Scorer
-from expcore.ranks import Ranks
 from expcore.results.report.mistakes import worst_mistakes
 from expcore.tasks import Classification, Regression
+from expcore.util.ranks import Ranks
 
 
 def written(folder, task, *tensors, info=None):

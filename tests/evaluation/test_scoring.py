@@ -7,7 +7,7 @@ from torch.utils.data import TensorDataset
 from expcore import Data, Task
 from expcore.data.loader import LoaderOptions
 from expcore.evaluation.scoring import Scorer
-from expcore.ranks import Ranks
+from expcore.util.ranks import Ranks
 
 
 def scorer(task):

@@ -1,6 +1,6 @@
 import pytest
 
-from expcore import kernels
+from expcore.util import kernels
 
 AVX2 = pytest.mark.skipif(kernels.instruction_set() == "other", reason="needs a CPU with AVX2")
 STAGES = """

@@ -12,7 +12,7 @@ import pytest
 
 from expcore import UserError
 from expcore.pipeline.prepare import prepare_run
-from expcore.workspace.attempts import all_attempts
+from expcore.plan.attempts import all_attempts
 from tests.harness import is_gone, wait_for
 
 pytestmark = pytest.mark.dvc

@@ -13,7 +13,7 @@ from expcore.pipeline.evaluate import evaluate_seed
 from expcore.pipeline.prepare import prepare_run
 from expcore.pipeline.summarize import summarize_seeds
 from expcore.pipeline.train import train_seed
-from expcore.workspace import digests
+from expcore.plan import digests
 
 EDITOR = """
 from pathlib import Path
@@ -204,7 +204,7 @@ def test_weights_of_other_inputs_are_neither_scored_nor_summarized(tiny):
     tiny.stages()
     tiny.set({"train.epochs": 4})
     for stage in (lambda: evaluate_seed(0), summarize_seeds):
-        with tiny.entered(), pytest.raises(UserError, match=r"since seed 0 was trained \(train\.epochs"):
+        with tiny.entered(), pytest.raises(UserError, match=r"since run 0 was trained \(train\.epochs"):
             stage()
 
 

@@ -11,7 +11,7 @@ from expcore.commands.check.checker import check
 from expcore.pipeline.evaluate import evaluate_seed
 from expcore.pipeline.prepare import prepare_run
 from expcore.pipeline.train import train_seed
-from expcore.workspace.plan import read_plan
+from expcore.plan.inputs import read_plan
 from tests import zoo
 from tests.harness import Workspace
 

@@ -9,7 +9,7 @@ from expcore import UserError
 from expcore.commands.export.exporting import export
 from expcore.commands.ui.catalog import Catalog
 from expcore.pipeline.prepare import prepare_run
-from expcore.workspace.trials import Sweep
+from expcore.plan.trials import Sweep
 from tests.release.conftest import committed_copy
 from tests.results.fakes import run_command
 

@@ -11,9 +11,9 @@ import typer
 from typer.testing import CliRunner, Result
 
 from expcore.cli import results
+from expcore.plan.run_id import RunId
 from expcore.results.summary.collect import collect
 from expcore.results.summary.writing import write_results as write_summary
-from expcore.workspace.run_id import RunId
 
 ENVIRONMENT = {
     "python": "3.11.7",

@@ -7,8 +7,8 @@ import pytest
 
 from expcore import UserError
 from expcore.pipeline.evaluate import evaluate_seed
+from tests.plan.test_attempts import stop_after
 from tests.results.fakes import run_command
-from tests.workspace.test_attempts import stop_after
 
 MODEL = """
 import os
@@ -106,7 +106,7 @@ def test_weights_are_not_scored_under_another_value_than_they_were_trained_with(
     with space.entered():
         evaluate_seed(0)
     monkeypatch.setenv("NET_UNSET", "2")
-    with space.entered(), pytest.raises(UserError, match="Seed 0 was trained with NET_UNSET=1"):
+    with space.entered(), pytest.raises(UserError, match="Run 0 was trained with NET_UNSET=1"):
         evaluate_seed(0)
 
 

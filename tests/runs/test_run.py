@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from expcore import Run, Stopped, UserError
-from expcore.files.layout import saved_checkpoints
 from expcore.runs.metadata import RunStatus
+from expcore.util.layout import saved_checkpoints
 from tests import zoo
 
 

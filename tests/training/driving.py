@@ -9,10 +9,10 @@ from expcore.checkpoint.weights import read_weights
 from expcore.config.params import validate
 from expcore.config.schema import Params
 from expcore.devices import choose_device
-from expcore.ranks import Ranks
 from expcore.runs.provenance import DeclaredPaths
 from expcore.runs.run import run_handle
 from expcore.training.build import build_trainer, open_training
+from expcore.util.ranks import Ranks
 from tests import zoo
 from tests.harness import with_changes
 

@@ -15,22 +15,21 @@ import pytest
 import torch
 from torch import nn
 
-from expcore import Run, devices
+from expcore import Run, devices, locks
 from expcore.checkpoint.optimizer_state import place_steps
 from expcore.data.loader import BatchReader
 from expcore.data.moving import move, unexpanded
 from expcore.data.workers import Workers
-from expcore.files import locks
 from expcore.models import MLP
-from expcore.randomness import random_state, set_random_state
 from expcore.training.compiling import compile_networks
+from expcore.util.randomness import random_state, set_random_state
 from tests import zoo
 from tests.harness import REPOSITORY, Workspace
 from tests.training.driving import outcome, train_in
 
 STRICTLY = """
 import warnings, torch
-from expcore.attention import run_strictly, use_deterministic_attention
+from expcore.devices import run_strictly, use_deterministic_attention
 from expcore.devices import set_deterministic
 
 def gradient(attend):

@@ -12,7 +12,7 @@ import expcore
 from expcore import Data, Task, UserError
 from expcore.checkpoint.store import read_checkpoint
 from expcore.checkpoint.weights import read_weights
-from expcore.files.layout import saved_checkpoints, step_of
+from expcore.util.layout import saved_checkpoints, step_of
 from tests import zoo
 from tests.training.driving import column, outcome, train_in, weights
 
@@ -40,9 +40,9 @@ def test_the_loop_matches_one_written_by_hand(tmp_path):
         "train.monitor": None,
     }
     run = train_in(tmp_path, changes | {"train.ema": {"decay": 0.5, "warmup": False}})
-    expcore.randomness.reseed(0, "splits")
+    expcore.util.randomness.reseed(0, "splits")
     inputs, targets = zoo.blobs(None, augment=False).train.tensors
-    expcore.randomness.reseed(0, "build")
+    expcore.util.randomness.reseed(0, "build")
     model = zoo.network(dropout=0.0, norm=False)
     optimizer, average, losses, norms = (
         torch.optim.AdamW(model.parameters(), 0.05),

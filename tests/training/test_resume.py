@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from expcore import Stopped, UserError
-from expcore.files.layout import saved_checkpoints, step_of
 from expcore.runs.metadata import RunStatus
+from expcore.util.layout import saved_checkpoints, step_of
 from tests import zoo
 from tests.training.driving import column, outcome, train_in
 

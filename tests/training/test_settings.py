@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from expcore import Task, UserError, build
-from expcore.files.layout import saved_checkpoints
+from expcore.util.layout import saved_checkpoints
 from tests import zoo
 from tests.training.driving import column, interrupted, outcome, train_in
 

@@ -11,18 +11,18 @@ from pathlib import Path
 
 from expcore.commands.adopt.choosing import SavedWork, latest_work, named_work
 from expcore.errors import Stopped, UserError
-from expcore.files import layout
-from expcore.files.atomic import remove, writing
 from expcore.launch.process import import_torch, thread_count
 from expcore.pipeline.checks import check_project
+from expcore.plan import attempts
+from expcore.plan.attempts import NOTES, Attempt, PlannedRun
+from expcore.plan.inputs import Inputs, describe_changes
+from expcore.plan.project import Project
+from expcore.plan.run_id import RunId
 from expcore.runs.metadata import Adoption, Plan, TaskRecord
 from expcore.runs.stopping import Stopper
-from expcore.sources.written import loading
-from expcore.workspace import attempts
-from expcore.workspace.attempts import NOTES, Attempt, PlannedRun
-from expcore.workspace.plan import Inputs, describe_changes
-from expcore.workspace.project import Project
-from expcore.workspace.run_id import RunId
+from expcore.util import layout
+from expcore.util.atomic import remove, writing
+from expcore.util.written import loading
 
 log = logging.getLogger("expcore")
 _LEAK = (
@@ -48,8 +48,7 @@ def adopt(names: Sequence[str], *, anyway: bool = False) -> None:
             if work.run not in planned:
                 key = "seeds" if work.run.seed not in project.params.seeds else "variants"
                 raise UserError(
-                    f"{work.name} trained seed {work.run.label}, which params.yaml does not list. Add it to "
-                    f"{key}."
+                    f"{work.name} trained run {work.run}, which params.yaml does not list. Add it to {key}."
                 )
             if not anyway and _data_of(work.plan) != _data_of(planned[work.run].inputs.plan):
                 raise UserError(f"The data or its params have changed since {work.name}, {_LEAK}")
@@ -67,7 +66,7 @@ def _adopt(run: PlannedRun, work: SavedWork, anyway: bool) -> None:
     changes = describe_changes(work.plan, plan)
     origin, step = work.plan.fingerprint, work.attempt.step
     adoption = Adoption(fingerprint=origin, step=step, differences=changes, other_data=other_data)
-    log.info("Seed %s: adopting %s at step %d. What differs:", run.id.label, work.name, work.attempt.step)
+    log.info("Run %s: adopting %s at step %d. What differs:", run.id, work.name, work.attempt.step)
     log.info("%s", "\n".join(f"  {change}" for change in changes or ["nothing"]))
     draft = Attempt(target.folder.with_name(f".{target.name}.adopting"))
     with target.held():
@@ -83,7 +82,7 @@ def _adopt(run: PlannedRun, work: SavedWork, anyway: bool) -> None:
                 draft.folder.rename(target.folder)
         finally:
             remove(draft.folder)
-    log.info("Seed %s: the attempt %s is at step %d of %d.", run.id.label, target.name, target.step, steps)
+    log.info("Run %s: the attempt %s is at step %d of %d.", run.id, target.name, target.step, steps)
 
 
 def _data_of(plan: Plan) -> tuple[object, ...]:
@@ -97,8 +96,8 @@ def _fit(run: PlannedRun, work: SavedWork, adoption: Adoption, anyway: bool) -> 
     threads = work.provenance.environment["threads"] if same_setting else thread_count(params)
     import_torch(threads, params.train)
     from expcore.commands.adopt.refit import copy_state, refit
-    from expcore.factories import changed_data
     from expcore.launch.in_process import open_attempt
+    from expcore.runs.factories import changed_data
 
     draft.begin(run.inputs.plan, run.id, threads)
     with source.held() if source in attempts.all_attempts() else nullcontext(), writing(draft.folder):

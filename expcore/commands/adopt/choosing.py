@@ -9,14 +9,13 @@ from datetime import datetime
 from pathlib import Path
 
 from expcore.config.values import differences
-from expcore.config.variants import BASE
+from expcore.dvc.internals import LOCK, cached_files, experiment_refs
 from expcore.errors import UserError
+from expcore.plan.attempts import Attempt, all_attempts, attempts_of, find_attempt, other_work
+from expcore.plan.run_id import RunId
 from expcore.results.revisions import Revision, read_file, resolve, split_name
 from expcore.runs.folder import is_run
 from expcore.runs.metadata import Plan, Provenance
-from expcore.workspace.attempts import Attempt, all_attempts, attempts_of, find_attempt, other_work
-from expcore.workspace.dvc_internals import LOCK, cached_files, experiment_refs
-from expcore.workspace.run_id import RunId
 
 log = logging.getLogger("expcore")
 
@@ -41,7 +40,7 @@ class SavedWork:
 
     @property
     def run(self) -> RunId:
-        return RunId(variant=self.provenance.variant, seed=self.provenance.seed)
+        return RunId.from_record(self.provenance.variant, self.provenance.seed)
 
     @property
     def time(self) -> float:
@@ -56,7 +55,7 @@ def named_work(name: str, runs: Sequence[RunId], scratch: Path) -> list[SavedWor
     name, variant = split_name(name)
 
     def is_wanted(run: RunId) -> bool:
-        return variant in (None, run.variant or BASE)
+        return variant in (None, run.variant)
 
     newest = {
         each.record.run: each
@@ -102,18 +101,18 @@ def latest_work(plan: Plan, run: RunId, scratch: Path) -> SavedWork | None:
                 work.name,
             )
     if latest is None:
-        log.info("Seed %s has no earlier work of its own.", run.label)
+        log.info("Run %s has no earlier work of its own.", run)
         return None
     if latest.plan.fingerprint == plan.fingerprint and latest.attempt.finished:
-        log.info("Seed %s is already trained with today's inputs.", run.label)
+        log.info("Run %s is already trained with today's inputs.", run)
         return None
     # A run that began after the edit, and was stopped to adopt, gives way. One that is ahead does not.
     if (own := Attempt.of(plan, run)).has_work:
         ancestors = [each.fingerprint for each in Provenance.read(own.folder).adopted]
         if own.step > latest.attempt.step or latest.plan.fingerprint in ancestors:
             log.info(
-                "Seed %s already has the attempt %s for today's inputs, at step %d.",
-                run.label,
+                "Run %s already has the attempt %s for today's inputs, at step %d.",
+                run,
                 own.name,
                 own.step,
             )

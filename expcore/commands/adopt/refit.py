@@ -18,10 +18,8 @@ from expcore.checkpoint.store import PARTS, CheckpointStore, read_checkpoint, wr
 from expcore.config.schema import Target, TrainingParams
 from expcore.config.targets import build
 from expcore.errors import UserError, listing
-from expcore.factories import build_data, build_task
-from expcore.files.layout import CHECKPOINTS, HISTORY, LAST, WEIGHTS, step_name
-from expcore.randomness import reseed
 from expcore.runs.context import RunContext
+from expcore.runs.factories import build_data, build_task
 from expcore.runs.history import read_history
 from expcore.runs.metadata import TaskRecord
 from expcore.task import Task
@@ -30,6 +28,8 @@ from expcore.training.optimizer_modes import with_modes
 from expcore.training.optimizers import ObjectiveOptimizer
 from expcore.training.trainer import Trainer
 from expcore.training.validation import NO_SELECTION
+from expcore.util.layout import CHECKPOINTS, HISTORY, LAST, WEIGHTS, step_name
+from expcore.util.randomness import reseed
 
 log = logging.getLogger("expcore")
 

@@ -22,9 +22,7 @@ from expcore.data.loader import MicroBatch
 from expcore.data.streams import has_state
 from expcore.errors import Stopped
 from expcore.evaluation.outputs import ARTIFACTS, write_evaluation
-from expcore.factories import describe_data
-from expcore.files.layout import HISTORY, LAST
-from expcore.ranks import Ranks
+from expcore.runs.factories import describe_data
 from expcore.runs.history import read_history
 from expcore.runs.provenance import DeclaredPaths
 from expcore.runs.stopping import Stopper
@@ -32,6 +30,8 @@ from expcore.task import Task
 from expcore.training.build import build_trainer, open_training
 from expcore.training.schedulers import watched_metric
 from expcore.training.trainer import Trainer
+from expcore.util.layout import HISTORY, LAST
+from expcore.util.ranks import Ranks
 
 _EVAL_BATCHES = 2
 

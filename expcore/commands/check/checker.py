@@ -10,13 +10,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from expcore.config.variants import BASE
+from expcore.dvc.pipeline import require_tracked_keys
 from expcore.errors import ChildFailed
 from expcore.launch.process import collecting_rarely, import_torch, thread_count
 from expcore.pipeline.checks import check_project
-from expcore.sources.written import loading
-from expcore.workspace.project import Project
-from expcore.workspace.stage_definition import require_tracked_keys
+from expcore.plan.project import Project
+from expcore.util.written import loading
 
 _SEEN, _OUTPUT = "second.json", "second.log"
 
@@ -35,7 +34,7 @@ def check(
     check_project(project)
     for each in [project.select(variant)] if variant else project.configurations:
         if project.params.variants:
-            say(f"\n== {each.variant or BASE}")
+            say(f"\n== {each.variant}")
         if (verdict := _check(each, steps, batch_size, second_process, say)) is not None:
             return verdict
     return None
@@ -51,7 +50,7 @@ def _check(
         say("train.compile is on, but this check does not compile.")
     with ExitStack() as held:
         folder = Path(held.enter_context(TemporaryDirectory(prefix="expcore-check-")))
-        second = SecondProcess(folder, threads, project.variant or BASE) if second_process else None
+        second = SecondProcess(folder, threads, project.variant) if second_process else None
         if second:
             held.callback(held.enter_context(second.process).kill)
         import_torch(threads)

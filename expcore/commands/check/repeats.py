@@ -16,8 +16,8 @@ from expcore.commands.check.observations import Kind, Mismatch, Observation, fir
 from expcore.diagnostics import parameter_table
 from expcore.errors import Stopped, listing
 from expcore.launch.gpus import claim_device
-from expcore.ranks import Ranks
-from expcore.workspace.project import Project
+from expcore.plan.project import Project
+from expcore.util.ranks import Ranks
 
 Say = Callable[[str], None]
 _UNSEEDED = (

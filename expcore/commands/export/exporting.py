@@ -19,12 +19,12 @@ from expcore.commands.export.model_card import model_card
 from expcore.commands.export.program import ModelInput, write_onnx, write_program
 from expcore.errors import UserError
 from expcore.experiment import Experiment
-from expcore.files.atomic import remove, write_text, writing
-from expcore.files.records import write_json
-from expcore.files.secrets import redact, redact_settings
 from expcore.results.revisions import load_named
 from expcore.runs.metadata import Provenance
 from expcore.task import Task
+from expcore.util.atomic import remove, write_text, writing
+from expcore.util.records import write_json
+from expcore.util.secrets import redact, redact_settings
 
 log = logging.getLogger("expcore")
 

@@ -10,7 +10,7 @@ from expcore.commands.export import card_rows
 from expcore.data.image_folders import decoding
 from expcore.data.tables import spelling
 from expcore.results.summary.scores import Summary
-from expcore.text import Block, Heading, Table, as_markdown, counted, escape_markdown, number
+from expcore.util.text import Block, Heading, Table, as_markdown, counted, escape_markdown, number
 
 _FILES = {
     "info.json": "the class names, the preprocessing, the metrics and the params",

@@ -17,18 +17,18 @@ from typing import Any
 from expcore.commands.sweep import shared_inputs, snapshot
 from expcore.commands.sweep.spec import SweepFile, overrides, read_sweep_file, sweep_name, with_real_ranges
 from expcore.config.yaml12 import read_yaml
+from expcore.dvc.internals import experiment_refs
 from expcore.errors import EXIT_MISTAKE, ChildFailed, Stopped, UserError, listing
-from expcore.files.atomic import keep_out_of_git, remove, writing
-from expcore.files.locks import holding, try_lock
+from expcore.plan.health import stage_with_own_command
+from expcore.plan.project import Project, state_folder
+from expcore.plan.trials import Sweep, SweepRecord, Trial
 from expcore.results.compare.command import compare_named
 from expcore.results.revisions import resolve
 from expcore.runs.folder import LOCK_WAIT
 from expcore.runs.stopping import Stopper
-from expcore.text import Block, Table, brief, counted, number
-from expcore.workspace.dvc_internals import experiment_refs
-from expcore.workspace.health import stage_with_own_command
-from expcore.workspace.project import Project, state_folder
-from expcore.workspace.trials import Sweep, SweepRecord, Trial
+from expcore.util.atomic import keep_out_of_git, remove, writing
+from expcore.util.locks import holding, try_lock
+from expcore.util.text import Block, Table, brief, counted, number
 
 log = logging.getLogger("expcore")
 

@@ -11,12 +11,12 @@ from filelock import BaseFileLock
 from expcore.commands.sweep import search
 from expcore.commands.sweep.spec import SweepFile
 from expcore.errors import UserError
-from expcore.files.atomic import writing
-from expcore.files.layout import HISTORY, LOCK, LOG
-from expcore.files.locks import holding, try_lock
+from expcore.plan.attempts import all_attempts
+from expcore.plan.trials import Sweep, Trial, Validation
 from expcore.runs.metadata import TaskRecord
-from expcore.workspace.attempts import all_attempts
-from expcore.workspace.trials import Sweep, Trial, Validation
+from expcore.util.atomic import writing
+from expcore.util.layout import HISTORY, LOCK, LOG
+from expcore.util.locks import holding, try_lock
 
 
 def confirmations(sweep: Sweep, spec: SweepFile) -> list[Trial]:

@@ -17,28 +17,27 @@ import psutil
 from expcore.commands.sweep import shared_inputs, snapshot
 from expcore.commands.sweep.ledger import Ledger, archive_attempts, goal_of
 from expcore.commands.sweep.spec import SweepFile
+from expcore.dvc.checkout import overlap, rev_parse
+from expcore.dvc.internals import DVC, EXPERIMENT, LOCK, locked_outputs, read_lock
+from expcore.dvc.repair import repair_damage
 from expcore.errors import EXIT_STOPPED, UserError, listing, suggestion
-from expcore.files.atomic import remove, write_bytes, write_text
-from expcore.files.layout import HISTORY, LOG
-from expcore.files.locks import try_lock
-from expcore.files.secrets import redact
 from expcore.launch.handoff import Handoff, new_handoff
 from expcore.launch.jobs import FIXED_AT_IMPORT, JobSlot, forked_variants, start_fork_server
 from expcore.launch.process import environment_with
+from expcore.plan.attempts import all_attempts
+from expcore.plan.project import Project, state_folder
+from expcore.plan.run_id import EVALUATE, TRAIN, RunId, Stage
+from expcore.plan.trials import TRIAL, Report, Sweep, SweepRecord, Trial
+from expcore.plan.watching import WatchedFiles
 from expcore.results.histories import HistoryTail
 from expcore.results.revisions import WORKSPACE, load_named
 from expcore.runs.metadata import RunStatus, TaskRecord
 from expcore.runs.stopping import Stopper, watch_process
-from expcore.text import brief, number
-from expcore.workspace.attempts import all_attempts
-from expcore.workspace.borrowing import overlap
-from expcore.workspace.checkout import rev_parse
-from expcore.workspace.dvc_internals import DVC, EXPERIMENT, LOCK, locked_outputs, read_lock
-from expcore.workspace.project import Project, state_folder
-from expcore.workspace.repair import repair_damage
-from expcore.workspace.run_id import EVALUATE, TRAIN, RunId, Stage
-from expcore.workspace.trials import TRIAL, Report, Sweep, SweepRecord, Trial
-from expcore.workspace.watching import WatchedFiles
+from expcore.util.atomic import remove, write_bytes, write_text
+from expcore.util.layout import HISTORY, LOG
+from expcore.util.locks import try_lock
+from expcore.util.secrets import redact
+from expcore.util.text import brief, number
 
 log = logging.getLogger("expcore")
 
@@ -60,7 +59,7 @@ class TrialRunner:
         record, root = SweepRecord.read(sweep.folder), project.root
         self._spec = SweepFile.model_validate(record.file)
         is_fixed = self._spec.space.keys().isdisjoint(f"train.{key}" for key in FIXED_AT_IMPORT)
-        if forked := forked_variants(project) & ({None} if is_fixed else set()):
+        if forked := forked_variants(project) & ({"base"} if is_fixed else set()):
             start_fork_server()
         self._slot = JobSlot([], forked, self._keep_output)
         self._ledger = Ledger(sweep, self._spec)

@@ -15,7 +15,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from expcore.commands.sweep.spec import Range, SweepFile
 from expcore.errors import UserError
-from expcore.workspace.trials import Trial
+from expcore.plan.trials import Trial
 
 _RANDOM_TRIES = 100
 

@@ -11,17 +11,17 @@ from expcore.config.params import parse_params
 from expcore.config.values import differences, flatten
 from expcore.config.yaml12 import parse_yaml
 from expcore.errors import UserError
-from expcore.files.records import plain
-from expcore.files.secrets import redact_settings
 from expcore.pipeline.checks import check_project
 from expcore.pipeline.signatures import check_arguments
-from expcore.text import setting
-from expcore.workspace import chain
-from expcore.workspace.attempts import project_name
-from expcore.workspace.declaring import declare_named
-from expcore.workspace.plan import Inputs, changed_files
-from expcore.workspace.project import Project
-from expcore.workspace.trials import SweepRecord
+from expcore.plan import chain
+from expcore.plan.attempts import project_name
+from expcore.plan.declaring import declare_named
+from expcore.plan.inputs import Inputs, changed_files
+from expcore.plan.project import Project
+from expcore.plan.trials import SweepRecord
+from expcore.util.records import plain
+from expcore.util.secrets import redact_settings
+from expcore.util.text import setting
 
 log = logging.getLogger("expcore")
 

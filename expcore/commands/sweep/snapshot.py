@@ -7,12 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from expcore.errors import UserError
-from expcore.files.atomic import write_bytes
-from expcore.git import git, git_bytes
-from expcore.workspace.borrowing import Lender
-from expcore.workspace.checkout import check_out, rev_parse
-from expcore.workspace.dvc_internals import (
+from expcore.dvc.checkout import Lender, check_out, rev_parse
+from expcore.dvc.internals import (
     ROOT,
     borrow_settings,
     dvc_root,
@@ -22,8 +18,11 @@ from expcore.workspace.dvc_internals import (
     read_lock,
     read_settings,
 )
-from expcore.workspace.project import STATE_VARIABLE, Project, state_folder
-from expcore.workspace.run_id import OUTPUTS
+from expcore.errors import UserError
+from expcore.plan.project import STATE_VARIABLE, Project, state_folder
+from expcore.plan.run_id import OUTPUTS
+from expcore.util.atomic import write_bytes
+from expcore.util.git import git, git_bytes
 
 
 def dependencies(projects: Iterable[Project]) -> list[str]:

@@ -10,16 +10,16 @@ from typing import Any
 from expcore.commands.ui.live import LiveRows
 from expcore.commands.ui.stored import StoredRows
 from expcore.commands.ui.table_rows import Row, table_json
+from expcore.dvc.internals import read_settings
 from expcore.errors import UserError
-from expcore.files.layout import CHECKPOINTS
-from expcore.files.secrets import redact_settings
+from expcore.plan.attempts import project_name
+from expcore.plan.project import state_folder
+from expcore.plan.run_id import RUNS
+from expcore.plan.trials import SweepRecord, all_sweeps
 from expcore.results.histories import HistoryTail
 from expcore.results.run_files import Files, RunFiles
-from expcore.workspace.attempts import project_name
-from expcore.workspace.dvc_internals import read_settings
-from expcore.workspace.project import state_folder
-from expcore.workspace.run_id import RUNS
-from expcore.workspace.trials import SweepRecord, all_sweeps
+from expcore.util.layout import CHECKPOINTS
+from expcore.util.secrets import redact_settings
 
 _MOST_HISTORIES = 512
 

@@ -11,10 +11,10 @@ import numpy as np
 from expcore.commands.ui.catalog import Catalog
 from expcore.commands.ui.table_rows import Row
 from expcore.errors import UserError
-from expcore.files.layout import HISTORY
 from expcore.results.histories import Series
 from expcore.results.revisions import read_file
 from expcore.results.summary.plots import CURVES, parse_curves
+from expcore.util.layout import HISTORY
 
 _MOST_POINTS = 500
 _MOST_ROWS = 50

@@ -12,14 +12,14 @@ from expcore.commands.ui.catalog import Catalog
 from expcore.commands.ui.table_rows import Row
 from expcore.config.values import flatten
 from expcore.errors import UserError
-from expcore.files.layout import LOG, PROVENANCE
-from expcore.files.records import read_json
-from expcore.files.secrets import redact
 from expcore.results.compare.command import compare_results
 from expcore.results.report.mistakes import worst_mistakes
 from expcore.results.run_files import Files
 from expcore.results.staleness import require_current
-from expcore.text import Block, Heading, Table, format_duration, setting
+from expcore.util.layout import LOG, PROVENANCE
+from expcore.util.records import read_json
+from expcore.util.secrets import redact
+from expcore.util.text import Block, Heading, Table, format_duration, setting
 
 _LOG_BYTES = 2**16
 

@@ -11,17 +11,18 @@ from statistics import fmean
 from expcore.commands.ui.table_rows import Row, State
 from expcore.config.params import load_params
 from expcore.config.values import flatten
+from expcore.config.variants import BASE
 from expcore.errors import UserError
-from expcore.files.layout import HISTORY, LOG, STATUS
+from expcore.plan.attempts import Attempt, AttemptRecord, all_attempts
+from expcore.plan.inputs import read_plan
+from expcore.plan.run_id import RunId, result_path
+from expcore.plan.trials import Sweep, SweepRecord, Trial
 from expcore.results.histories import HistoryTail
 from expcore.results.revisions import WORKSPACE, Result, Revision, load_all, with_variants
 from expcore.results.staleness import with_staleness
 from expcore.results.summary.scores import SEEDS
 from expcore.runs.metadata import Plan, Provenance, RunStatus, TaskRecord
-from expcore.workspace.attempts import Attempt, AttemptRecord, all_attempts
-from expcore.workspace.plan import read_plan
-from expcore.workspace.run_id import RunId, result_path
-from expcore.workspace.trials import Sweep, SweepRecord, Trial
+from expcore.util.layout import HISTORY, LOG, STATUS
 
 _BETWEEN_SEEDS = 30
 """For this many seconds after one seed has finished, the next is taken to be starting."""
@@ -49,7 +50,7 @@ class LiveRows:
         for attempt in reversed(all_attempts()):
             with suppress(UserError):  # It may have been removed since it was listed.
                 record = attempt.record
-                name = Revision(record.experiment or WORKSPACE).select(record.variant).name
+                name = Revision(record.experiment or WORKSPACE).select(record.run.variant).name
                 groups[_Group(name, record.plan.fingerprint)][attempt] = record
         rows = self._workspace(groups)
         for group, attempts in groups.items():
@@ -102,7 +103,11 @@ class LiveRows:
             elif result:
                 updated = _modified([self._root / result_path(SEEDS, revision.variant)])
                 rows.append(Row.of(result, updated, anyway=self._anyway))
-            elif plan and revision.variant and any(row.status in ("running", "trained") for row in rows):
+            elif (
+                plan
+                and revision.variant != BASE
+                and any(row.status in ("running", "trained") for row in rows)
+            ):
                 rows.append(Row(revision.name, "queued", flatten(plan.config), seeds))
         return rows
 
@@ -116,7 +121,7 @@ class LiveRows:
         return checked
 
     def _trained(
-        self, variant: str | None, seeds: Sequence[int], plan: Plan | None, result: Result | None
+        self, variant: str, seeds: Sequence[int], plan: Plan | None, result: Result | None
     ) -> tuple[dict[int, Path], bool]:
         """Find the runs under runs/ that are of this plan, and tell whether the result is theirs."""
         folders, is_summarized = {}, result is not None

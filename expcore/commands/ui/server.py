@@ -19,8 +19,8 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qs, urlsplit
 
 from expcore.errors import UserError
-from expcore.files.records import plain
-from expcore.files.secrets import redact, safe_traceback
+from expcore.util.records import plain
+from expcore.util.secrets import redact, safe_traceback
 
 if TYPE_CHECKING:
     from expcore.commands.ui.catalog import Catalog

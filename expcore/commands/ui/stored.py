@@ -8,13 +8,14 @@ from pathlib import Path
 from expcore.commands.ui.table_rows import Row
 from expcore.config.params import parse_params
 from expcore.config.values import flatten
+from expcore.config.variants import BASE
 from expcore.config.yaml12 import parse_yaml
+from expcore.dvc.internals import experiment_refs, queued_experiments
 from expcore.errors import UserError
-from expcore.files.secrets import redact_settings
-from expcore.git import git_bytes
 from expcore.results.revisions import Revision, commit_of, load_all, read_file, variants_with_results
 from expcore.results.staleness import with_staleness
-from expcore.workspace.dvc_internals import experiment_refs, queued_experiments
+from expcore.util.git import git_bytes
+from expcore.util.secrets import redact_settings
 
 
 class StoredRows:
@@ -64,7 +65,7 @@ class StoredRows:
         owners = {
             each.select(variant): each
             for each, variants in zip(revisions, variants_with_results(self._root, commits), strict=True)
-            for variant in (None, *variants)
+            for variant in (BASE, *variants)
         }
         found = with_staleness(self._root, load_all(self._root, list(owners))[0])
         self._results |= {each: [] for each in revisions}

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from expcore.commands.verify.findings import SettingChange
-from expcore.files.secrets import HIDDEN
+from expcore.plan.scope import overlaps
 from expcore.results.compare.differences import record_differences
 from expcore.results.summary.scores import Summary
-from expcore.workspace.scope import overlaps
+from expcore.util.secrets import HIDDEN
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,14 @@ from ruamel.yaml import YAML
 
 from expcore.commands.verify.sandbox import Sandbox
 from expcore.config.yaml12 import read_yaml, to_yaml
+from expcore.dvc import internals
+from expcore.dvc.checkout import Lender, overlap
+from expcore.dvc.internals import StatusEntry, borrow_settings
+from expcore.dvc.pipeline import PARAMS
 from expcore.errors import UserError
-from expcore.files.atomic import write_text
-from expcore.git import git
-from expcore.workspace import dvc_internals
-from expcore.workspace.borrowing import Lender, overlap
-from expcore.workspace.dvc_internals import StatusEntry, borrow_settings
-from expcore.workspace.run_id import PREPARE, VARIANT_RUNS
-from expcore.workspace.stage_definition import PARAMS
+from expcore.plan.run_id import PREPARE, VARIANT_RUNS
+from expcore.util.atomic import write_text
+from expcore.util.git import git
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,14 @@ def prepare(
     A `quick` check goes on without data that it cannot get, and fetches what earlier stages made.
     """
     settings = _settings(root)
-    top = dvc_internals.dvc_root(box.project)
+    top = internals.dvc_root(box.project)
     if not (top / ".dvc").is_dir() or not top.is_relative_to(box.scratch):
         raise UserError("The revision has no .dvc folder. Commit .dvc/config.")
     # The checkout lacks the paths and logins of the workspace's remotes.
     borrow_settings(box.project, settings, box.scratch / "cache")
-    lock, frozen = dvc_internals.read_lock(box.project), _frozen_stages(box.project)
+    lock, frozen = internals.read_lock(box.project), _frozen_stages(box.project)
     lender = Lender(root.resolve(), box.project, box.scratch)
-    lender.repair_links(dvc_internals.locked_dependencies(lock))
+    lender.repair_links(internals.locked_dependencies(lock))
     imports = _detach_imports(root, box.project)
     status = box.status()
     outputs = [entry for entry in status if entry.kind == "outs"]
@@ -66,7 +66,7 @@ def prepare(
         status = box.status()
     changed = _changed_dependencies(status)
     borrowed = []
-    for path in dict.fromkeys([*copied, *changed, *dvc_internals.locked_dependencies(lock)]):
+    for path in dict.fromkeys([*copied, *changed, *internals.locked_dependencies(lock)]):
         if path in copied or lender.lies_outside(path):
             known = lock is not None and not any(overlap(path, each) for each in made)
             borrowed.append(
@@ -88,7 +88,7 @@ def prepare(
 
 def _detach_imports(root: Path, checkout: Path) -> dict[Path, Any]:
     """Drop each import's source, which `dvc status` would visit. Return the files as a pull needs them."""
-    top, home, imports = dvc_internals.dvc_root(checkout), dvc_internals.dvc_root(root.resolve()), {}
+    top, home, imports = internals.dvc_root(checkout), internals.dvc_root(root.resolve()), {}
     for name in filter(None, (git("ls-files", "-z", "--", "*.dvc", cwd=top) or "").split("\0")):
         if "deps" in (source := read_yaml(top / name) or {}):
             for repository in [each["repo"] for each in source["deps"] if "repo" in each]:
@@ -114,7 +114,7 @@ def _frozen_stages(project: Path) -> list[str]:
 
 
 def _settings(root: Path) -> dict[str, Any]:
-    if (settings := dvc_internals.read_settings(root)) is None:
+    if (settings := internals.read_settings(root)) is None:
         raise UserError("This folder is in no DVC project. Run `dvc init`, and commit .dvc.")
     return settings
 
@@ -162,7 +162,7 @@ def _detach_frozen(project: Path, frozen: Sequence[str]) -> None:
 
 
 def _staleness(project: Path, status: Sequence[StatusEntry]) -> list[str]:
-    if (lock := dvc_internals.read_lock(project)) is None:
+    if (lock := internals.read_lock(project)) is None:
         return ["dvc.lock is not committed"]
     unmade = [entry.path for entry in status if entry.kind == "outs" and not (project / entry.path).exists()]
     unmade.append(VARIANT_RUNS.as_posix())  # prepare-run makes this folder, for a project with no variants.
@@ -179,5 +179,5 @@ def _staleness(project: Path, status: Sequence[StatusEntry]) -> list[str]:
         elif state == "modified" if kind == "outs" else not any(overlap(path, each) for each in unmade):
             stale.append(f"{stage}: {path}")
     # DVC cannot see these while the output between two stages is absent. It then lists both stages.
-    links = dvc_internals.broken_links(lock, {entry.stage for entry in status})
+    links = internals.broken_links(lock, {entry.stage for entry in status})
     return list(dict.fromkeys([*stale, *(f"{stage}: {path}" for stage, path in links)]))

@@ -12,13 +12,14 @@ from typing import Any
 
 from expcore.config.params import load_params
 from expcore.config.schema import TrainParams
+from expcore.config.variants import BASE
 from expcore.config.yaml12 import read_yaml, to_yaml
+from expcore.dvc.pipeline import PARAMS
 from expcore.errors import UserError
-from expcore.files.atomic import write_text
-from expcore.kernels import ANY_CPU, replaying_variables
+from expcore.plan.project import Project
 from expcore.results.summary.scores import Summary
-from expcore.workspace.project import Project
-from expcore.workspace.stage_definition import PARAMS
+from expcore.util.atomic import write_text
+from expcore.util.kernels import ANY_CPU, replaying_variables
 
 DEVICES = ("cpu", "cuda", "mps")
 _COUNT = (
@@ -51,9 +52,7 @@ def kernel_variables(summaries: Sequence[Summary]) -> dict[str, str]:
     return {name: value for name, value in found.items() if name not in os.environ}
 
 
-def fit_to_machine(
-    checkout: Path, summaries: Sequence[Summary], device: str | None
-) -> dict[str | None, Adaptation]:
+def fit_to_machine(checkout: Path, summaries: Sequence[Summary], device: str | None) -> dict[str, Adaptation]:
     """Rewrite the checkout's params.yaml, and say for each configuration what changed."""
     if device is not None and device != "cpu" and not _devices()[device]:
         raise UserError(f"--device: torch finds no {device} device here. Leave it out, or give cpu.")
@@ -66,8 +65,8 @@ def fit_to_machine(
         fits[each.variant] = Adaptation({key: getattr(train, key) for key in changes[each.variant]}, draw)
     for each in base.configurations:
         # A variant would inherit the base's changes, so it is given its own values again.
-        own = {key: getattr(each.params.train, key) for key in changes[None]} | changes[each.variant]
-        if each.variant is None:
+        own = {key: getattr(each.params.train, key) for key in changes[BASE]} | changes[each.variant]
+        if each.variant == BASE:
             written["train"] = {**written["train"], **own}
         elif own:
             variant = written["variants"][each.variant]

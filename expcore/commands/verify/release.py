@@ -5,14 +5,15 @@ from pathlib import Path
 
 from expcore.config.params import load_params
 from expcore.config.values import flatten
+from expcore.config.variants import BASE
 from expcore.config.yaml12 import read_yaml
+from expcore.dvc.pipeline import PARAMS
 from expcore.errors import UserError, listing
+from expcore.plan.pin import PIN, Release, installed_release, other_release, read_pin
+from expcore.plan.project import Project
+from expcore.plan.run_id import TRAIN
 from expcore.results.staleness import changed_defaults
 from expcore.results.summary.scores import Summary
-from expcore.workspace.pin import PIN, Release, installed_release, other_release, read_pin
-from expcore.workspace.project import Project
-from expcore.workspace.run_id import TRAIN
-from expcore.workspace.stage_definition import PARAMS
 
 
 def require_runnable(checkout: Path, summaries: Sequence[Summary]) -> None:
@@ -25,7 +26,7 @@ def require_runnable(checkout: Path, summaries: Sequence[Summary]) -> None:
         base.stage(TRAIN.variant_name)
         written = read_yaml(checkout / PARAMS)
         for summary in summaries:
-            if summary.variant in (None, *base.params.variants):
+            if summary.variant in (BASE, *base.params.variants):
                 now, then = flatten(base.select(summary.variant).params.training()), summary.record
                 if keys := [
                     key for key in changed_defaults(then, written) if now.get(key) != then.params[key]

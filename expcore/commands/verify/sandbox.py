@@ -11,17 +11,17 @@ from pathlib import Path
 from expcore.commands.verify.release import other_release_note
 from expcore.config.params import load_params
 from expcore.config.yaml12 import read_yaml, to_yaml
+from expcore.dvc.checkout import check_out, run_quietly
+from expcore.dvc.internals import DVC, LOCK, StatusEntry, dvc_root, parse_status
 from expcore.errors import UserError
-from expcore.files.atomic import write_bytes, write_text
-from expcore.files.secrets import redact_settings
+from expcore.plan.project import Project
+from expcore.plan.run_id import EVALUATE, VARIANT_RESULTS, stored_runs
 from expcore.results.summary.collect import collect
 from expcore.results.summary.scores import METRICS, RECORD, SEEDS
 from expcore.results.summary.writing import write_results
 from expcore.runs.log import NO_LOGGERS
-from expcore.workspace.checkout import check_out, run_quietly
-from expcore.workspace.dvc_internals import DVC, LOCK, StatusEntry, dvc_root, parse_status
-from expcore.workspace.project import Project
-from expcore.workspace.run_id import EVALUATE, VARIANT_RESULTS, stored_runs
+from expcore.util.atomic import write_bytes, write_text
+from expcore.util.secrets import redact_settings
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def rerun(box: Sandbox, seeds: Sequence[int] | None, show: Callable[[str], None]
 
 
 def rerun_only(
-    box: Sandbox, variants: Sequence[str | None], seeds: Sequence[int] | None, show: Callable[[str], None]
+    box: Sandbox, variants: Sequence[str], seeds: Sequence[int] | None, show: Callable[[str], None]
 ) -> None:
     """Rerun some runs of these configurations, and summarize them here, since the stage needs them all."""
     base = Project(box.project, load_params(box.project / "params.yaml"))

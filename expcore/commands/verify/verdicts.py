@@ -11,9 +11,9 @@ from expcore.commands.verify.inputs import Borrowed
 from expcore.commands.verify.verification import Verification
 from expcore.config.variants import BASE
 from expcore.errors import listing
-from expcore.files.atomic import writing
-from expcore.kernels import ANY_CPU
-from expcore.text import Block, Heading, Table, as_markdown, counted, seed_list, setting
+from expcore.util.atomic import writing
+from expcore.util.kernels import ANY_CPU
+from expcore.util.text import Block, Heading, Table, as_markdown, counted, seed_list, setting
 
 FORMAT = 1
 _MOST_ROWS = 30

@@ -14,8 +14,9 @@ from expcore.commands.verify.machine import Adaptation, fit_to_machine, kernel_v
 from expcore.commands.verify.release import require_runnable
 from expcore.commands.verify.sandbox import rerun, rerun_only, sandbox
 from expcore.config.params import load_params
+from expcore.dvc import internals
 from expcore.errors import UserError, listing, suggestion
-from expcore.files.layout import HISTORY
+from expcore.plan.run_id import VARIANT_RESULTS, result_path
 from expcore.results.packages import package_changes
 from expcore.results.revisions import Result, Revision, read_file, resolve, split_name, variant_names
 from expcore.results.run_files import RunFiles
@@ -31,9 +32,8 @@ from expcore.results.summary.scores import (
 )
 from expcore.results.summary.trace import TRACE, parse_traces
 from expcore.results.summary.writing import aggregates
-from expcore.text import seed_list
-from expcore.workspace import dvc_internals
-from expcore.workspace.run_id import VARIANT_RESULTS, result_path
+from expcore.util.layout import HISTORY
+from expcore.util.text import seed_list
 
 _VERDICTS = ("identical", "within tolerance", "within seed noise", "not judged", "stale", "differs")
 Stored = tuple[Summary, findings.Aggregates]
@@ -124,7 +124,7 @@ def verify(
             return replace(outcome, exact=exact, departures=departures)
 
         whole = judge(revision, before, "Is the summarize stage frozen or missing?")
-        variants = {str(each.variant): judge(each, committed, None) for each, committed in stored.items()}
+        variants = {each.variant: judge(each, committed, None) for each, committed in stored.items()}
     packages = changed_packages(root, revision, before[0])
     return replace(whole, stale=stale, borrowed=borrowed, variants=variants, packages=packages)
 
@@ -157,7 +157,7 @@ def variant_results(root: Path, revision: Revision, checkout: Path) -> dict[Revi
 
 def _sound_outputs(checkout: Path, stale: Sequence[str]) -> list[str]:
     """List the outputs of the earlier stages, unless dvc.lock shows that one of those has changed."""
-    made = dvc_internals.locked_outputs(dvc_internals.read_lock(checkout))
+    made = internals.locked_outputs(internals.read_lock(checkout))
     return [] if stale else [*made, ".."]
 
 

@@ -12,7 +12,7 @@ from expcore.data.tables.categories import known_codes, sort_categories, spelled
 from expcore.data.tables.numbers import read_numbers
 from expcore.data.tables.sheet import Column, Sheet, log
 from expcore.errors import UserError, listing
-from expcore.text import counted
+from expcore.util.text import counted
 
 MOST_NUMBERED_CLASSES = 20
 MOST_CLASSES = 10_000

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from expcore.config.variants import BASE
+from expcore.dvc.internals import experiment_refs
 from expcore.errors import UserError, listing
 from expcore.results import revisions
 from expcore.results.compare import comparison
@@ -21,8 +23,7 @@ from expcore.results.compare.comparison import (
 from expcore.results.compare.differences import RecordDifference, differing_params, record_differences
 from expcore.results.revisions import WORKSPACE, Result, Revision
 from expcore.results.staleness import load_current, require_current, stale_notes, with_staleness
-from expcore.text import ABSENT, Block, Heading, Table, brief, counted, interval, number, setting
-from expcore.workspace.dvc_internals import experiment_refs
+from expcore.util.text import ABSENT, Block, Heading, Table, brief, counted, interval, number, setting
 
 FORMAT = 1
 _COLUMNS = ("difference", "95% interval", "p", "adjusted p", "verdict")
@@ -36,7 +37,7 @@ def compare_named(
 ) -> tuple[dict[str, Any], list[Block]]:
     """Compare the later names, or else the workspace, with the first. `metric` narrows only the text."""
     if len(names) == 1:
-        names = [names[0], Revision(WORKSPACE).select(revisions.split_name(names[0])[1]).name]
+        names = [names[0], Revision(WORKSPACE).select(revisions.split_name(names[0])[1] or BASE).name]
     return compare_results(load_current(root, names, anyway=anyway), metric, anyway=anyway)
 
 

@@ -12,7 +12,7 @@ from expcore.results.compare.differences import (
 from expcore.results.revisions import Result
 from expcore.results.summary.caveats import mixed_environment
 from expcore.results.summary.scores import ResultRecord
-from expcore.text import setting
+from expcore.util.text import setting
 
 RETRAIN = "Retrain in one environment with `dvc repro -f`"
 

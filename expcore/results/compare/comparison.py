@@ -25,7 +25,7 @@ from expcore.results.statistics import (
 )
 from expcore.results.summary.caveats import training_caveats
 from expcore.results.summary.scores import in_order
-from expcore.text import number, seed_list
+from expcore.util.text import number, seed_list
 
 Verdict = Literal["better", "worse", "inconclusive"]
 

@@ -2,21 +2,20 @@
 
 from collections.abc import Sequence
 
-from expcore.config.variants import BASE
 from expcore.results.compare.command import footnotes, verdict_cell
 from expcore.results.compare.comparability import comparability_warnings, incomparable_splits
 from expcore.results.compare.comparison import all_metrics, compare
 from expcore.results.revisions import Result, Revision
 from expcore.results.summary.caveats import training_caveats
 from expcore.results.summary.scores import Summary, score_caveats
-from expcore.text import Block, Heading, Table, interval, number
+from expcore.util.text import Block, Heading, Table, interval, number
 
 
 def study_blocks(summary: Summary, variants: Sequence[Summary]) -> list[Block]:
     if not variants:
         return []
     base, *others = (
-        Result(Revision(each.variant or BASE, variant=each.variant), each) for each in (summary, *variants)
+        Result(Revision(each.variant, variant=each.variant), each) for each in (summary, *variants)
     )
     compared = compare(base, others)
     rows = {(row.name, row.metric): row for each in compared.values() for row in each}

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from expcore.errors import UserError, listing, suggestion
-from expcore.files.atomic import replacing
 from expcore.results.revisions import read_file
 from expcore.results.staleness import load_current
 from expcore.results.summary.curves import COLOURS, Curves, is_logarithmic
 from expcore.results.summary.plots import CURVES, parse_curves
 from expcore.results.table.grid import short_name
-from expcore.text import printable
+from expcore.util.atomic import replacing
+from expcore.util.text import printable
 
 SUFFIXES = (".svg", ".pdf")
 _PANEL = (3.3, 2.4)  # These inches fill one column of a two-column paper.

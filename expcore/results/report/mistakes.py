@@ -7,7 +7,7 @@ import numpy as np
 from expcore.results.examples import ExampleTable, read_examples
 from expcore.results.run_files import Files
 from expcore.results.summary.scores import in_order
-from expcore.text import Table, number
+from expcore.util.text import Table, number
 
 _MOST_ROWS = 10
 _SHOWN = ["index", "group", "target", "prediction", "loss"]

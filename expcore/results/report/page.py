@@ -13,10 +13,8 @@ from markupsafe import Markup
 from PIL import Image
 
 from expcore import __version__
+from expcore.config.variants import BASE
 from expcore.errors import listing
-from expcore.files.atomic import write_text
-from expcore.files.secrets import redact
-from expcore.git import git
 from expcore.results.compare.command import (
     comparison_table,
     differences_table,
@@ -32,7 +30,10 @@ from expcore.results.summary.curves import Curves, chart, line_style
 from expcore.results.summary.plots import CONFUSION, CURVES, Confusion, parse_confusions, parse_curves
 from expcore.results.summary.scores import parameters_table, score_caveats, seeds_table
 from expcore.runs.metadata import Provenance
-from expcore.text import Table, counted, interval, number, setting
+from expcore.util.atomic import write_text
+from expcore.util.git import git
+from expcore.util.secrets import redact
+from expcore.util.text import Table, counted, interval, number, setting
 
 _MOST_CLASSES = 30
 _MOST_MISTAKES = 15
@@ -157,7 +158,7 @@ def _commands(revision: Revision, commit: str | None) -> list[tuple[str, str]]:
     """List the purpose and the text of each command that reproduces a revision."""
     if commit is None:
         return [("Rerun this workspace, which has uncommitted changes", "dvc repro --force")]
-    variant = f":{revision.variant}" if revision.variant else ""
+    variant = "" if revision.variant == BASE else f":{revision.variant}"
     restore = f"git checkout {commit[:12]}"
     if revision.baseline:
         experiment = shlex.quote(split_name(revision.name)[0])

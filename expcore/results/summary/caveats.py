@@ -7,7 +7,7 @@ from expcore.config.schema import EmaParams
 from expcore.config.values import flatten
 from expcore.errors import listing
 from expcore.results.summary.scores import RECORD, ResultRecord, SeedRecord, Summary
-from expcore.text import seed_list
+from expcore.util.text import seed_list
 
 _DROPPED = {
     "copies_dropped": "Copies of held-out examples that were dropped from training or validation",

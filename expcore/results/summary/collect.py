@@ -9,15 +9,15 @@ from typing import Any
 
 from expcore.config.values import flatten
 from expcore.errors import UserError
-from expcore.files.records import read_json
-from expcore.files.secrets import redact_settings
+from expcore.plan.chain import METRICS, EvaluationRecord, weights_digest
+from expcore.plan.digests import combined
+from expcore.plan.run_id import RunId
 from expcore.results.summary.scores import ResultRecord, SeedRecord, Summary, in_order
 from expcore.results.summary.software import changed_on_resume, mixed_packages, outside_modules
 from expcore.runs.metadata import Provenance, TaskRecord
-from expcore.sources.variables import describes_machine
-from expcore.workspace.chain import METRICS, EvaluationRecord, weights_digest
-from expcore.workspace.digests import combined
-from expcore.workspace.run_id import RunId
+from expcore.util.records import read_json
+from expcore.util.secrets import redact_settings
+from expcore.util.variables import describes_machine
 
 _MOST_FILES = 20
 

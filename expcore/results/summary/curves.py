@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expcore.errors import UserError
-from expcore.files.cells import unguard
-from expcore.text import printable
+from expcore.util.text import printable, unguard
 
 MOST_POINTS = 240
 _ROWS_AT_ONCE = 4096

@@ -12,13 +12,13 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from expcore.config.stored import filled_flat
+from expcore.config.variants import BASE
 from expcore.errors import UserError
-from expcore.files.cells import guard, unguard
-from expcore.files.records import check_format
+from expcore.plan.run_id import RunId, result_path
 from expcore.results.limits import clipped, natural_limits
 from expcore.results.statistics import Estimate, estimate
-from expcore.text import Table, interval, number, seed_list
-from expcore.workspace.run_id import RunId, result_path
+from expcore.util.records import check_format
+from expcore.util.text import Table, guard, interval, number, seed_list, unguard
 
 FORMAT = 1  # This version covers every file in results/.
 METRICS = "results/metrics.json"
@@ -96,7 +96,7 @@ class Summary:
     seeds: tuple[int, ...]
     scores: Scores
     record: ResultRecord
-    variant: str | None = None
+    variant: str = BASE
 
     @property
     def folds(self) -> int | None:
@@ -179,7 +179,7 @@ def parsing(path: str, revision: str) -> Iterator[None]:
         raise UserError(f"{path} in {revision} is damaged. {fix}") from error
 
 
-def parse_summary(seeds: bytes, record: bytes | None, name: str, variant: str | None = None) -> Summary:
+def parse_summary(seeds: bytes, record: bytes | None, name: str, variant: str = BASE) -> Summary:
     """Parse the contents of seeds.csv and record.json in the revision `name`."""
     with parsing(result_path(SEEDS, variant), name):
         table = from_csv(seeds)

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
-from expcore.files.atomic import write_text
-from expcore.files.layout import HISTORY
-from expcore.files.records import read_json, to_json
+from expcore.plan.run_id import result_path
 from expcore.results.summary import scores
 from expcore.results.summary.caveats import training_caveats
 from expcore.results.summary.curves import chart_grid, read_curves
 from expcore.results.summary.plots import CONFUSION, CURVES, confusion_csv, curves_csv, sum_confusions
 from expcore.results.summary.scores import FORMAT, METRICS, RECORD, SEEDS, Summary, to_csv
 from expcore.results.summary.trace import TRACE, read_trace, trace_csv
-from expcore.text import Block, Heading, Table, as_markdown, as_text, counted, number
-from expcore.workspace.run_id import result_path
+from expcore.util.atomic import write_text
+from expcore.util.layout import HISTORY
+from expcore.util.records import read_json, to_json
+from expcore.util.text import Block, Heading, Table, as_markdown, as_text, counted, number
 
 _MOST_CHARTS = 12
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from expcore.results.summary.scores import to_csv
 from expcore.results.table.grid import Cell, Grid
-from expcore.text import Table, as_text, escape_markdown, printable
+from expcore.util.text import Table, as_text, escape_markdown, printable
 
 _LATEX = {
     "\\": r"\textbackslash{}",

@@ -20,7 +20,7 @@ from expcore.results.revisions import WORKSPACE, Result, split_name
 from expcore.results.staleness import stale_notes
 from expcore.results.statistics import Estimate
 from expcore.results.summary.caveats import training_caveats
-from expcore.text import ABSENT, counted, number, setting
+from expcore.util.text import ABSENT, counted, number, setting
 
 NAME = "name"
 Label = tuple[str, ...]

@@ -11,8 +11,8 @@ from expcore.commands.sweep.spec import overrides, read_sweep_file, sweep_name, 
 from expcore.config.params import load_params
 from expcore.config.yaml12 import parse_yaml, read_yaml
 from expcore.errors import UserError
+from expcore.plan.trials import Sweep
 from expcore.runs.metadata import TaskRecord
-from expcore.workspace.trials import Sweep
 
 SPACE = "space: {optimizer.params.lr: {low: 1e-4, high: 1e-1, log: true}, train.batch_size: [8, 16]}\n"
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from expcore.kernels import instruction_set
+from expcore.util.kernels import instruction_set
 from tests import zoo
 from tests.harness import Workspace
 from tests.results.fakes import run_command
@@ -63,11 +63,11 @@ def test_a_partial_clone_replays_and_rescores_from_the_remote(space, tmp_path):
     answer = quick(clone, checked, "--steps", "5")
     assert (answer["verdict"], answer["problems"]) == ("consistent", [])
     assert answer["checked"][1:] == [
-        "steps 1 to 5 of 36 of seed 0, bit for bit",
-        "the digests of the stored weights of seed 0, 1",
-        "the metrics of seed 0, scored again from its weights, bit for bit",
+        "steps 1 to 5 of 36 of run 0, bit for bit",
+        "the digests of the stored weights of run 0, 1",
+        "the metrics of run 0, scored again from its weights, bit for bit",
     ]
-    assert "the steps and the scoring of seed 1" in answer["not_checked"]
+    assert "the steps and the scoring of run 1" in answer["not_checked"]
     assert clone.git("status", "--porcelain", "--ignored") == ""
 
 
@@ -95,7 +95,7 @@ def test_swapped_weights_are_caught(space):
     shutil.copy(space / "runs/train/0/model.safetensors", space / "runs/train/1")
     space.dvc("commit", "--force")
     space.commit()
-    assert quick(space, code=1)["problems"] == ["The stored weights of seed 1 are not those of its results."]
+    assert quick(space, code=1)["problems"] == ["The stored weights of run 1 are not those of its results."]
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_a_gpus_run_is_rescored_within_rounding(space, factor, verdict):
     stored["test"]["loss"] *= factor
     space.write("runs/eval/0/metrics.json", json.dumps(stored))
     with space.entered():
-        from expcore.workspace import chain
+        from expcore.plan import chain
 
         chain.seal_evaluation(space / "runs/eval/0", chain.EvaluationRecord.read(space / "runs/eval/0"))
     space.run("python", "-m", "stages.summarize")
@@ -125,7 +125,7 @@ def test_a_trace_that_the_code_does_not_give_is_caught(space):
     edit(space, "results/trace.csv", digest, "0" * 12)
     space.dvc("commit", "--force", "summarize")
     space.commit()
-    assert "Seed 0 departs from its committed trace by step 3" in quick(space, code=1)["problems"][0]
+    assert "Run 0 departs from its committed trace by step 3" in quick(space, code=1)["problems"][0]
 
 
 def test_with_neither_data_nor_weights_only_the_records_are_checked(space):

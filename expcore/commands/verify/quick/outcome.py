@@ -5,7 +5,7 @@ from typing import Any
 
 from expcore.commands.verify.findings import MetricChange, SettingChange
 from expcore.commands.verify.verdicts import FORMAT, changes_table, packages_note
-from expcore.text import Block, Heading, Table
+from expcore.util.text import Block, Heading, Table
 
 _MEANINGS = {
     "consistent": "Nothing speaks against the committed results. Only a full rerun proves them.",

@@ -14,17 +14,18 @@ from expcore.commands.verify.release import require_runnable
 from expcore.commands.verify.sandbox import Sandbox, sandbox
 from expcore.commands.verify.verification import Stored
 from expcore.config.params import load_params
+from expcore.config.variants import BASE
+from expcore.dvc import internals
+from expcore.dvc.checkout import overlap
+from expcore.dvc.pipeline import PARAMS
 from expcore.errors import UserError, listing
-from expcore.files.atomic import write_text
-from expcore.files.layout import WEIGHTS
+from expcore.plan.project import Project
+from expcore.plan.run_id import EVALUATE, PREPARE, TRAIN, RunId
 from expcore.results.revisions import Revision, read_file
 from expcore.results.summary.scores import METRICS, SEEDS, Summary
 from expcore.results.summary.trace import TRACE, parse_traces
-from expcore.workspace import dvc_internals
-from expcore.workspace.borrowing import overlap
-from expcore.workspace.project import Project
-from expcore.workspace.run_id import EVALUATE, PREPARE, TRAIN, RunId
-from expcore.workspace.stage_definition import PARAMS
+from expcore.util.atomic import write_text
+from expcore.util.layout import WEIGHTS
 
 _SMALL_STUDY = 200 * 10**6  # Up to this many bytes, every run is fetched.
 
@@ -49,7 +50,7 @@ def verify_quickly(
         require_runnable(box.project, summaries)
         outcome.packages = verification.changed_packages(root, revision, summary)
         box = replace(box, environment={**box.environment, **kernel_variables(summaries)})
-        lock = dvc_internals.read_lock(box.project)
+        lock = internals.read_lock(box.project)
         show("Checking the records")
         has_data = _check_records(root, box, stored, outcome, show)
         if outcome.problems:
@@ -59,7 +60,7 @@ def verify_quickly(
         traces = parse_traces(read_file(root, revision, TRACE) or b"seed\n", name)
         for run in chosen:
             if has_data and (recorded := summary.run(run.seed)):
-                show(f"Replaying the first steps of seed {run.label}")
+                show(f"Replaying the first steps of run {run}")
                 replaying.replay(box, run, recorded, traces.get(run.seed, []), fit, steps, outcome)
         _fetch_runs(root, box, lock, summaries, chosen, show)
         base = Project(box.project, load_params(box.project / PARAMS))
@@ -67,17 +68,15 @@ def verify_quickly(
         rescoring.check_stored_runs(box.project, summaries, outcome)
         for run in chosen:
             if has_own_command:
-                outcome.not_checked.append(
-                    f"the metrics of seed {run.label}, whose stage has its own command"
-                )
+                outcome.not_checked.append(f"the metrics of run {run}, whose stage has its own command")
             elif has_data and not outcome.problems and (box.project / run.train_folder / WEIGHTS).exists():
-                show(f"Scoring the weights of seed {run.label}")
+                show(f"Scoring the weights of run {run}")
                 rescoring.rescore(box, summary, run, limits, outcome)
             elif not outcome.problems:
                 lacking = "its weights" if has_data else "the data"
-                outcome.not_checked.append(f"the metrics of seed {run.label}, for want of {lacking}")
-    if others := [run.label for each in summaries for run in each.run_ids if run not in chosen]:
-        outcome.not_checked.append(f"the steps and the scoring of seed {listing(others, 10)}")
+                outcome.not_checked.append(f"the metrics of run {run}, for want of {lacking}")
+    if others := [str(run) for each in summaries for run in each.run_ids if run not in chosen]:
+        outcome.not_checked.append(f"the steps and the scoring of run {listing(others, 10)}")
     outcome.not_checked.append("the rest of training, and so that it ends in these weights")
     return outcome
 
@@ -100,7 +99,7 @@ def _check_records(
     ]
     with chdir(box.project):
         for revision, committed in stored.items():
-            if revision.variant and revision.variant not in base.params.variants:
+            if revision.variant not in (BASE, *base.params.variants):
                 outcome.problems.append(
                     f"params.yaml has no variant {revision.variant}, though its results are committed."
                 )
@@ -116,17 +115,17 @@ def _check_records(
 
 def _complete_inputs(box: Sandbox, base: Project, outcome: QuickOutcome) -> list[str]:
     """Run the stages before training. If data is lacking, make empty stand-ins instead, and list those."""
-    lock = dvc_internals.read_lock(box.project)
+    lock = internals.read_lock(box.project)
     needed = [*base.dependencies(PREPARE), *base.dependencies(EVALUATE.name)]
     absent = [path for path in needed if not (box.project / path).exists()]
-    if all(any(overlap(path, made) for made in dvc_internals.locked_outputs(lock)) for path in absent):
+    if all(any(overlap(path, made) for made in internals.locked_outputs(lock)) for path in absent):
         box.dvc("repro", "--no-run-cache", "--no-commit", PREPARE, failure="The plan cannot be made.")
         return []
     outcome.not_checked.append(f"any step, or the content of {listing(absent)}, which cannot be fetched")
     for path in absent:
         if not (box.project / path).resolve().is_relative_to(box.scratch):
             raise UserError(f"{path} is not on this machine, so nothing was verified.")
-        if dvc_internals.has_moved_on(box.project, lock, path):
+        if internals.has_moved_on(box.project, lock, path):
             outcome.problems.append(f"{path}.dvc names other data than dvc.lock.")
         write_text(box.project / path, "", sync=False)
     return absent
@@ -144,7 +143,7 @@ def _fetch_runs(
     runs = [run for each in summaries for run in each.run_ids]
     box.reset_runs(lock)
     sizes = {
-        run.stage_name(stage): dvc_internals.locked_output(lock, run.stage_name(stage))[1]
+        run.stage_name(stage): internals.locked_output(lock, run.stage_name(stage))[1]
         for run in runs
         for stage in (TRAIN, EVALUATE)
     }

@@ -6,12 +6,12 @@ from pathlib import Path
 from expcore.commands.verify import findings
 from expcore.commands.verify.verification import Stored
 from expcore.errors import listing
+from expcore.plan.project import Project
+from expcore.plan.run_id import result_path
 from expcore.results.staleness import input_changes
 from expcore.results.summary.scores import METRICS, RECORD, SEEDS
 from expcore.results.summary.writing import aggregates
-from expcore.text import seed_list
-from expcore.workspace.project import Project
-from expcore.workspace.run_id import result_path
+from expcore.util.text import seed_list
 
 
 def record_problems(root: Path, project: Project, stored: Stored, absent: Sequence[str]) -> list[str]:

@@ -11,12 +11,12 @@ from expcore.commands.verify.quick.outcome import QuickOutcome
 from expcore.commands.verify.sandbox import Sandbox
 from expcore.config.values import flatten
 from expcore.errors import UserError, listing
-from expcore.files.layout import HISTORY, history_lines
 from expcore.launch.step_limit import REPLAY
+from expcore.plan.run_id import TRAIN, RunId
 from expcore.results.summary.scores import SeedRecord
 from expcore.results.summary.trace import TracePoint
 from expcore.runs.metadata import Provenance, RunStatus
-from expcore.workspace.run_id import TRAIN, RunId
+from expcore.util.layout import HISTORY, history_lines
 
 _MOST_COLUMNS = 10_000
 
@@ -30,7 +30,7 @@ def replay(
     steps: int,
     outcome: QuickOutcome,
 ) -> None:
-    what = f"the first steps of seed {run.label}"
+    what = f"the first steps of run {run}"
     obstacles = {
         f"a rerun draws other random numbers ({fit.other_draw})": fit.other_draw,
         "its weights came from more than one version of the inputs": recorded.adopted,
@@ -47,15 +47,12 @@ def replay(
     departed = _first_departure(marks, list(history_lines(folder / HISTORY)))
     if departed is None:
         outcome.replayed = True
-        outcome.checked.append(
-            f"steps 1 to {marks[-1].step} of {recorded.steps} of seed {run.label}, bit for bit"
-        )
+        outcome.checked.append(f"steps 1 to {marks[-1].step} of {recorded.steps} of run {run}, bit for bit")
     elif causes := _other_arithmetic(recorded, Provenance.read(folder)):
         outcome.not_checked.append(f"{what}, whose last bits cannot match here ({listing(causes)})")
     else:
         outcome.problems.append(
-            f"Seed {run.label} departs from its committed trace by step {departed.step}, in the same "
-            "environment."
+            f"Run {run} departs from its committed trace by step {departed.step}, in the same environment."
         )
 
 

@@ -10,12 +10,12 @@ from expcore.commands.verify.quick.outcome import QuickOutcome
 from expcore.commands.verify.sandbox import Sandbox
 from expcore.config.values import flatten
 from expcore.errors import listing
-from expcore.files.layout import WEIGHTS
-from expcore.files.records import read_json
+from expcore.plan.chain import METRICS, weights_digest
+from expcore.plan.run_id import RunId, result_path
 from expcore.results.summary.collect import read_metrics
 from expcore.results.summary.scores import SEEDS, SeedRecord, Summary
-from expcore.workspace.chain import METRICS, weights_digest
-from expcore.workspace.run_id import RunId, result_path
+from expcore.util.layout import WEIGHTS
+from expcore.util.records import read_json
 
 _FULL_PRECISION, _LOW_PRECISION = 1e-3, 2e-2  # Rounding moves a mean by at most these shares of itself.
 _FLIPS = 2  # So many examples may lie so near a boundary that rounding changes their class.
@@ -28,25 +28,21 @@ def check_stored_runs(project: Path, summaries: Sequence[Summary], outcome: Quic
         for run in summary.run_ids:
             recorded, metrics = summary.run(run.seed), project / run.eval_folder / METRICS
             if recorded is None or not (project / run.train_folder / WEIGHTS).exists():
-                absent.append(run.label)
+                absent.append(str(run))
             elif weights_digest(project / run.train_folder) != recorded.weights:
-                outcome.problems.append(
-                    f"The stored weights of seed {run.label} are not those of its results."
-                )
+                outcome.problems.append(f"The stored weights of run {run} are not those of its results.")
             elif metrics.exists() and (
                 edited := _changes(summary, run, read_metrics(metrics), Tolerances({"*": 0}))
             ):
-                outcome.problems.append(
-                    f"The metrics of seed {run.label} are not those that its evaluation stored."
-                )
+                outcome.problems.append(f"The metrics of run {run} are not those that its evaluation stored.")
                 outcome.differences += edited
             else:
-                sound.append(run.label)
+                sound.append(str(run))
     if sound:
-        outcome.checked.append(f"the digests of the stored weights of seed {listing(sound, 10)}")
+        outcome.checked.append(f"the digests of the stored weights of run {listing(sound, 10)}")
     if absent:
         outcome.not_checked.append(
-            f"the weights of seed {listing(absent, 10)}, which were not fetched, or are in neither the "
+            f"the weights of run {listing(absent, 10)}, which were not fetched, or are in neither the "
             "cache nor the remote"
         )
 
@@ -67,11 +63,11 @@ def rescore(box: Sandbox, summary: Summary, run: RunId, limits: Tolerances, outc
     if all(each.within for each in changed):
         outcome.rescored = True
         outcome.checked.append(
-            f"the metrics of seed {run.label}, scored again from its weights, "
+            f"the metrics of run {run}, scored again from its weights, "
             f"{'within rounding' if changed else 'bit for bit'}"
         )
     else:
-        outcome.problems.append(f"The stored weights of seed {run.label} do not score as committed.")
+        outcome.problems.append(f"The stored weights of run {run} do not score as committed.")
 
 
 def _changes(

@@ -1,0 +1,1 @@
+"""All that knows DVC's files, refs, cache or internals, and all that makes a checkout."""

@@ -1,0 +1,224 @@
+"""Checks a commit out into a scratch folder, where its pipeline can run apart from the workspace."""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT, Popen
+
+import psutil
+
+from expcore.dvc.internals import ROOT, STAGE
+from expcore.errors import UserError
+from expcore.util.git import git
+from expcore.util.secrets import redact
+from expcore.util.written import WrittenFiles, note_copies
+
+# These would lead a stage back to the workspace, its attempts or its library.
+_UNSET = (ROOT, STAGE, "DVC_EXP_", "EXPCORE_", "PYTHONSAFEPATH")
+
+
+def check_out(root: Path, commit: str, scratch: Path) -> tuple[Path, dict[str, str]]:
+    """Return the checkout's copy of the project at `root`, and the environment to run its stages in."""
+    top = Path(rev_parse(root, "--show-toplevel"))
+    # The checkout is as deep as the repository, so a path such as ../data stays in the scratch folder.
+    checkout = scratch / "checkout" / top.relative_to(top.anchor)
+    environment = _own_environment(root, scratch)
+    _check_out(top, commit, checkout, environment)
+    if "PYTHONPATH" in environment:
+        entries = environment["PYTHONPATH"].split(os.pathsep)
+        environment["PYTHONPATH"] = os.pathsep.join(_moved(entry, top, checkout) for entry in entries)
+    project = checkout / rev_parse(root, "--show-prefix")
+    if not (project / "dvc.yaml").exists():
+        raise UserError(f"Commit {commit[:7]} has no dvc.yaml in this folder. Commit the whole project.")
+    return project, environment
+
+
+def rev_parse(repository: Path, *question: str) -> str:
+    return git("rev-parse", *question, cwd=repository) or ""
+
+
+def _own_environment(root: Path, scratch: Path) -> dict[str, str]:
+    # Inside a git hook, variables such as GIT_DIR would aim the checkout at the workspace.
+    local = rev_parse(root, "--local-env-vars").split()
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(_UNSET)}
+    return {
+        **{name: value for name, value in kept.items() if name not in local},
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), kept.get("PATH", os.defpath)]),
+        "DVC_SITE_CACHE_DIR": str(scratch / "site"),
+        "DVC_NO_ANALYTICS": "1",
+        "PYTHONUNBUFFERED": "1",
+    }
+
+
+def _moved(entry: str, top: Path, checkout: Path) -> str:
+    path = Path(entry).resolve()
+    if path.is_relative_to(top) and (moved := checkout / path.relative_to(top)).exists():
+        return str(moved)
+    return str(path)
+
+
+def _check_out(source: Path, commit: str, target: Path, environment: Mapping[str, str]) -> None:
+    """Check out with the objects of `source`. A clone would drop the experiments of a shallow repository."""
+
+    def run(*args: str) -> None:
+        succeeded, output = run_quietly(
+            ["git", "-c", f"core.hooksPath={os.devnull}", *args], target, environment
+        )
+        if not succeeded:
+            raise UserError(f"Cannot check out {commit[:7]} of {source}: {output.strip()}")
+
+    if git("config", "--get-regexp", r"^remote\..*\.promisor$|^extensions\.partialclone$", cwd=source):
+        # A partial clone gets its missing files from its own remote, in one batch, when a diff needs them.
+        nothing = git("hash-object", "-t", "tree", "--stdin", cwd=source) or ""
+        git("diff", "--no-ext-diff", "--no-textconv", "--shortstat", nothing, commit, cwd=source)
+    target.mkdir(parents=True, exist_ok=True)
+    store = (source / rev_parse(source, "--git-common-dir")).resolve()
+    run("init", "--quiet", f"--object-format={rev_parse(source, '--show-object-format')}")
+    (target / ".git/objects/info/alternates").write_bytes(os.fsencode(store / "objects") + b"\n")
+    if (store / "shallow").exists():
+        shutil.copy(store / "shallow", target / ".git")
+    run("-c", f"lfs.storage={store / 'lfs'}", "checkout", "--quiet", "--detach", commit)
+
+    for entry in (git("ls-tree", "-r", "-z", commit, cwd=source) or "").split("\0"):
+        if entry.startswith("160000 "):
+            about, _, path = entry.partition("\t")
+            if (source / path / ".git").exists():
+                _check_out(source / path, about.split()[2], target / path, environment)
+
+
+def run_quietly(
+    command: list[str], cwd: Path, environment: Mapping[str, str], show: Callable[[str], None] | None = None
+) -> tuple[bool, str]:
+    lines = []
+    with Popen(command, cwd=cwd, env=environment, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT) as process:
+        try:
+            for raw in process.stdout or ():
+                lines.append(redact(raw.decode("utf-8", "replace").rstrip()))
+                if show:
+                    show(lines[-1])
+        except BaseException:
+            _kill_tree(process.pid)
+            raise
+        return process.wait() == 0, "\n".join(lines)
+
+
+def _kill_tree(pid: int) -> None:
+    # Ending dvc alone would leave its stage running.
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        for each in (process, *process.children(recursive=True)):
+            with suppress(psutil.Error):
+                each.kill()
+
+
+def overlap(first: str, second: str) -> bool:
+    return Path(first).is_relative_to(second) or Path(second).is_relative_to(first)
+
+
+@dataclass(frozen=True)
+class Lender:
+    """Copies what lies in the repository, and links to what lies outside. Paths start at the project."""
+
+    workspace: Path
+    checkout: Path
+    scratch: Path
+
+    def lies_outside(self, path: str) -> bool:
+        target = self.checkout / path
+        return target.exists() and not target.resolve().is_relative_to(self.scratch)
+
+    def followed(self, path: str) -> str:
+        """Follow the checkout's links, as long as they lead to another of its own paths."""
+        target = (self.checkout / path).resolve()
+        return os.path.relpath(target, self.checkout) if target.is_relative_to(self.scratch) else path
+
+    def repair_links(self, dependencies: Iterable[str]) -> None:
+        """Give a target to each committed link that leaves the repository by a relative path."""
+        for path in set(dependencies):
+            for link in [self.checkout / path, *(self.checkout / path).rglob("*")]:
+                if link.is_symlink() and not link.exists():
+                    target = self.followed(os.path.relpath(link, self.checkout))
+                    if not self._in_repository(target):
+                        self._link(target)
+
+    def lend(self, dependency: str, made: Sequence[str]) -> bool:
+        """Add what the checkout lacks of a dependency, but none of the outputs `made` by its stages."""
+        path = self.followed(dependency)
+        if Path(path).is_absolute() or _within_any(path, made) or not (self.workspace / path).exists():
+            return False
+        if not self._in_repository(path):
+            return self._link(path)
+        for part in reversed(Path(path).parents):
+            if (self.workspace / part).is_symlink():
+                return self._link(str(part))
+        # Code that git would take but that is not committed must not pass as the revision's own.
+        code = {name for name in self._untracked(path, "--exclude-standard") if name.endswith(".py")}
+        missing = [
+            name
+            for name in self._untracked(path)
+            if name not in code
+            and "__pycache__" not in Path(name).parts
+            and not _within_any(name, made)
+            and not os.path.lexists(self.checkout / name)
+        ]
+        for name in missing:
+            self._copy(name)
+        note_copies(self.checkout, WrittenFiles(self.workspace).among(missing))
+        return bool(missing)
+
+    def shield(self, made: Sequence[str]) -> None:
+        """Turn each link above an output into a folder of links, so that no stage writes through it."""
+        for output in made:
+            if Path(output).is_absolute():
+                continue
+            for part in (*reversed(Path(output).parents), Path(output)):
+                link = self.checkout / part
+                if link.is_symlink() and not (target := link.resolve()).is_relative_to(self.scratch):
+                    link.unlink()
+                    if part != Path(output):
+                        link.mkdir()
+                        for entry in target.glob("*"):
+                            (link / entry.name).symlink_to(entry)
+
+    def _in_repository(self, path: str) -> bool:
+        top = next(each for each in (self.checkout, *self.checkout.parents) if (each / ".git").exists())
+        return Path(os.path.normpath(self.checkout / path)).is_relative_to(top)
+
+    def _untracked(self, path: str, *options: str) -> list[str]:
+        names = git(
+            "--literal-pathspecs", "ls-files", "-z", "--others", *options, "--", path, cwd=self.workspace
+        )
+        return [name for name in (names or "").split("\0") if name]
+
+    def _link(self, path: str) -> bool:
+        source, link = self.workspace / path, Path(os.path.normpath(self.checkout / path))
+        if (
+            not source.exists()
+            or os.path.lexists(link)
+            or not link.parent.resolve().is_relative_to(self.scratch)
+        ):
+            return False
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(source.resolve())
+        return True
+
+    def _copy(self, path: str) -> None:
+        source, target = self.workspace / path, self.checkout / path
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if source.is_symlink():
+                self._link(path)
+            elif source.is_dir():  # git lists a nested repository as one entry.
+                shutil.copytree(source, target, ignore=shutil.ignore_patterns(".git"))
+            else:
+                shutil.copy2(source, target)
+        except OSError as error:
+            raise UserError(f"Cannot copy {path} for the rerun: {error}. TMPDIR chooses the disk.") from error
+
+
+def _within_any(path: str, folders: Sequence[str]) -> bool:
+    return any(Path(path).is_relative_to(folder) for folder in folders)

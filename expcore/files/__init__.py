@@ -1,1 +1,0 @@
-"""How expcore writes and reads its files: whole or not at all, versioned, and free of secrets."""

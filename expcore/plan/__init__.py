@@ -1,0 +1,1 @@
+"""The plan of each run: its name, its inputs and their fingerprint, and its attempt."""

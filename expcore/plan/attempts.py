@@ -1,0 +1,313 @@
+"""Keeps work in progress: a run's folder for each plan and run, outside the outputs that DVC deletes."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from expcore.dvc.internals import EXPERIMENT, dvc_root, locked_output, main_root, read_lock
+from expcore.errors import UserError, suggestion
+from expcore.plan.inputs import Inputs
+from expcore.plan.project import Project, state_folder
+from expcore.plan.run_id import TRAIN, RunId
+from expcore.plan.stage_watch import new_watch
+from expcore.plan.trials import TRIAL
+from expcore.runs.folder import LOCK_WAIT, is_run, write_status
+from expcore.runs.metadata import Plan, RunStatus
+from expcore.util import executed, layout
+from expcore.util.atomic import PARTIAL, keep_out_of_git, link_or_copy, remove, writing
+from expcore.util.locks import is_locked, try_lock
+from expcore.util.records import RecordFile
+from expcore.util.written import read_lines
+
+EVALUATED = "evaluated"
+"""`expcore repro` evaluates into this folder of an attempt, before DVC asks for the evaluation."""
+NOTES = (executed.FILES, executed.VARIABLES)
+"""The run-time check of training keeps its notes in these files."""
+
+
+class AttemptRecord(RecordFile):
+    FILE = "attempt.json"
+    seed: int
+    variant: str | None = None
+    seeds: list[int] | None = None
+    """params.yaml listed these seeds, so the live page can tell how much of a result is left."""
+    project: str
+    workspace: str | None = None
+    """This is the top of the repository that it belongs to, as several can share a state folder."""
+    in_copy: bool | None = None
+    """A queued or temporary experiment ran it."""
+    experiment: str | None
+    job: str | None
+    threads: int
+    plan: Plan
+    lock_at_delivery: str | None = None
+    """dvc.lock had this hash for the output when the attempt was delivered. Before that it is unset."""
+
+    @property
+    def run(self) -> RunId:
+        return RunId.from_record(self.variant, self.seed)
+
+    @property
+    def ran_in_copy(self) -> bool:
+        return self.experiment is not None if self.in_copy is None else self.in_copy
+
+    @property
+    def delivered(self) -> bool:
+        return "lock_at_delivery" in self.model_fields_set
+
+
+_NOT_OUTPUTS = (AttemptRecord.FILE, EVALUATED, *NOTES, layout.CHECKPOINTS, layout.LOCK, layout.LOGGED)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    folder: Path
+
+    @staticmethod
+    def of(plan: Plan, run: RunId) -> "Attempt":
+        """A sweep's trial shares its attempts with nothing else, since pruning removes them."""
+        trial = f"@{Path(os.environ[TRIAL]).name}" if TRIAL in os.environ else ""
+        return Attempt(state_folder() / "attempts" / (run.attempt_name(plan.fingerprint) + trial))
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def trial(self) -> str | None:
+        return self.name.partition("@")[2] or None
+
+    @property
+    def record(self) -> AttemptRecord:
+        return AttemptRecord.read(self.folder)
+
+    @property
+    def live(self) -> bool:
+        # The ranks of a launcher that was killed hold only the run's own lock.
+        return is_locked(self._lock) or is_locked(self.folder / layout.LOCK)
+
+    @property
+    def finished(self) -> bool:
+        return is_run(self.folder) and RunStatus.read(self.folder).status == "finished"
+
+    @property
+    def step(self) -> int:
+        """This is the newest step that is saved."""
+        saved = layout.newest_checkpoint_step(self.folder)
+        return RunStatus.read(self.folder).step if self.finished else saved
+
+    @property
+    def has_work(self) -> bool:
+        return self.finished or bool(layout.saved_checkpoints(self.folder))
+
+    @property
+    def has_notes(self) -> bool:
+        """Tell whether training has used a file outside its plan."""
+        return any(read_lines(self.folder / executed.FILES))
+
+    @property
+    def updated(self) -> float:
+        return max((status.st_mtime for status in self._file_statuses()), default=0.0)
+
+    @property
+    def size(self) -> int:
+        return sum(status.st_size for status in self._file_statuses())
+
+    def begin(self, plan: Plan, run: RunId, threads: int, seeds: Sequence[int] = ()) -> None:
+        """Mark the attempt as running. It keeps the thread count that it began with."""
+        earlier = AttemptRecord.find(self.folder)
+        if not self.has_work:
+            with writing(self.folder):
+                for path in self.folder.glob("*"):
+                    if path.name not in (
+                        layout.STATUS,
+                        layout.LOG,
+                        layout.LOCK,
+                        layout.LOGGED,
+                        AttemptRecord.FILE,
+                    ):
+                        remove(path)
+        write_status(self.folder, "running")
+        AttemptRecord(
+            seed=run.seed,
+            variant=run.recorded_variant,
+            seeds=list(seeds),
+            project=project_name(),
+            workspace=str(main_root(Path.cwd()).resolve()),
+            in_copy=dvc_root(Path.cwd()).resolve() != main_root(Path.cwd()).resolve(),
+            experiment=os.environ.get(EXPERIMENT),
+            job=os.environ.get("SLURM_JOB_ID"),
+            threads=earlier.threads if earlier else threads,
+            plan=plan,
+        ).write(self.folder)
+
+    def update(self, **fields: object) -> None:
+        self.record.model_copy(update=fields).write(self.folder)
+
+    @contextmanager
+    def held(self, seconds: float = LOCK_WAIT) -> Iterator[None]:
+        keep_out_of_git(state_folder())
+        lock = try_lock(self._lock, seconds)
+        try:
+            inner = lock and self.folder.exists() and try_lock(self.folder / layout.LOCK, seconds)
+            if lock is None or inner is None:
+                raise Busy(
+                    f"Another process is already training the attempt {self.name}. Wait for it, or stop it: "
+                    "`expcore attempts` lists what is running."
+                )
+            if inner:
+                inner.release()
+            yield
+        finally:
+            if lock is not None:
+                lock.release()
+
+    def outputs(self) -> list[Path]:
+        """List the files that become the run's trained folder."""
+        found = (path.relative_to(self.folder) for path in self.folder.rglob("*") if path.is_file())
+        return sorted(path for path in found if path.parts[0] not in _NOT_OUTPUTS and path.suffix != PARTIAL)
+
+    def is_recorded(self, root: Path) -> bool:
+        """Tell whether the dvc.lock under `root` has taken the outputs in since they were delivered."""
+        record = self.record
+        if not record.delivered:
+            return False
+        md5, size = locked_output(read_lock(root), record.run.stage_name(TRAIN))
+        own_size = sum((self.folder / name).stat().st_size for name in self.outputs())
+        return md5 != record.lock_at_delivery and size == own_size
+
+    def deliver(self, destination: Path) -> None:
+        """Link the outputs into `destination`. The attempt keeps its links until DVC has recorded them."""
+        with writing(destination):
+            remove(self.folder / layout.CHECKPOINTS)
+        link_files(self.folder, self.outputs(), destination)
+
+    def release(self) -> None:
+        """Remove the attempt once DVC has its outputs, so that `dvc repro -f` trains from the start."""
+        if self.folder.exists():
+            with suppress(Busy), self.held(0):
+                if self.finished and self.record.delivered:
+                    self.discard()
+
+    def discard(self) -> None:
+        """Call this with the attempt held."""
+        # It is renamed first, so that a kill leaves no half attempt under a name that would be continued.
+        doomed = self.folder.with_name(f".{self.name}.removed")
+        with writing(self.folder):
+            remove(doomed)
+            self.folder.rename(doomed)
+            remove(doomed)
+
+    @property
+    def _lock(self) -> Path:
+        return self.folder.parent.parent / "locks" / f"{self.name}.lock"
+
+    def _file_statuses(self) -> Iterator[os.stat_result]:
+        for path in self.folder.rglob("*"):
+            with suppress(FileNotFoundError):  # a live attempt's files come and go
+                if path.name != layout.LOCK and path.is_file():
+                    yield path.stat()
+
+
+class Busy(UserError):
+    """Another process holds the attempt."""
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    """Joins a run to the project, the inputs and the attempt that a stage works with."""
+
+    id: RunId
+    project: Project
+    inputs: Inputs
+    attempt: Attempt
+
+    @property
+    def name(self) -> str:
+        """TensorBoard and other trackers show the run under this name, such as lower-lr/wide/seed-0."""
+        parts = [os.environ.get(EXPERIMENT) or "workspace", self.id.recorded_variant, f"seed-{self.id.seed}"]
+        return "/".join(filter(None, parts))
+
+    @cached_property
+    def watch(self) -> executed.ExecutionWatch:
+        """This checks which files training uses."""
+        return new_watch(self.inputs, self.attempt.folder)
+
+    @staticmethod
+    def of(run: RunId, project: Project) -> "PlannedRun":
+        inputs = Inputs(project)
+        return PlannedRun(run, project, inputs, Attempt.of(inputs.plan, run))
+
+
+def all_attempts(pattern: str = "[!.]*") -> list[Attempt]:
+    """List this project's attempts from the oldest to the newest, or outside a project the repository's."""
+    top, found = main_root(Path.cwd()).resolve(), []
+    # A state folder inside the repository is its own, even after the repository was moved or copied.
+    is_own_folder = state_folder().resolve().is_relative_to(top)
+    for attempt in _stored_attempts(pattern):
+        with suppress(UserError):  # Another process may be removing it.
+            record = attempt.record
+            in_project = record.project == project_name() or not Path("params.yaml").exists()
+            if in_project and (is_own_folder or record.workspace in (None, str(top))):
+                found.append(attempt)
+    return sorted(found, key=lambda attempt: attempt.updated)
+
+
+def _stored_attempts(pattern: str = "[!.]*") -> list[Attempt]:
+    records = (state_folder() / "attempts").glob(f"{pattern}/{AttemptRecord.FILE}")
+    return [Attempt(path.parent) for path in records]
+
+
+def find_attempt(name: str) -> Attempt:
+    attempts = all_attempts()
+    matches = [each for each in attempts if each.name.startswith(name)]
+    matches = [each for each in matches if each.name == name] or matches
+    if len(matches) != 1:
+        names = [each.name for each in matches or attempts]
+        problem = "names several attempts" if matches else "is no attempt"
+        raise UserError(f"{name} {problem}.{suggestion(name, names)} `expcore attempts` lists them.")
+    return matches[0]
+
+
+def attempts_of(run: RunId) -> list[Attempt]:
+    """List this project's attempts at a run, from the oldest to the newest."""
+    found = []
+    for attempt in all_attempts(run.attempt_name("?" * 12) + "*"):
+        with suppress(UserError):  # Another process may be removing it.
+            if attempt.record.run == run:
+                found.append(attempt)
+    return found
+
+
+def other_work(plan: Plan, run: RunId) -> list[Attempt]:
+    """List the attempts at a run that have saved work under another plan. A sweep's trials stand apart."""
+    own = Attempt.of(plan, run)
+    return [
+        each for each in attempts_of(run) if each != own and not (own.trial or each.trial) and each.has_work
+    ]
+
+
+def project_name() -> str:
+    """This name tells apart the projects of one DVC repository, which share their attempts' folder."""
+    return Path.cwd().relative_to(dvc_root(Path.cwd())).as_posix()
+
+
+def link_files(source: Path, names: Iterable[Path], destination: Path) -> None:
+    """Replace the folder `destination` by one with these files of `source`, linked or else copied."""
+    with writing(destination):
+        remove(destination)
+        for name in names:
+            (destination / name).parent.mkdir(parents=True, exist_ok=True)
+            link_or_copy(source / name, destination / name)
+
+
+def remove_leftovers() -> None:
+    """Remove what a kill left of an attempt that was being removed or adopted, or of a launch."""
+    for path in (state_folder() / "attempts").glob(".*.*"):
+        with suppress(Busy), Attempt(path.with_name(path.stem[1:])).held(0), writing(path):
+            remove(path)
+    if not any(attempt.live for attempt in _stored_attempts()):
+        remove(state_folder() / "launches")

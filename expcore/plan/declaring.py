@@ -1,0 +1,265 @@
+"""Finds the files that DVC must be told of, and the lines that they need in the deps of prepare-run."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from expcore.config.params import parse_params
+from expcore.config.variants import BASE
+from expcore.dvc.internals import dvc_root, locked_outputs, locked_params, read_lock
+from expcore.dvc.pipeline import PARAMS
+from expcore.errors import UserError, listing
+from expcore.plan import scope
+from expcore.plan.dependency_lines import Line, remove_line, write_line
+from expcore.plan.digests import combined, scan
+from expcore.plan.inputs import Inputs
+from expcore.plan.project import Project, state_folder, within, within_any
+from expcore.plan.run_id import OUTPUTS, PLANS, PREPARE, RUN_FOLDERS
+from expcore.plan.scope import EVALUATION
+from expcore.runs.metadata import Plan
+from expcore.util.atomic import keep_out_of_git
+from expcore.util.executed import OUTDATED
+from expcore.util.records import read_json, write_json
+from expcore.util.written import WrittenFiles
+
+_ALWAYS_DECLARED = ("code", "data.path", "evaluate.path", "train.init.path")
+# The run itself finds out whether it reads a file of these kinds, so a path that goes unused needs no line.
+_NEVER_COMPILED = (".py", ".svg", ".pdf", ".html", ".log")
+_OPENED_BY_PYTHON = (
+    *_NEVER_COMPILED,
+    *(".png", ".jpg", ".jpeg", ".gif"),
+    *(".csv", ".tsv", ".txt", ".md", ".json", ".jsonl", ".yaml", ".yml", ".toml"),
+    *(".pt", ".pth", ".ckpt", ".pkl", ".npy", ".npz"),
+)
+_COMPILED_READERS = {"pyarrow", "polars", "duckdb", "tokenizers", "sentencepiece", "cv2", "torchvision"}
+_MOST_LINES = 4  # More files than this, under one top folder, get one line for the folder that holds them.
+
+
+def require_declared(project: Project, inputs: Sequence[Inputs] = ()) -> None:
+    """Fail if DVC does not watch a file that the params name, or that the code of `inputs` uses."""
+    for line, problem in _missing_lines(project, inputs):
+        raise UserError(f"{problem} {line.advice}")
+
+
+def require_no_left_over(project: Project) -> None:
+    """Fail if a line that only some configuration named would now retrain the others."""
+    for line in _left_over(project):
+        raise UserError(
+            f"dvc.yaml: {line.path} is left over from a variant or a param that is gone, and would now count "
+            "for every training. Remove its line from the deps of prepare-run, or run `expcore doctor --fix`."
+        )
+
+
+def declare_inputs(project: Project) -> list[str]:
+    """Give dvc.yaml each line that it lacks, and return a sentence for each change."""
+    done = _remove_dead_lines(project)
+    while True:
+        project = Project(project.root, project.params)
+        lines = [line for line, _ in _missing_lines(project, ())] + _left_over(project)
+        if PARAMS not in project.stage(PREPARE).dependencies():  # Only then does DVC see a new order of keys.
+            lines.append(Line(PARAMS))
+        if not lines:
+            with suppress(UserError):  # An earlier stage may be yet to make a dependency.
+                inputs = [Inputs(each) for each in project.configurations]
+                lines = [line for line, _ in _missing_lines(project, inputs)]
+        said = {line.news: line for line in lines}
+        if not (new := [sentence for sentence in said if sentence not in done]):
+            return done
+        for sentence in new:
+            write_line(Project(project.root, project.params), said[sentence])
+        done += new
+
+
+def declare_named(project: Project) -> list[str]:
+    """Add only the lines for the paths in these params, which need not be those of params.yaml."""
+    lines = [line for line, _ in undeclared_lines(project) if line.user]
+    for line in lines:
+        write_line(Project(project.root, project.params), line)
+    return [line.news for line in lines]
+
+
+def refuse_unplanned(inputs: Inputs, files: Mapping[str, str | None], who: str, *, evaluating: bool) -> str:
+    """Word the refusal of a stage that used `files` outside its plan, and store the lines that it needs."""
+    if caches := sorted(path for path, reader in files.items() if reader == OUTDATED):
+        return (
+            f"{who} read {listing(caches)}, which a run wrote before {inputs.data} changed, so nothing is "
+            "recorded. Delete it, so that your code writes it anew. If it does not derive from the data, "
+            "list it in .dvcignore."
+        )
+    project, (first, *_) = inputs.project, sorted(files)
+    used = f"{who} {'ran' if first.endswith('.py') else 'read'} {listing(sorted(files))}"
+    if within_any(first, OUTPUTS):
+        return f"{used}, so nothing is recorded. {_output_advice(first)}"
+    problem = f"{used}, which its plan does not hold, so nothing is recorded."
+    lines = _lines_for(project, {path: EVALUATION if evaluating else user for path, user in files.items()})
+    if lines:
+        with suppress(UserError):
+            keep_out_of_git(state_folder())
+            write_json(_notes(inputs), [vars(line) for line in lines], sync=False)
+        return f"{problem} {lines[0].advice}"
+    if inputs.used.code is None or not first.endswith(".py"):
+        return f"{problem} An edit under evaluate.path never retrains, so move what training needs out of it."
+    importer = project.params.evaluate.path if evaluating else "a module that it imports"
+    return (
+        f'{problem} Import it, or spell out its name, with a line such as `USES = "{Path(first).name}"` in '
+        f"{importer}. Or set train.track_code to folder."
+    )
+
+
+def undeclared_lines(project: Project) -> Iterator[tuple[Line, str]]:
+    """Yield a line, and the reason for it, for each unwatched path in this configuration's params."""
+    declared, unseen = project.dependencies(PREPARE), _Unseen(project)
+    named = {project.relative(project.params.code): "code"} | scope.training_paths(project)
+    for path, key in (scope.evaluation_paths(project) | named).items():
+        where = f"params.yaml: {project.key(key)}: {path}"
+        if within_any(path, RUN_FOLDERS):
+            raise UserError(f"{where} is an output. {_output_advice(path)}")
+        if key in _ALWAYS_DECLARED:
+            is_missing = not within_any(path, declared) and (project.root / path).exists()
+        else:
+            is_missing = unseen.holds(path, [] if path in named else scope.evaluation_dependencies(project))
+        if is_missing:
+            is_shipped = key in _ALWAYS_DECLARED[:3] and project.variant == BASE
+            line = Line(f"${{{key}}}") if is_shipped else Line(path, PARAMS)
+            yield line, f"{where} is no dependency, so a change to it would rerun nothing."
+
+
+def _missing_lines(project: Project, inputs: Sequence[Inputs]) -> Iterator[tuple[Line, str]]:
+    """Yield each line with the reason for it."""
+    for each in project.configurations:
+        yield from undeclared_lines(each)
+    declared, unseen = project.dependencies(PREPARE), _Unseen(project)
+    searched = set()
+    for own in inputs:
+        for sources, user in ((own.used.sources, None), (own.used.evaluation_sources, EVALUATION)):
+            more = scope.evaluation_dependencies(own.project) if user else []
+            if (search := (tuple(sources), user, *more)) in searched:  # Most variants run the same code.
+                continue
+            searched.add(search)
+            imported = {name.partition(".")[0] for source in sources.values() for name in source.modules}
+            left_to_the_run = _OPENED_BY_PYTHON if imported.isdisjoint(_COMPILED_READERS) else _NEVER_COMPILED
+            for path, source in scope.spelled_paths(own.project, sources).items():
+                if not path.endswith(left_to_the_run) and unseen.holds(path, more):
+                    problem = f"{source} names {path}, which is no dependency, so a change to it would rerun"
+                    yield Line(path, user or source), f"{problem} nothing."
+        for line in _noted_lines(own):
+            has_line = line.path in declared and line.user in (None, *project.users.get(line.path, ()))
+            if not has_line and unseen.holds_input(line.path):
+                yield line, f"A run has used {line.path}, which its plan does not hold."
+        for link in sorted(own.used.watched.linked_folders - set(declared)):
+            user = PARAMS if within_any(link, scope.training_paths(own.project)) else None
+            yield Line(link, user), f"DVC does not follow the link {link}, so a change there would go unseen."
+
+
+class _Unseen:
+    """Finds the user's files in the repository that DVC does not watch."""
+
+    def __init__(self, project: Project) -> None:
+        self._root, self._declared = project.root, project.dependencies(PREPARE)
+        self._is_exempt, self._written = scope.Exemptions.of(project), WrittenFiles(project.root)
+
+    def holds(self, path: str, more: Sequence[str]) -> bool:
+        """Tell whether there is such a file at or under `path`, which is not among `more` either."""
+        declared, whole = [*self._declared, *more], Path(os.path.normpath(self._root / path))
+        if within_any(path, declared) or scope.overlaps(path, OUTPUTS):
+            return False
+        return whole.is_relative_to(dvc_root(self._root)) and self.holds_input(path, declared)
+
+    def holds_input(self, path: str, without: Sequence[str] = ()) -> bool:
+        """Tell whether `path` has a file that can be an input, other than those `without`."""
+        return os.path.exists(self._root / path) and any(  # noqa: PTH110 - A text may be too long for a path.
+            not (within_any(name, without) or self._is_exempt(name) or self._written.may_hold(name))
+            for name in scan(self._root, path)
+        )
+
+
+def _left_over(project: Project) -> list[Line]:
+    """List the lines with no comment that no params name now, and that some did at the last prepare-run."""
+    unclaimed = set(project.dependencies(PREPARE)) - scope.claimed_paths(project)
+    earlier: list[Project] = []
+    with suppress(UserError):
+        params = parse_params(locked_params(read_lock(project.root), PREPARE), PARAMS)
+        earlier += Project(project.root, params).configurations
+    for file in (project.root / PLANS).glob(f"*/{Plan.FILE}"):  # These outlast only a stage run by hand.
+        with suppress(UserError):
+            params = parse_params({**Plan.read(file.parent).config, "seeds": [0]}, PARAMS)
+            earlier.append(Project(project.root, params, file.parent.name))
+    trainings: dict[str, set[str]] = {
+        path: set() for each in earlier for path in scope.evaluation_paths(each)
+    }
+    for each in earlier:
+        for path in scope.training_paths(each):
+            trainings.setdefault(path, set()).add(each.variant)
+    now, code = {each.variant for each in project.configurations}, project.relative(project.params.code)
+    return [
+        Line(path, PARAMS) for path in sorted(unclaimed & trainings.keys() - {code}) if now - trainings[path]
+    ]
+
+
+def _lines_for(project: Project, files: Mapping[str, str | None]) -> list[Line]:
+    """Choose the lines for files that a stage used. Code that DVC already watches needs none."""
+    declared, evaluation = project.dependencies(PREPARE), project.relative(project.params.evaluate.path)
+    lines, groups, claimed = [], defaultdict(list), scope.claimed_paths(project)
+    for path, user in sorted(files.items()):
+        if within_any(path, OUTPUTS):
+            continue
+        if not path.endswith(".py") or within_any(path, claimed & set(declared)):
+            if not within(path, evaluation):
+                groups[path.partition("/")[0], user].append(path)
+        elif not within_any(path, declared):
+            top = path.partition("/")[0]
+            lines.append(Line(top if top.isidentifier() and not within_any(evaluation, [top]) else path))
+    for (_, user), paths in groups.items():
+        folder = Path(os.path.commonpath(paths)).as_posix()
+        is_whole = len(paths) > _MOST_LINES and not any(within(each, folder) for each in OUTPUTS)
+        for path in [folder] if is_whole and folder != ".." else paths:
+            if user != EVALUATION and scope.chosen_by_params(project, [path]) and path not in declared:
+                lines.append(Line(path, PARAMS))
+                continue
+            # A path that others claim needs a user, and every training reaches the stage's script.
+            lines.append(
+                Line(path, user or ("stages/train_wrapper.py" if within_any(path, claimed) else None))
+            )
+    return list(dict.fromkeys(lines))
+
+
+def _notes(inputs: Inputs) -> Path:
+    """Name the file of the lines that these very inputs were found to need."""
+    evaluation = {"params": inputs.project.params.evaluate.model_dump(), **inputs.used.evaluation}
+    return state_folder() / "undeclared" / f"{combined({'plan': inputs.plan.fingerprint, **evaluation})}.json"
+
+
+def _noted_lines(inputs: Inputs) -> list[Line]:
+    return [Line(**fields) for fields in read_json(_notes(inputs))] if _notes(inputs).exists() else []
+
+
+def _remove_dead_lines(project: Project) -> list[str]:
+    """Remove each line with a user whose file is gone, unless the params name it or DVC can bring it back."""
+    named = [
+        path
+        for each in project.configurations
+        for path in scope.training_paths(each) | scope.evaluation_paths(each)
+    ]
+    kept = [*named, *locked_outputs(read_lock(project.root))]
+    dead = [
+        path
+        for path in project.users
+        if not (
+            os.path.lexists(project.root / path)
+            or scope.overlaps(path, kept)
+            or path.startswith(("/", "../"))
+        )
+        and not any((project.root / f"{each}.dvc").exists() for each in (path, *Path(path).parents))
+    ]
+    for path in dead:
+        remove_line(project, path)
+    return [f"dvc.yaml: {path} is gone, and so is its line in the deps of prepare-run." for path in dead]
+
+
+def _output_advice(path: str) -> str:
+    return (
+        f"DVC cannot make one run depend on another's {path}, so this run would not follow a change to it. "
+        "Copy it to a folder such as pretrained/, or make it in a project of its own."
+    )

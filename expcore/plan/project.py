@@ -1,0 +1,133 @@
+"""Reads the project in the working directory: its params, its declared dependencies and its folders."""
+
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from expcore.config.params import load_params, require_no_secret, variant_params
+from expcore.config.schema import Params
+from expcore.config.values import leaves
+from expcore.config.variants import BASE
+from expcore.config.yaml12 import read_yaml
+from expcore.dvc.internals import dvc_root, main_root
+from expcore.dvc.pipeline import PARAMS, Pipeline, StageDefinition
+from expcore.errors import UserError, suggestion
+from expcore.plan.run_id import PLANS, RunId, Stage
+from expcore.util.atomic import write_text
+
+STATE_VARIABLE = "EXPCORE_STATE_DIR"
+
+
+@dataclass(frozen=True)
+class Project:
+    """A project as one configuration sees it: the base, or a variant."""
+
+    root: Path
+    params: Params
+    variant: str = BASE
+    parent: "Project | None" = None
+    """This is the base of a variant."""
+
+    @staticmethod
+    def here(variant: str = BASE) -> "Project":
+        """Validate params.yaml, and make the project's code importable."""
+        root = Path.cwd()
+        project = Project(root, load_params(root / PARAMS))
+        require_no_secret(leaves(read_yaml(root / PARAMS)), f"{PARAMS}: ")
+        if str(root) not in sys.path:
+            sys.path.insert(0, str(root))
+        return project.select(variant)
+
+    @property
+    def base(self) -> "Project":
+        return self.parent or self
+
+    def select(self, variant: str) -> "Project":
+        base = self.base
+        if variant == BASE:
+            return base
+        if variant not in base.params.variants:
+            raise UserError(
+                f"params.yaml has no variant {variant!r}.{suggestion(variant, base.params.variants)}"
+            )
+        return Project(self.root, variant_params(base.params, variant), variant, base)
+
+    @cached_property
+    def configurations(self) -> list["Project"]:
+        """List the base, and then each variant."""
+        if self.parent:
+            return self.parent.configurations
+        return [self, *map(self.select, self.params.variants)]
+
+    @property
+    def runs(self) -> list[RunId]:
+        """List the runs of this configuration."""
+        return [RunId(variant=self.variant, seed=seed) for seed in self.params.seeds]
+
+    def key(self, dotted: str) -> str:
+        """Name a key of this configuration in a message."""
+        return dotted if self.variant == BASE else f"variants.{self.variant}.{dotted}"
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        return self.parent.pipeline if self.parent else Pipeline(self.root, self.params)
+
+    def stage(self, name: str) -> StageDefinition:
+        return self.pipeline.stage(name)
+
+    def dependencies(self, stage: str) -> list[str]:
+        """List the deps that dvc.yaml gives a stage for all its runs, but for the plans and params.yaml."""
+        paths = dict.fromkeys(self.relative(path) for path in self.stage(stage).dependencies())
+        return [path for path in paths if not (within(path, PLANS.as_posix()) or path == PARAMS)]
+
+    @cached_property
+    def users(self) -> dict[str, list[str]]:
+        """Map each dependency whose line says who uses it to those users."""
+        return {self.relative(path): users for path, users in self.pipeline.users().items()}
+
+    def own_command(self, stage: Stage) -> str | None:
+        """Return the command that dvc.yaml gives this configuration's stage, unless it is the shipped one."""
+        return self.stage(stage.name_for(self.variant)).own_command(stage.module)
+
+    @property
+    def is_copy(self) -> bool:
+        """A queued or temporary experiment runs in a copy, which DVC deletes afterwards."""
+        # Once it is deleted, the nearest .dvc is the user's own, in which the copy lay.
+        return ".dvc" in self.root.parts or self.main_workspace() != self.root.resolve()
+
+    def main_workspace(self) -> Path:
+        """Return the project's own folder, which is not `root` in a queued or temporary experiment."""
+        return main_root(self.root).resolve() / self.root.relative_to(dvc_root(self.root))
+
+    def relative(self, path: str | Path) -> str:
+        """Spell a path with forward slashes, and from the root if it lies there."""
+        whole = Path(os.path.normpath(self.root / path))
+        inside = whole.is_relative_to(self.root) or not Path(path).is_absolute()
+        return Path(os.path.relpath(whole, self.root)).as_posix() if inside else whole.as_posix()
+
+
+def within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder + "/")
+
+
+def within_any(path: str, folders: Iterable[str]) -> bool:
+    return any(within(path, folder) for folder in folders)
+
+
+def files_under(top: str, files: Mapping[str, str]) -> dict[str, str]:
+    folder = top + "/"
+    return {path: digest for path, digest in files.items() if path.startswith(folder) or path == top}
+
+
+def state_folder() -> Path:
+    """Work in progress lives under the main workspace, whichever copy of it this process runs in."""
+    return main_root(Path.cwd()) / (os.environ.get(STATE_VARIABLE) or ".expcore")
+
+
+def keep_folder(folder: Path) -> None:
+    """DVC fails on a missing dependency or output, and warns of an empty one."""
+    if not (folder / ".gitkeep").exists():
+        write_text(folder / ".gitkeep", "", sync=False)
