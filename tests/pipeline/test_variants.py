@@ -171,7 +171,7 @@ def test_data_that_the_base_names_too_stays_its_input(tiny, named_in):
         tiny.append("project/zoo.py", "EXTRA = Path('data') / 'other.csv'\n")
     before = fingerprints(tiny)
     tiny.append("data/other.csv", "b")
-    assert fingerprints(tiny)[None] != before[None]
+    assert fingerprints(tiny)["base"] != before["base"]
 
 
 @pytest.mark.parametrize(
