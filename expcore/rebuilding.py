@@ -23,7 +23,6 @@ from expcore.errors import UserError, listing
 from expcore.evaluation.loading import load_task, named_inputs
 from expcore.plan.inputs import edited_inputs
 from expcore.plan.pin import PIN
-from expcore.plan.project import within
 from expcore.results.revisions import Revision
 from expcore.results.run_files import Files
 from expcore.runs.factories import build_data, recorded_info, require_same_data
@@ -32,6 +31,7 @@ from expcore.runs.modules import MAIN, source_digest
 from expcore.task import Task
 from expcore.util.git import git
 from expcore.util.layout import CONFIG, PROVENANCE, STATUS, TASK, WEIGHTS
+from expcore.util.paths import within
 from expcore.util.randomness import random_state, set_random_state
 from expcore.util.secrets import holds_hidden, without_hidden
 

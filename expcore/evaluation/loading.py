@@ -17,7 +17,6 @@ from expcore.errors import UserError, listing
 from expcore.evaluation.additions import only_adds
 from expcore.plan.code import possible_digests
 from expcore.plan.inputs import edited_inputs
-from expcore.plan.project import within_any
 from expcore.plan.run_id import RunId
 from expcore.plan.stage_watch import require_same_variables
 from expcore.plan.watching import drop_stale_bytecode
@@ -29,6 +28,7 @@ from expcore.task import Task
 from expcore.util.executed import recording_reads
 from expcore.util.git import git, git_bytes
 from expcore.util.layout import CONFIG, WEIGHTS
+from expcore.util.paths import within_any
 from expcore.util.randomness import random_state, reseed, set_random_state
 from expcore.util.secrets import holds_hidden, recordable_value, without_hidden
 

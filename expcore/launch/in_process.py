@@ -13,13 +13,14 @@ from expcore.launch.pruning import reporting_to_sweep
 from expcore.launch.step_limit import step_limit
 from expcore.plan.attempts import PlannedRun
 from expcore.plan.packages import used_packages
-from expcore.plan.project import state_folder, within
+from expcore.plan.project import state_folder
 from expcore.plan.run_id import TRAIN
 from expcore.plan.stage_watch import watching
 from expcore.runs.context import RunContext
 from expcore.runs.provenance import DeclaredPaths
 from expcore.runs.stopping import Stopper
 from expcore.training.build import build_trainer, open_training
+from expcore.util.paths import within
 from expcore.util.ranks import Ranks
 from expcore.util.written import loading
 

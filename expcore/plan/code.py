@@ -9,11 +9,12 @@ from typing import Any
 
 from expcore.config.values import leaves
 from expcore.errors import UserError
-from expcore.plan.project import Project, state_folder, within
+from expcore.plan.project import Project, state_folder
 from expcore.plan.reach import CodeFiles, Reach
 from expcore.plan.run_id import EVALUATE
 from expcore.plan.source import NOTES, Source, content_digest, read_source
 from expcore.util.atomic import keep_out_of_git, write_text
+from expcore.util.paths import within
 
 _MEMO = "sources-2.json"
 _MOST_REMEMBERED = 5000

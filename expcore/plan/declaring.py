@@ -15,12 +15,13 @@ from expcore.plan import scope
 from expcore.plan.dependency_lines import Line, remove_line, write_line
 from expcore.plan.digests import combined, scan
 from expcore.plan.inputs import Inputs
-from expcore.plan.project import Project, state_folder, within, within_any
+from expcore.plan.project import Project, state_folder
 from expcore.plan.run_id import OUTPUTS, PLANS, PREPARE, RUN_FOLDERS
 from expcore.plan.scope import EVALUATION
 from expcore.runs.metadata import Plan
 from expcore.util.atomic import keep_out_of_git
 from expcore.util.executed import OUTDATED
+from expcore.util.paths import overlaps, within, within_any
 from expcore.util.records import read_json, write_json
 from expcore.util.written import WrittenFiles
 
@@ -163,7 +164,7 @@ class _Unseen:
     def holds(self, path: str, more: Sequence[str]) -> bool:
         """Tell whether there is such a file at or under `path`, which is not among `more` either."""
         declared, whole = [*self._declared, *more], Path(os.path.normpath(self._root / path))
-        if within_any(path, declared) or scope.overlaps(path, OUTPUTS):
+        if within_any(path, declared) or overlaps(path, OUTPUTS):
             return False
         return whole.is_relative_to(dvc_root(self._root)) and self.holds_input(path, declared)
 
@@ -246,11 +247,7 @@ def _remove_dead_lines(project: Project) -> list[str]:
     dead = [
         path
         for path in project.users
-        if not (
-            os.path.lexists(project.root / path)
-            or scope.overlaps(path, kept)
-            or path.startswith(("/", "../"))
-        )
+        if not (os.path.lexists(project.root / path) or overlaps(path, kept) or path.startswith(("/", "../")))
         and not any((project.root / f"{each}.dvc").exists() for each in (path, *Path(path).parents))
     ]
     for path in dead:

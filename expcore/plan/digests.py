@@ -14,8 +14,8 @@ from pathlib import Path
 
 from expcore.dvc.internals import dvc_root
 from expcore.errors import UserError
-from expcore.plan.project import within
 from expcore.util.atomic import keep_out_of_git, write_text
+from expcore.util.paths import within
 
 Stamps = dict[str, str]
 """This maps each path to its size, mtime and ctime."""

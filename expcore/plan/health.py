@@ -24,10 +24,10 @@ from expcore.errors import UserError, listing
 from expcore.plan.digests import Stamps, hidden_edits, scan
 from expcore.plan.inputs import Inputs
 from expcore.plan.pin import installed_release, other_release, read_pin
-from expcore.plan.project import Project, state_folder, within
+from expcore.plan.project import Project, state_folder
 from expcore.plan.run_id import EVALUATE, PREPARE, TRAIN, Stage
-from expcore.plan.scope import overlaps
 from expcore.util.git import git
+from expcore.util.paths import overlaps, within
 
 _LARGE_FILE = 10**6
 _STASH_SECONDS = 3

@@ -14,11 +14,12 @@ from expcore.dvc.pipeline import PARAMS, PIPELINE
 from expcore.errors import UserError, listing
 from expcore.plan.code import possible_digests
 from expcore.plan.digests import combined, digests, scan, text_digest
-from expcore.plan.project import Project, files_under, within
+from expcore.plan.project import Project, files_under
 from expcore.plan.run_id import PLAN, PREPARE, TRAIN, RunId, Stage, training_plan_folder
 from expcore.plan.source import NOTES
 from expcore.plan.used_files import UsedFiles
 from expcore.runs.metadata import Plan, Provenance
+from expcore.util.paths import within
 from expcore.util.records import plain
 from expcore.util.secrets import redact_settings
 from expcore.util.written import WrittenFiles

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +17,7 @@ from expcore.dvc.pipeline import PARAMS, Pipeline, StageDefinition
 from expcore.errors import UserError, suggestion
 from expcore.plan.run_id import PLANS, RunId, Stage
 from expcore.util.atomic import write_text
+from expcore.util.paths import within
 
 STATE_VARIABLE = "EXPCORE_STATE_DIR"
 
@@ -107,14 +108,6 @@ class Project:
         whole = Path(os.path.normpath(self.root / path))
         inside = whole.is_relative_to(self.root) or not Path(path).is_absolute()
         return Path(os.path.relpath(whole, self.root)).as_posix() if inside else whole.as_posix()
-
-
-def within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder + "/")
-
-
-def within_any(path: str, folders: Iterable[str]) -> bool:
-    return any(within(path, folder) for folder in folders)
 
 
 def files_under(top: str, files: Mapping[str, str]) -> dict[str, str]:

@@ -12,9 +12,10 @@ from expcore.config.values import leaves
 from expcore.dvc.internals import LOCK, dvc_root
 from expcore.dvc.pipeline import PARAMS, PIPELINE
 from expcore.plan.digests import IgnoreRules
-from expcore.plan.project import Project, state_folder, within, within_any
+from expcore.plan.project import Project, state_folder
 from expcore.plan.run_id import EVALUATE, PLAN, PLANS, PREPARE
 from expcore.plan.source import Source
+from expcore.util.paths import within, within_any
 from expcore.util.secrets import is_private_file
 
 EVALUATION = "evaluation"
@@ -91,10 +92,6 @@ def declared_parts(project: Project, paths: Iterable[str]) -> list[str]:
     lines = [line for line in declared if any(within(line, path) for path in wanted)]
     inner = [path for path in wanted if within_any(path, declared) and not within_any(path, lines)]
     return lines + [path for path in inner if exists(project.root / path)]
-
-
-def overlaps(path: str, others: Iterable[str]) -> bool:
-    return any(within(path, other) or within(other, path) for other in others)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ from expcore.dvc.internals import dvc_root
 from expcore.errors import UserError, listing
 from expcore.plan import scope
 from expcore.plan.inputs import Inputs
-from expcore.plan.project import Project, within_any
+from expcore.plan.project import Project
 from expcore.plan.run_id import OUTPUTS, PREPARE, RunId, Stage
 from expcore.plan.source import read_source
 from expcore.runs.modules import MAIN, local_modules
 from expcore.util.executed import ExecutionWatch
+from expcore.util.paths import overlaps, within_any
 from expcore.util.variables import describes_machine
 from expcore.util.written import WrittenFiles, times_of_other_data
 
@@ -29,7 +30,7 @@ def new_watch(
     expected = [
         path
         for path in dict.fromkeys(named)
-        if not (os.path.isabs(path) or scope.overlaps(path, OUTPUTS))  # noqa: PTH117
+        if not (os.path.isabs(path) or overlaps(path, OUTPUTS))  # noqa: PTH117
         and (not os.path.lexists(root / path) or written.among([path]))
     ]
     planned, exempt = frozenset([*used.training, *more]), scope.Exemptions.of(project, notes, *own)

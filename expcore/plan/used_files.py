@@ -11,10 +11,11 @@ from typing import Any
 from expcore.dvc.pipeline import PARAMS
 from expcore.plan import scope
 from expcore.plan.code import TrackedCode, python_sources
-from expcore.plan.project import Project, files_under, within, within_any
+from expcore.plan.project import Project, files_under
 from expcore.plan.run_id import EVALUATE, PREPARE
 from expcore.plan.source import NOTES
 from expcore.plan.watching import WatchedFiles
+from expcore.util.paths import within, within_any
 from expcore.util.written import WrittenFiles
 
 

@@ -23,7 +23,6 @@ from expcore.plan.health import stale_earlier_stages
 from expcore.plan.inputs import Inputs, changed_files
 from expcore.plan.project import Project
 from expcore.plan.run_id import EVALUATE, PREPARE
-from expcore.plan.scope import overlaps
 from expcore.results.revisions import (
     WORKSPACE,
     Result,
@@ -35,6 +34,7 @@ from expcore.results.revisions import (
 )
 from expcore.results.summary.collect import folded
 from expcore.results.summary.scores import ResultRecord, Summary
+from expcore.util.paths import overlaps
 from expcore.util.records import plain
 from expcore.util.secrets import HIDDEN, redact_settings
 from expcore.util.text import seed_list

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from expcore.commands.verify.findings import SettingChange
-from expcore.plan.scope import overlaps
 from expcore.results.compare.differences import record_differences
 from expcore.results.summary.scores import Summary
+from expcore.util.paths import overlaps
 from expcore.util.secrets import HIDDEN
 
 
