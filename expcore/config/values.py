@@ -4,7 +4,9 @@ import dataclasses
 import inspect
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,7 +19,7 @@ _KINDS = {bool: "true or false", int: "a whole number", float: "a number", list:
 
 
 class Config(Mapping[Any, Any]):
-    """Holds read-only settings: `config.train.lr` or `config["train"]["lr"]`. Lists become tuples."""
+    """Read-only settings: `config.train.lr` or `config["train"]["lr"]`. Lists become tuples."""
 
     _values: dict[Any, Any]
 
@@ -73,14 +75,21 @@ def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def diff(*sides: Mapping[Any, Any], by: Callable[[Any], Any] = lambda value: value) -> dict[Any, list[Any]]:
+    """Map each key on which the mappings disagree to its value in each, in order of first appearance.
+
+    `diff({"a": 1, "b": 2}, {"b": 2})` is `{"a": [1, None]}`: an absent key counts as None. Values are
+    compared by what `by` returns for them.
+    """
+    rows = {key: [side.get(key) for side in sides] for key in dict.fromkeys(chain(*sides))}
+    return {key: row for key, row in rows.items() if any(by(value) != by(row[0]) for value in row[1:])}
+
+
 def differences(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> list[str]:
-    """Return a line such as `train.epochs: 15 -> 30` for each value that differs."""
-    before, after, lines = flatten(old), flatten(new), []
-    for key in sorted(before.keys() | after.keys()):
-        was, now = (json.dumps(side.get(key), ensure_ascii=False) for side in (before, after))
-        if was != now:
-            lines.append(f"{key}: {was} -> {now}")
-    return lines
+    """Return a line such as `train.epochs: 15 -> 30` for each nested value that differs."""
+    as_json = partial(json.dumps, ensure_ascii=False)
+    changed = diff(flatten(old), flatten(new), by=as_json)
+    return [f"{key}: {as_json(was)} -> {as_json(now)}" for key, (was, now) in sorted(changed.items())]
 
 
 def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

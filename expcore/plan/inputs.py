@@ -8,7 +8,7 @@ from typing import Any
 
 from expcore.config.key_order import key_orders, reordered
 from expcore.config.stored import shortened
-from expcore.config.values import differences
+from expcore.config.values import diff, differences
 from expcore.config.variants import BASE
 from expcore.dvc.pipeline import PARAMS, PIPELINE
 from expcore.errors import UserError, listing
@@ -191,8 +191,7 @@ def describe_changes(old: Plan, new: Plan) -> list[str]:
 def changed_files(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
     return [
         f"{path}: {'edited' if path in before and path in after else 'added' if path in after else 'removed'}"
-        for path in sorted(before.keys() | after.keys())
-        if before.get(path) != after.get(path)
+        for path in sorted(diff(before, after))
     ]
 
 

@@ -6,6 +6,7 @@ from functools import cache
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
+from expcore.config.values import diff
 from expcore.errors import UserError
 from expcore.results.revisions import Result
 from expcore.results.run_files import RunFiles
@@ -41,11 +42,8 @@ def package_changes(root: Path, result: Result) -> dict[str, tuple[str, str | No
     """Map each recorded package that is now absent, or of another version, to the two versions."""
     now = {_normal(name): version for name, version in installed_packages().items()}
     recorded, _ = recorded_packages(root, result)
-    return {
-        name: (version, now.get(name))
-        for name, version in recorded.items()
-        if _release(now.get(name, "")) != _release(version)
-    }
+    changed = diff(recorded, now, by=lambda version: _release(version or ""))
+    return {name: (then, current) for name, (then, current) in changed.items() if name in recorded}
 
 
 def requirements_text(root: Path, result: Result) -> str:

@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset
 from expcore.checkpoint.warm_start import warm_start
 from expcore.config.schema import DataParams, TrainingParams, TrainParams
 from expcore.config.targets import call, declares, resolve
+from expcore.config.values import diff
 from expcore.data.datasets import Data, check_data
 from expcore.data.info import plain_info, restored_info, stored_info
 from expcore.errors import UserError
@@ -117,8 +118,7 @@ def changed_data(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | Non
     infos = restored_info(before), restored_info(now)
     for field, (old, new) in {"info": infos, "sizes": (before["sizes"], now["sizes"])}.items():
         # A table's `reading` says how to read new rows, and has no effect on the splits.
-        names = [name for name in {**new, **old} if not (name == "reading" and "columns" in new)]
-        if changed := [name for name in names if new.get(name) != old.get(name)]:
+        if changed := [name for name in diff(new, old) if not (name == "reading" and "columns" in new)]:
             return f"{field}[{'adjusted' if 'adjusted' in changed else changed[0]!r}]"
     return None
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from expcore.config.values import differences, flatten, leaves
+from expcore.config.values import diff, differences, flatten, leaves
 from expcore.devices import list_devices, tf32_in_use
 from expcore.errors import listing
 from expcore.runs.git_state import describe_git, make_patch
@@ -137,7 +137,7 @@ def _packages_in_use(targets: Iterable[str]) -> dict[str, str]:
 
 
 def _replaced(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
-    return [name for name in before if name in after and before[name] != after[name]]
+    return [name for name in diff(before, after) if name in before and name in after]
 
 
 def kernels_in_use(device: torch.device) -> dict[str, str]:

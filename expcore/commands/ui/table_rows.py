@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from expcore.config.values import diff
 from expcore.results.revisions import Result
 from expcore.results.staleness import stale_notes
 
@@ -51,13 +52,10 @@ class Row:
 
 def table_json(rows: Sequence[Row]) -> list[dict[str, Any]]:
     """Keep only the params that differ. A run in progress says nothing of its evaluation's."""
-    keys = dict.fromkeys(key for row in rows for key in row.params)
-
-    def differs(key: str) -> bool:
-        knowing = [row for row in rows if row.params and (row.result or not key.startswith("evaluate."))]
-        return len({repr(row.params.get(key)) for row in knowing}) > 1
-
-    differing = list(filter(differs, keys))
+    known = [row for row in rows if row.params]
+    finished = diff(*(row.params for row in known if row.result), by=repr)
+    varied = diff(*(row.params for row in known), by=repr)
+    differing = [key for key in varied if key in finished or not key.startswith("evaluate.")]
     shown = (
         "name",
         "status",

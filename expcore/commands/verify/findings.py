@@ -8,7 +8,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from expcore.config.values import flatten
+from expcore.config.values import diff, flatten
 from expcore.errors import UserError
 from expcore.results.summary.scores import METRICS, SEEDS, Summary
 from expcore.results.summary.trace import TracePoint, read_trace
@@ -183,5 +183,4 @@ def environment_changes(before: Summary, after: Summary) -> list[SettingChange]:
 
 
 def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[SettingChange]:
-    pairs = ((name, before.get(name), after.get(name)) for name in {**before, **after})
-    return [SettingChange(name, old, new) for name, old, new in pairs if old != new]
+    return [SettingChange(name, *values) for name, values in diff(before, after).items()]

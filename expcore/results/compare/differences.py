@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from expcore.config.values import flatten
+from expcore.config.values import diff, flatten
 from expcore.results.revisions import Result
 from expcore.results.summary.scores import ResultRecord, SeedRecord
 
@@ -45,9 +45,7 @@ class RecordDifference:
 def differing_params(results: Sequence[Result]) -> dict[str, list[Any]]:
     """Map each dotted key on which the results disagree to its value in each."""
     sides = [{"seeds": sorted(each.summary.seeds), **each.summary.record.params} for each in results]
-    keys = dict.fromkeys(key for side in sides for key in side)
-    values = {key: [side.get(key) for side in sides] for key in keys}
-    return {key: row for key, row in values.items() if any(value != row[0] for value in row)}
+    return diff(*sides)
 
 
 def record_differences(before: ResultRecord, after: ResultRecord) -> list[RecordDifference]:
@@ -88,9 +86,11 @@ def _changed(
     """An empty side was not recorded. With `both`, a name that one side lacks is left out."""
     if not before or not after:
         return []
-    names = [name for name in before if name in after] if both else {**before, **after}
-    pairs = ((name, before.get(name), after.get(name)) for name in names)
-    return [RecordDifference(kind, name, old, new) for name, old, new in pairs if old != new]
+    return [
+        RecordDifference(kind, name, *values)
+        for name, values in diff(before, after).items()
+        if not both or (name in before and name in after)
+    ]
 
 
 def _over_seeds(seeds: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
