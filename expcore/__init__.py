@@ -7,18 +7,24 @@ from expcore.errors import Stopped, UserError
 
 if TYPE_CHECKING:
     from expcore.checkpoint.warm_start import warm_start
+    from expcore.checkpoint.weights import Fit
     from expcore.config.targets import build
+    from expcore.config.values import Config
     from expcore.data import Data
     from expcore.evaluation.loading import load
     from expcore.experiment import Experiment
     from expcore.runs.images import save_images
     from expcore.runs.run import Run
-    from expcore.task import Task
+    from expcore.task import Loss, Objective, Task
 
 __version__ = "0.2.0"
 __all__ = [
+    "Config",
     "Data",
     "Experiment",
+    "Fit",
+    "Loss",
+    "Objective",
     "Run",
     "Stopped",
     "Task",
@@ -31,8 +37,12 @@ __all__ = [
 
 # Imported on first use: torch takes seconds, and most commands do without it.
 _HOMES = {
+    "Config": "config.values",
     "Data": "data",
     "Experiment": "experiment",
+    "Fit": "checkpoint.weights",
+    "Loss": "task",
+    "Objective": "task",
     "Run": "runs.run",
     "Task": "task",
     "build": "config.targets",
@@ -40,7 +50,7 @@ _HOMES = {
     "save_images": "runs.images",
     "warm_start": "checkpoint.warm_start",
 }
-_MODULES = ("data", "diagnostics", "models", "schedules", "tasks")
+_MODULES = ("data", "diagnostics", "models", "muon", "schedules", "tasks")
 
 if not TYPE_CHECKING:
 

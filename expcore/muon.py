@@ -8,6 +8,8 @@ from torch.optim import AdamW, Optimizer
 
 from expcore.errors import UserError
 
+__all__ = ["MuonWithAdamW"]
+
 
 class MuonWithAdamW(Optimizer):
     """Steps the 2-D parameters with torch's Muon, and all others with its AdamW.

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
-from expcore import Data, Task, save_images
-from expcore.task import Objective
+from expcore import Data, Objective, Task, save_images
 
 
 def digits(path: Path) -> Data:

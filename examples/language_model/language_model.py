@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
-from expcore import Data, Task
-from expcore.task import Objective
+from expcore import Data, Objective, Task
 
 
 def characters(path: Path, context: int = 64, val: float = 0.1) -> Data:

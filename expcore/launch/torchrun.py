@@ -27,6 +27,7 @@ from expcore.runs.folder import record_failure
 from expcore.runs.metadata import RunStatus
 from expcore.runs.stopping import Stopper, is_alive
 from expcore.util.atomic import remove, write_text
+from expcore.util.locks import supports_flock
 from expcore.util.records import RecordFile
 
 log = logging.getLogger("expcore")
@@ -62,6 +63,12 @@ class RankFailure(RecordFile):
 def train_with_torchrun(run: PlannedRun, stopper: Stopper) -> None:
     """Return if the attempt finished, and otherwise raise what ended it."""
     params, attempt = run.project.params, run.attempt
+    if not supports_flock(state_folder()):
+        raise UserError(
+            f"train.processes is {params.train.processes}, but {state_folder()} is on a file system without "
+            "flock, which torchrun needs. Set EXPCORE_STATE_DIR to a folder on a disk with flock, or set "
+            "train.processes to 1."
+        )
     folder = state_folder() / "launches" / uuid.uuid4().hex[:12]
     launch = Launch(
         run=str(run.id),

@@ -15,7 +15,6 @@ from expcore.config.targets import call, resolve
 from expcore.config.values import flatten, thaw
 from expcore.errors import UserError, listing
 from expcore.task import Loss, Task
-from expcore.training.fused_adam import FusedAdamStep
 from expcore.training.optimizer_modes import with_modes
 
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW)
@@ -29,12 +28,8 @@ class ObjectiveOptimizer:
     optimizer: Optimizer
     parameters: list[Tensor]
     needs_closure: bool
-    quicker_step: FusedAdamStep | None
     settings_in_use: list[str]
     """These are the dotted keys of `optimizer.params` that hold for at least one parameter group."""
-
-    def step(self) -> None:
-        (self.quicker_step or self.optimizer.step)()
 
     def step_with(self, closure: Callable[[], Any]) -> None:
         """Update the weights, whose gradient is there already. `closure` computes it again."""
@@ -79,7 +74,7 @@ def build_optimizers(
                 f"{type(task).__name__} has no parameters for {name!r}. Keep its networks as attributes."
             )
         settings, in_use = dict(spec.params), _settings_in_use(spec, groups)
-        if fused := _can_fuse(spec, groups, parameters):
+        if _can_fuse(spec, groups, parameters):
             settings["fused"] = True
         _require_matrices_for_muon(spec, task, parameters)
         # Optimizers that are not torch's may take only a flat list.
@@ -96,10 +91,7 @@ def build_optimizers(
             raise UserError(f"params.yaml: {spec.target} cannot work in fp16. Set train.precision to bf16.")
         for each in with_modes([optimizer]):
             each.train()  # It has no state yet, so this moves no weights. Checkpoints are in train mode too.
-        quicker = FusedAdamStep(optimizer) if fused and all(each.is_cpu for each in parameters) else None
-        objectives.append(
-            ObjectiveOptimizer(name, pair[1], optimizer, parameters, needs_closure, quicker, in_use)
-        )
+        objectives.append(ObjectiveOptimizer(name, pair[1], optimizer, parameters, needs_closure, in_use))
     return objectives
 
 

@@ -118,7 +118,7 @@ class Trainer:
             if objective.needs_closure:
                 objective.step_with(partial(self._closure, objective, micro_batches))
             elif self.scaler is None:
-                objective.step()
+                objective.optimizer.step()
             elif any(each.grad is not None for each in objective.parameters):
                 self.scaler.step(objective.optimizer)
         if several:

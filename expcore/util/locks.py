@@ -1,6 +1,7 @@
 """Takes file locks, which do not outlast their process."""
 
 import errno
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -43,10 +44,18 @@ def is_locked(path: Path) -> bool:
     return lock is None
 
 
-def _acquire(path: Path, seconds: float) -> BaseFileLock:
-    """Without flock, as on some Lustre mounts, a plain marker file would outlive a kill on another machine.
+def supports_flock(folder: Path) -> bool:
+    """Tell whether the folder's file system has flock. Some Lustre and NFS mounts do not."""
+    with writing(folder), tempfile.TemporaryDirectory(dir=folder) as scratch:
+        lock = _acquire(Path(scratch) / "probe", 0)
+        lock.release()
+    return not isinstance(lock, SoftFileLease)
 
-    A lease ends soon after its holder has stopped renewing it.
+
+def _acquire(path: Path, seconds: float) -> BaseFileLock:
+    """Lock with flock, or with a lease where the file system has no flock.
+
+    A lease ends soon after its owner stops renewing it. A plain marker would outlive a kill on another host.
     """
     lock: BaseFileLock = FileLock(path, thread_local=False, fallback_to_soft=False)
     try:

@@ -68,8 +68,7 @@ def test_a_hook_on_every_optimizer_sees_every_step(tmp_path):
     assert len(steps) == 18
 
 
-@pytest.mark.parametrize(("params", "calls"), [({}, 1), ({"fused": True}, 18)])
-def test_adam_goes_past_its_step_method_unless_the_user_chose_its_kind(tmp_path, params, calls):
+def test_each_update_is_a_call_of_the_optimizers_step_method(tmp_path):
     with profile() as profiler:
-        train_in(tmp_path, {"optimizer": {"target": "torch.optim.Adam", "params": params}})
-    assert sum(event.name == "Optimizer.step#Adam.step" for event in profiler.function_events) == calls
+        train_in(tmp_path, {"optimizer": {"target": "torch.optim.Adam"}})
+    assert sum(event.name == "Optimizer.step#Adam.step" for event in profiler.function_events) == 18
