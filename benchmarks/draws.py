@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.measuring import target
 from expcore.commands.verify.draws import changed_means
 from expcore.commands.verify.findings import Tolerances
-from expcore.results.summary.scores import RECORD, SEEDS, Summary, parse_summary
+from expcore.results.summary import RECORD, SEEDS, Summary, parse_summary
 from tests.harness import Workspace
 
 _TRIALS = 5000

@@ -61,7 +61,7 @@ def _with_experiments(folder: Path, count: int) -> Workspace:
 def page(folder: Path, rounds: int) -> None:
     from playwright.sync_api import sync_playwright
 
-    from expcore.results.histories import HistoryTail
+    from expcore.util.history import HistoryTail
 
     space = _with_experiments(folder / "project", 200)
     with sync_playwright() as playwright:

@@ -12,8 +12,8 @@ import numpy as np
 
 from expcore.evaluation.blocks import shuffled_units
 from expcore.results.revisions import Result, Revision
-from expcore.results.summary.scores import NO_RECORD, SeedRecord, Summary
-from expcore.results.table.grid import make_grid
+from expcore.results.summary import NO_RECORD, SeedRecord, Summary
+from expcore.results.table import make_grid
 
 METRIC = "test/accuracy"
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import expcore
-from expcore.cli import results, trained
+from expcore.cli import results
 from expcore.cli.exits import new_app, run
 from expcore.cli.grouping import GroupedCommands
 from expcore.errors import EXIT_MISTAKE, ChildFailed, UserError
@@ -258,8 +258,8 @@ for _command in (
     results.compare,
     results.table,
     results.report,
-    trained.export,
-    trained.predict,
+    results.export,
+    results.predict,
 ):
     app.command()(_command)
 

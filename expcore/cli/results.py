@@ -12,6 +12,7 @@ import typer
 
 from expcore.errors import EXIT_MISTAKE, UserError, suggestion
 from expcore.util import text
+from expcore.util.text import counted
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 AsMarkdown = Annotated[bool, typer.Option("--md", help="Print Markdown.")]
@@ -113,7 +114,7 @@ def compare(
 
     Example: expcore compare HEAD wider-net lower-lr
     """
-    from expcore.results.compare.command import compare_named, rank
+    from expcore.results.compare import compare_named, rank
 
     _one_format(as_json, as_markdown)
     if names and every_commit:
@@ -146,18 +147,18 @@ def report(
 
     Example: expcore report HEAD lower-lr -o lower-lr.html
     """
-    from expcore.results.report import figure, page
+    from expcore.results.report import FIGURE_SUFFIXES, write_figure, write_report
 
     if output.is_dir():
         raise UserError(f"--output: {output} is a folder. Name a file, such as {output / 'report.html'}.")
-    if output.suffix.lower() in figure.SUFFIXES:
-        figure.write_figure(project_folder(), names or [], metric or [], output, anyway=anyway)
+    if output.suffix.lower() in FIGURE_SUFFIXES:
+        write_figure(project_folder(), names or [], metric or [], output, anyway=anyway)
     elif metric:
         raise UserError(
             "--metric chooses the curves of a figure. Give an --output that ends in .svg or .pdf."
         )
     else:
-        page.write_report(project_folder(), names or [], output, anyway=anyway)
+        write_report(project_folder(), names or [], output, anyway=anyway)
     print(f"Wrote {output}")
 
 
@@ -191,8 +192,7 @@ def table(
     Example: expcore table --rows data.path --columns model.target --metric test/accuracy -o paper/table.tex
     """
     from expcore.results.staleness import load_current
-    from expcore.results.table.formats import FORMATS
-    from expcore.results.table.grid import make_grid
+    from expcore.results.table import FORMATS, make_grid
     from expcore.util.atomic import write_text
 
     form = form or {".tex": "latex", ".md": "md", ".csv": "csv"}.get(
@@ -226,8 +226,8 @@ def requirements(
 
     Example: expcore requirements HEAD
     """
-    from expcore.results.packages import requirements_text
     from expcore.results.revisions import load_named
+    from expcore.results.staleness import requirements_text
 
     root = project_folder()
     print(requirements_text(root, load_named(root, [name])[0]), end="")
@@ -275,3 +275,46 @@ def _failing_with_2() -> Iterator[None]:
         raise typer.Exit(EXIT_MISTAKE) from error
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+_NAME = "A DVC experiment, a git revision or `workspace`. NAME:variant picks a variant."
+Seed = Annotated[int | None, typer.Option(help="By default, the first.")]
+
+
+def export(
+    name: Annotated[str, typer.Argument(help=_NAME)] = "workspace",
+    seed: Seed = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")] = Path("export"),
+    onnx: Annotated[bool, typer.Option("--onnx", help="Write model.onnx too.")] = False,
+    anyway: Anyway = False,
+) -> None:
+    """Write a model that works with neither expcore nor the project's code.
+
+    Example: expcore export HEAD --seed 0 -o digits-model
+    """
+    from expcore.commands.export import exporting
+
+    written = exporting.export(project_folder(), name, seed, output, onnx=onnx, anyway=anyway)
+    print(f"Wrote {', '.join(written)} in {output}")
+
+
+def predict(
+    source: Annotated[Path, typer.Argument(metavar="INPUT", help="A table, an image or a folder of images.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The CSV to write.")] = Path(
+        "predictions.csv"
+    ),
+    name: Annotated[str, typer.Option(help=_NAME)] = "workspace",
+    seed: Seed = None,
+    batch_size: Annotated[int, typer.Option(min=1, help="Examples to read at a time.")] = 256,
+    device: Annotated[str, typer.Option(metavar="auto|cpu|cuda|mps")] = "auto",
+    decimal: Annotated[str | None, typer.Option(metavar=".|,", help="The table's decimal mark.")] = None,
+    anyway: Anyway = False,
+) -> None:
+    """Score a table or a folder of images into a CSV.
+
+    Example: expcore predict new-photos -o predictions.csv
+    """
+    from expcore.commands.export import predicting
+
+    count = predicting.predict(name, seed, source, output, batch_size, device, decimal, anyway=anyway)
+    print(f"Wrote {counted(count, 'prediction')} to {output}")

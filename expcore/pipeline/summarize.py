@@ -9,10 +9,9 @@ from expcore.plan.attempts import Attempt
 from expcore.plan.inputs import Inputs
 from expcore.plan.project import Project, keep_folder
 from expcore.plan.run_id import VARIANT_RESULTS, VARIANT_RUNS, stored_runs
-from expcore.results.compare.study import study_blocks
-from expcore.results.summary.collect import collect
-from expcore.results.summary.scores import Summary
-from expcore.results.summary.writing import write_results
+from expcore.results.compare import study_blocks
+from expcore.results.summary import Summary
+from expcore.results.writing import collect, write_results
 from expcore.util.atomic import remove, writing
 from expcore.util.secrets import redact_settings
 

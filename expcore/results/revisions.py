@@ -14,7 +14,7 @@ from expcore.config.yaml12 import parse_yaml
 from expcore.dvc.internals import experiment_refs
 from expcore.errors import UserError, listing, suggestion
 from expcore.plan.run_id import VARIANT_RESULTS, result_path
-from expcore.results.summary.scores import RECORD, SEEDS, Summary, parse_summary
+from expcore.results.summary import RECORD, SEEDS, Summary, parse_summary
 from expcore.util.git import git, git_bytes
 
 WORKSPACE = "workspace"

@@ -1,9 +1,12 @@
 """Checks results against the params, code and data that they claim to come from."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
+from importlib.metadata import packages_distributions
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +14,7 @@ from expcore.config.key_order import reordered
 from expcore.config.params import load_params, parse_params
 from expcore.config.schema import Params
 from expcore.config.stored import OMITTED
-from expcore.config.values import differences, flatten
+from expcore.config.values import diff, differences, flatten
 from expcore.config.variants import BASE
 from expcore.dvc import internals
 from expcore.dvc.pipeline import PARAMS
@@ -32,8 +35,11 @@ from expcore.results.revisions import (
     with_variants,
     written_params,
 )
-from expcore.results.summary.collect import folded
-from expcore.results.summary.scores import ResultRecord, Summary
+from expcore.results.run_files import RunFiles
+from expcore.results.summary import ResultRecord, Summary, folded
+from expcore.runs.metadata import Provenance
+from expcore.runs.modules import installed_packages
+from expcore.util.layout import PROVENANCE
 from expcore.util.paths import overlaps
 from expcore.util.records import plain
 from expcore.util.secrets import HIDDEN, redact_settings
@@ -191,3 +197,73 @@ def _param_changes(summary: Summary, params: Params) -> list[str]:
 
 def _without(digests: Mapping[str, str], paths: Sequence[str]) -> dict[str, str]:
     return {path: digest for path, digest in digests.items() if not overlaps(path.rstrip("/"), paths)}
+
+
+_NAME = re.compile(r"[a-z0-9][a-z0-9-]*")
+_VERSION = re.compile(r"[\w.!+-]+")
+
+
+def recorded_packages(root: Path, result: Result) -> tuple[dict[str, str], bool]:
+    """Return the first seed's versions, and whether they are all that it had installed.
+
+    results/ holds those that the run's code imported itself. Only the run's provenance has the rest.
+    """
+    if not result.summary.record.runs:
+        return {}, False
+    run, installed = result.summary.record.runs[0], {}
+    with suppress(KeyError, OSError, ValueError):
+        installed = Provenance.model_validate_json(
+            RunFiles(root, result).trained(run.seed)[PROVENANCE].read_bytes()
+        ).installed
+    versions = {_normal(name): version for name, version in installed.items()}
+    for module, version in run.environment.get("packages", {}).items():
+        name = _distribution(module)
+        if _release(versions.get(name, "")) != _release(version):
+            versions[name] = version
+    return dict(sorted(versions.items())), bool(installed)
+
+
+def package_changes(root: Path, result: Result) -> dict[str, tuple[str, str | None]]:
+    """Map each recorded package that is now absent, or of another version, to the two versions."""
+    now = {_normal(name): version for name, version in installed_packages().items()}
+    recorded, _ = recorded_packages(root, result)
+    changed = diff(recorded, now, by=lambda version: _release(version or ""))
+    return {name: (then, current) for name, (then, current) in changed.items() if name in recorded}
+
+
+def requirements_text(root: Path, result: Result) -> str:
+    versions, is_whole = recorded_packages(root, result)
+    if not versions:
+        raise UserError(f"{result.name} has no record of its packages. Run `dvc repro`, and commit results/.")
+    lines = [f"# Python {result.summary.record.runs[0].environment.get('python')!s:.20}".replace("\n", " ")]
+    if not is_whole:
+        lines.append(
+            "# These are the packages that the code imported itself. After `dvc pull`, all are listed."
+        )
+    for name, version in versions.items():
+        if _NAME.fullmatch(name) and _VERSION.fullmatch(version):
+            # A package of this name in an index is not this one.
+            lines.append(
+                f"# expcore {version} comes from requirements-expcore.txt"
+                if name == "expcore"
+                else f"{name}=={version}"
+            )
+    return "\n".join(lines) + "\n"
+
+
+def _normal(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def _release(version: str) -> str:
+    """torch's own `__version__` names its build, such as +cu130, where its metadata may not."""
+    return version.partition("+")[0]
+
+
+def _distribution(module: str) -> str:
+    if _normal(module) in map(_normal, installed_packages()):
+        return _normal(module)
+    return _normal(next(iter(_providers().get(module, ())), module))
+
+
+_providers = cache(packages_distributions)  # This takes about a second.

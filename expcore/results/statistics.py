@@ -10,6 +10,7 @@ Learning 52, 2003) adds to 1/n in the variance of the mean. It is 0 without fold
 """
 
 import math
+import re
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -17,8 +18,6 @@ from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
-
-# scipy.stats wraps these two, and takes several times as long to import.
 from scipy.special import stdtr, stdtrit
 
 ALPHA = 0.05
@@ -193,3 +192,21 @@ def _is_rounding(spread: float, values: Sequence[float]) -> bool:
 
 def _half_width(terms: Iterable[tuple[float, float]], alpha: float) -> float:
     return math.hypot(*(float(stdtrit(freedom, alpha / 2)) * error for error, freedom in terms))
+
+
+_SHARES = {"accuracy", "acc", "f1", "precision", "recall", "auc", "auroc", "iou", "miou", "dice"}
+_ERRORS = {"loss", "error", "mse", "rmse", "mae", "perplexity"}
+
+
+def natural_limits(metric: str, values: Sequence[float]) -> tuple[float, float]:
+    """Go by the metric's name, but only if the seeds' values agree. A log-likelihood loss can be negative."""
+    words = set(re.split(r"[^a-z0-9]+", metric.partition("/")[2].lower()))
+    limits = [(0.0, math.inf)] if words & _ERRORS else [(-math.inf, 1.0)] if "r2" in words else []
+    if words & _SHARES and not limits:
+        limits = [(0.0, 1.0), (0.0, 100.0)]
+    fitting = ((low, high) for low, high in limits if all(low <= value <= high for value in values))
+    return next(fitting, (-math.inf, math.inf))
+
+
+def clipped(bounds: tuple[float, float] | None, limits: tuple[float, float]) -> tuple[float, float] | None:
+    return bounds and (max(bounds[0], limits[0]), min(bounds[1], limits[1]))

@@ -8,7 +8,7 @@ from expcore import Data, Task
 from expcore.data.loader import LoaderOptions
 from expcore.evaluation.per_example import write_examples
 from expcore.evaluation.scoring import Scorer
-from expcore.results.report.mistakes import worst_mistakes
+from expcore.results.report import worst_mistakes
 from expcore.tasks import Classification, Regression
 from expcore.util.ranks import Ranks
 

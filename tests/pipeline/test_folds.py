@@ -6,7 +6,7 @@ from scipy import stats
 
 import expcore
 from expcore import UserError
-from expcore.results.summary.scores import ResultRecord, Summary
+from expcore.results.summary import ResultRecord, Summary
 from tests import zoo
 from tests.harness import Workspace
 from tests.results.fakes import run_command

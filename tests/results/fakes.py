@@ -12,8 +12,8 @@ from typer.testing import CliRunner, Result
 
 from expcore.cli import results
 from expcore.plan.run_id import RunId
-from expcore.results.summary.collect import collect
-from expcore.results.summary.writing import write_results as write_summary
+from expcore.results.writing import collect
+from expcore.results.writing import write_results as write_summary
 
 ENVIRONMENT = {
     "python": "3.11.7",

@@ -5,10 +5,9 @@ import pytest
 from scipy import stats
 
 from benchmarks.false_positives import SCENARIOS, called_different, result, scores
-from expcore.results.compare.comparison import compare
-from expcore.results.limits import natural_limits
-from expcore.results.statistics import paired, with_examples
-from expcore.results.table.grid import make_grid
+from expcore.results.statistics import natural_limits, paired, with_examples
+from expcore.results.table import make_grid
+from expcore.results.verdicts import compare
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

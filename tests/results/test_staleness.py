@@ -6,8 +6,7 @@ import shutil
 import pytest
 
 from expcore import Experiment, UserError
-from expcore.commands.ui.catalog import Catalog
-from expcore.commands.ui.details import comparison
+from expcore.commands.ui.catalog import Catalog, comparison
 from tests import zoo
 from tests.harness import Workspace, replace_unseen
 from tests.results.fakes import run_command

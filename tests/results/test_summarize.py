@@ -9,9 +9,8 @@ from xml.etree import ElementTree
 import pytest
 
 from expcore.errors import UserError
-from expcore.results.summary.curves import MOST_POINTS, Point, chart, read_curves
-from expcore.results.summary.plots import parse_confusions, parse_curves
-from expcore.results.summary.scores import parse_summary
+from expcore.results.plots import MOST_POINTS, Point, chart, parse_confusions, parse_curves, read_curves
+from expcore.results.summary import parse_summary
 from tests.results.fakes import PARAMS, git, history_of, summarize, write_results, write_seed
 
 REPOSITORY = Path(__file__).parents[2]
@@ -150,7 +149,7 @@ def test_a_run_with_nothing_to_show_writes_the_same_files_and_dvc_plots_them(tmp
 
 
 def test_summarize_and_compare_import_nothing_heavy():
-    modules = "expcore.results.summary.writing, expcore.results.compare.command, expcore.cli.results"
+    modules = "expcore.results.writing, expcore.results.compare, expcore.cli.results"
     code = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "pandas", "scipy.stats", "matplotlib", "dvc"} & set(loaded)

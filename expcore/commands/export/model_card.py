@@ -9,7 +9,7 @@ from typing import Any
 from expcore.commands.export import card_rows
 from expcore.data.image_folders import decoding
 from expcore.data.tables import spelling
-from expcore.results.summary.scores import Summary
+from expcore.results.summary import Summary
 from expcore.util.text import Block, Heading, Table, as_markdown, counted, escape_markdown, number
 
 _FILES = {

@@ -13,7 +13,7 @@ from expcore.data.image_folders.pixels import Preprocessing
 from expcore.devices import choose_device
 from expcore.errors import UserError, listing
 from expcore.experiment import Experiment
-from expcore.results.summary.scores import csv_lines, to_csv
+from expcore.results.summary import csv_lines, to_csv
 from expcore.tasks import Classification, Regression, class_probabilities
 from expcore.util.atomic import replacing
 

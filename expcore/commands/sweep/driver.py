@@ -22,7 +22,7 @@ from expcore.errors import EXIT_MISTAKE, ChildFailed, Stopped, UserError, listin
 from expcore.plan.health import stage_with_own_command
 from expcore.plan.project import Project, state_folder
 from expcore.plan.trials import Sweep, SweepRecord, Trial
-from expcore.results.compare.command import compare_named
+from expcore.results.compare import compare_named
 from expcore.results.revisions import resolve
 from expcore.runs.folder import LOCK_WAIT
 from expcore.runs.stopping import Stopper

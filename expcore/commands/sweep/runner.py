@@ -29,11 +29,11 @@ from expcore.plan.project import Project, state_folder
 from expcore.plan.run_id import EVALUATE, TRAIN, RunId, Stage
 from expcore.plan.trials import TRIAL, Report, Sweep, SweepRecord, Trial
 from expcore.plan.watching import WatchedFiles
-from expcore.results.histories import HistoryTail
 from expcore.results.revisions import WORKSPACE, load_named
 from expcore.runs.metadata import RunStatus, TaskRecord
 from expcore.runs.stopping import Stopper, watch_process
 from expcore.util.atomic import remove, write_bytes, write_text
+from expcore.util.history import HistoryTail
 from expcore.util.layout import HISTORY, LOG
 from expcore.util.locks import try_lock
 from expcore.util.secrets import redact

@@ -1,25 +1,37 @@
 """Joins the rows of git and of the disk into one table, and finds each row's files."""
 
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import lru_cache
 from itertools import count
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
+from urllib.parse import unquote
 
-from expcore.commands.ui.live import LiveRows
-from expcore.commands.ui.stored import StoredRows
-from expcore.commands.ui.table_rows import Row, table_json
+import numpy as np
+
+from expcore.commands.ui.rows import LiveRows, Row, StoredRows, table_json
+from expcore.config.values import flatten
 from expcore.dvc.internals import read_settings
 from expcore.errors import UserError
 from expcore.plan.attempts import project_name
 from expcore.plan.project import state_folder
 from expcore.plan.run_id import RUNS
 from expcore.plan.trials import SweepRecord, all_sweeps
-from expcore.results.histories import HistoryTail
+from expcore.results.compare import compare_results
+from expcore.results.plots import CURVES, parse_curves
+from expcore.results.report import worst_mistakes
+from expcore.results.revisions import read_file
 from expcore.results.run_files import Files, RunFiles
-from expcore.util.layout import CHECKPOINTS
-from expcore.util.secrets import redact_settings
+from expcore.results.staleness import require_current
+from expcore.util.history import HistoryTail, Series
+from expcore.util.layout import CHECKPOINTS, HISTORY, LOG, PROVENANCE
+from expcore.util.records import read_json
+from expcore.util.secrets import redact, redact_settings
+from expcore.util.text import Block, Heading, Table, format_duration, setting
 
 _MOST_HISTORIES = 512
 
@@ -117,3 +129,139 @@ class Catalog:
                 about = {key: record.file[key] for key in ("metric", "space")}
                 sweeps.append({"name": sweep.name, "best": best and best.name, "trials": listed, **about})
         return sweeps
+
+
+_MOST_POINTS = 500
+_MOST_ROWS = 50
+
+
+def curves(catalog: Catalog, names: Sequence[str], low: float, high: float) -> dict[str, dict[str, Any]]:
+    """Map each metric and row to its seeds' points between the steps `low` and `high`."""
+    if len(names) > _MOST_ROWS:
+        raise UserError(f"The charts show at most {_MOST_ROWS} rows, and {len(names)} are selected.")
+    found: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name in names:
+        with suppress(UserError):  # A link may name a row that has since been removed.
+            for metric, seeds in _series(catalog, catalog.row(name)).items():
+                found[metric][name] = _points(
+                    {seed: _between(each, low, high) for seed, each in seeds.items()}
+                )
+    return found
+
+
+def _series(catalog: Catalog, row: Row) -> dict[str, dict[str, Series]]:
+    found: dict[str, dict[str, Series]] = defaultdict(dict)
+    for seed in row.seeds:
+        if path := catalog.files(row, seed).get(HISTORY):
+            history = catalog.history(path)
+            for metric in history.columns:
+                found[metric][f"seed {seed}"] = history.series(metric)
+    if not found and row.result:  # This machine lacks the runs, so git's summary of them must do.
+        content = read_file(catalog.root, row.result.revision, CURVES) or b"metric\n"
+        for metric, points in parse_curves(content, row.name).items():
+            steps, values = np.array([(point.step, point.mean) for point in points]).T
+            found[metric]["mean"] = steps, values
+    return found
+
+
+def _between(series: Series, low: float, high: float) -> Series:
+    """One more point on each side lets the line reach the chart's edges."""
+    steps, values = series
+    kept = slice(max(0, int(np.searchsorted(steps, low)) - 1), int(np.searchsorted(steps, high, "right")) + 1)
+    return steps[kept], values[kept]
+
+
+def _points(seeds: Mapping[str, Series]) -> list[dict[str, Any]]:
+    """The seeds share their buckets, so that a band can be drawn across them."""
+    seeds = {label: series for label, series in seeds.items() if len(series[0])}
+    if any(len(steps) > _MOST_POINTS for steps, _ in seeds.values()):
+        first = min(steps[0] for steps, _ in seeds.values())
+        last = max(steps[-1] for steps, _ in seeds.values())
+        width = 2 ** math.ceil(math.log2(max(1, (last - first) / _MOST_POINTS)))
+        seeds = {label: _averaged(series, width, last) for label, series in seeds.items()}
+    return [{"label": label, "x": steps, "y": values} for label, (steps, values) in seeds.items()]
+
+
+def _averaged(series: Series, width: int, last: float) -> Series:
+    steps, values = series
+    buckets = steps.astype(np.int64) // width
+    starts = np.flatnonzero(np.diff(buckets, prepend=buckets[0] - 1))
+    with np.errstate(invalid="ignore", over="ignore"):
+        means = np.add.reduceat(values, starts) / np.diff(starts, append=len(steps))
+    return np.minimum(buckets[starts] * width + width // 2, last), means
+
+
+_LOG_BYTES = 2**16
+
+
+def run_details(catalog: Catalog, row: Row, seed: int) -> dict[str, Any]:
+    trained, evaluated = catalog.files(row, seed), catalog.files(row, seed, evaluated=True)
+    log = trained.get(LOG) or row.output
+    images = defaultdict(list)
+    for name in sorted(_images(catalog, row, seed)):
+        path = PurePosixPath(name)
+        images[unquote(path.parent.name if path.stem.startswith("step-") else path.stem)].append(name)
+    mistakes: list[Block] = []
+    for split, table in worst_mistakes(evaluated).items():
+        mistakes += [Heading(f"Worst examples of {split}"), table]
+    params = Table(["key", "value"], [[key, setting(value)] for key, value in row.params.items()])
+    return {
+        "log": _tail(log) if log else None,
+        "images": images,
+        "blocks": _blocks([*mistakes, *_provenance(trained), Heading("Params"), params]),
+    }
+
+
+def image(catalog: Catalog, row: Row, seed: int, name: str) -> bytes:
+    if (path := _images(catalog, row, seed).get(name)) is None:
+        raise UserError("That run has no such image.")
+    return path.read_bytes()
+
+
+def comparison(catalog: Catalog, rows: Sequence[Row]) -> list[dict[str, Any]]:
+    results = [row.result for row in rows if row.result]
+    if len(results) < 2:
+        raise UserError("Select two finished rows to compare them. The first is the base.")
+    if not catalog.anyway:
+        require_current(results)
+    return _blocks(compare_results(results, None, anyway=catalog.anyway)[1])
+
+
+def _images(catalog: Catalog, row: Row, seed: int) -> Files:
+    stages = {"train": catalog.files(row, seed), "eval": catalog.files(row, seed, evaluated=True)}
+    return {
+        f"{stage}/{name}": path
+        for stage, files in stages.items()
+        for name, path in files.items()
+        if name.endswith(".png")
+    }
+
+
+def _tail(path: Path) -> str:
+    with path.open("rb") as file:
+        start = file.seek(max(0, path.stat().st_size - _LOG_BYTES))
+        text = file.read().decode(errors="replace")
+    return redact(text.partition("\n")[2] if start else text)
+
+
+def _provenance(trained: Files) -> list[Block]:
+    with suppress(KeyError, UserError):
+        record = read_json(trained[PROVENANCE])
+        facts = {key: record.get(key) for key in ("git", "host", "command", "steps", "best", "weights")}
+        facts["time spent"] = format_duration(record.get("seconds", 0))
+        facts["starts"] = ", ".join(
+            f"{each['time'][:19]} at step {each['step']}" for each in record["starts"]
+        )
+        facts |= record.get("environment", {})
+        rows = [[key, setting(value)] for key, value in flatten(facts).items() if value is not None]
+        return [Heading("Provenance"), Table(["fact", "value"], rows)]
+    return []
+
+
+def _blocks(blocks: Iterable[Block]) -> list[dict[str, Any]]:
+    return [
+        {"kind": "paragraph", "text": each}
+        if isinstance(each, str)
+        else {"kind": type(each).__name__.lower(), **asdict(each)}
+        for each in blocks
+    ]

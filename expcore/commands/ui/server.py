@@ -75,10 +75,10 @@ class PageServer(ThreadingHTTPServer):
         catalog, names = self.catalog, query.get("row", [])
         if path == "/api/table":
             return catalog.table()
-        from expcore.commands.ui import chart_data, details
+        from expcore.commands.ui import catalog as details
 
         if path == "/api/curves":
-            return chart_data.curves(
+            return details.curves(
                 catalog, names, float(query.get("from", ["-inf"])[0]), float(query.get("to", ["inf"])[0])
             )
         if path == "/api/compare":

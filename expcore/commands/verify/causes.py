@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from expcore.commands.verify.findings import SettingChange
-from expcore.results.compare.differences import record_differences
-from expcore.results.summary.scores import Summary
+from expcore.results.comparability import record_differences
+from expcore.results.summary import Summary
 from expcore.util.paths import overlaps
 from expcore.util.secrets import HIDDEN
 

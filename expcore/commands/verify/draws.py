@@ -2,7 +2,7 @@
 
 from expcore.commands.verify.findings import MetricChange, Tolerances
 from expcore.results.statistics import noise_margin
-from expcore.results.summary.scores import SEEDS, Summary
+from expcore.results.summary import SEEDS, Summary
 
 _FALSE_ALARMS = 0.02
 """Bonferroni's bound shares this rate among the metrics."""

@@ -10,8 +10,8 @@ from typing import Any
 
 from expcore.config.values import diff, flatten
 from expcore.errors import UserError
-from expcore.results.summary.scores import METRICS, SEEDS, Summary
-from expcore.results.summary.trace import TracePoint, read_trace
+from expcore.results.summary import METRICS, SEEDS, Summary
+from expcore.util.history import TracePoint, read_trace
 
 Aggregates = Mapping[tuple[str, str], float | None]
 """Maps a metric and a statistic, such as ("val/loss", "mean"), to the value in metrics.json."""

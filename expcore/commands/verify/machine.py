@@ -17,7 +17,7 @@ from expcore.config.yaml12 import read_yaml, to_yaml
 from expcore.dvc.pipeline import PARAMS
 from expcore.errors import UserError
 from expcore.plan.project import Project
-from expcore.results.summary.scores import Summary
+from expcore.results.summary import Summary
 from expcore.util.atomic import write_text
 from expcore.util.kernels import ANY_CPU, replaying_variables
 

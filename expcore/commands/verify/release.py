@@ -13,7 +13,7 @@ from expcore.plan.pin import PIN, Release, installed_release, other_release, rea
 from expcore.plan.project import Project
 from expcore.plan.run_id import TRAIN
 from expcore.results.staleness import changed_defaults
-from expcore.results.summary.scores import Summary
+from expcore.results.summary import Summary
 
 
 def require_runnable(checkout: Path, summaries: Sequence[Summary]) -> None:

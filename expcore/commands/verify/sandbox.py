@@ -16,9 +16,8 @@ from expcore.dvc.internals import DVC, LOCK, StatusEntry, dvc_root, parse_status
 from expcore.errors import UserError
 from expcore.plan.project import Project
 from expcore.plan.run_id import EVALUATE, VARIANT_RESULTS, stored_runs
-from expcore.results.summary.collect import collect
-from expcore.results.summary.scores import METRICS, RECORD, SEEDS
-from expcore.results.summary.writing import write_results
+from expcore.results.summary import METRICS, RECORD, SEEDS
+from expcore.results.writing import collect, write_results
 from expcore.runs.log import NO_LOGGERS
 from expcore.util.atomic import write_bytes, write_text
 from expcore.util.secrets import redact_settings

@@ -17,21 +17,22 @@ from expcore.config.params import load_params
 from expcore.dvc import internals
 from expcore.errors import UserError, listing, suggestion
 from expcore.plan.run_id import VARIANT_RESULTS, result_path
-from expcore.results.packages import package_changes
 from expcore.results.revisions import Result, Revision, read_file, resolve, split_name, variant_names
 from expcore.results.run_files import RunFiles
-from expcore.results.summary.caveats import training_caveats
-from expcore.results.summary.scores import (
+from expcore.results.staleness import package_changes
+from expcore.results.summary import (
     METRICS,
     NO_RECORD,
     RECORD,
     SEEDS,
+    TRACE,
     Summary,
     parse_summary,
+    parse_traces,
     parsing,
+    training_caveats,
 )
-from expcore.results.summary.trace import TRACE, parse_traces
-from expcore.results.summary.writing import aggregates
+from expcore.results.writing import aggregates
 from expcore.util.layout import HISTORY
 from expcore.util.text import seed_list
 

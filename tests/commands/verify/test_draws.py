@@ -3,7 +3,7 @@ import pytest
 
 from expcore.commands.verify.draws import changed_means
 from expcore.commands.verify.findings import Tolerances
-from expcore.results.summary.scores import ResultRecord, Summary
+from expcore.results.summary import ResultRecord, Summary
 
 RECORD = ResultRecord({"loss": "min"}, {}, {}, None, {}, (), ())
 

@@ -4,8 +4,8 @@ import pytest
 
 from expcore.commands.verify.findings import Tolerances, changed_scores, departure, parse_tolerances
 from expcore.commands.verify.verification import Verification
-from expcore.results.summary.scores import NO_RECORD, Summary
-from expcore.results.summary.trace import read_trace
+from expcore.results.summary import NO_RECORD, Summary
+from expcore.util.history import read_trace
 from tests.results.fakes import history_of
 
 SAME = Verification("HEAD", "abc", [0], exact=False)

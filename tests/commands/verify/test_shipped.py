@@ -3,7 +3,7 @@ import json
 import pytest
 
 from expcore.commands.verify.findings import Tolerances, changed_scores
-from expcore.results.summary.scores import RECORD, SEEDS, parse_summary
+from expcore.results.summary import RECORD, SEEDS, parse_summary
 from tests.harness import Workspace
 
 pytestmark = pytest.mark.dvc

@@ -22,8 +22,7 @@ from expcore.errors import UserError, listing
 from expcore.plan.project import Project
 from expcore.plan.run_id import EVALUATE, PREPARE, TRAIN, RunId
 from expcore.results.revisions import Revision, read_file
-from expcore.results.summary.scores import METRICS, SEEDS, Summary
-from expcore.results.summary.trace import TRACE, parse_traces
+from expcore.results.summary import METRICS, SEEDS, TRACE, Summary, parse_traces
 from expcore.util.atomic import write_text
 from expcore.util.layout import WEIGHTS
 

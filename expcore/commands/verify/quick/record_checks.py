@@ -9,8 +9,8 @@ from expcore.errors import listing
 from expcore.plan.project import Project
 from expcore.plan.run_id import result_path
 from expcore.results.staleness import input_changes
-from expcore.results.summary.scores import METRICS, RECORD, SEEDS
-from expcore.results.summary.writing import aggregates
+from expcore.results.summary import METRICS, RECORD, SEEDS
+from expcore.results.writing import aggregates
 from expcore.util.text import seed_list
 
 

@@ -13,9 +13,9 @@ from expcore.config.values import flatten
 from expcore.errors import UserError, listing
 from expcore.launch.step_limit import REPLAY
 from expcore.plan.run_id import TRAIN, RunId
-from expcore.results.summary.scores import SeedRecord
-from expcore.results.summary.trace import TracePoint
+from expcore.results.summary import SeedRecord
 from expcore.runs.metadata import Provenance, RunStatus
+from expcore.util.history import TracePoint
 from expcore.util.layout import HISTORY, history_lines
 
 _MOST_COLUMNS = 10_000

@@ -12,8 +12,8 @@ from expcore.config.values import flatten
 from expcore.errors import listing
 from expcore.plan.chain import METRICS, weights_digest
 from expcore.plan.run_id import RunId, result_path
-from expcore.results.summary.collect import read_metrics
-from expcore.results.summary.scores import SEEDS, SeedRecord, Summary
+from expcore.results.summary import SEEDS, SeedRecord, Summary
+from expcore.results.writing import read_metrics
 from expcore.util.layout import WEIGHTS
 from expcore.util.records import read_json
 

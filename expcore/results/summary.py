@@ -1,22 +1,25 @@
 """Defines the summary that every table, report and comparison shows, and the formats that store it."""
 
 import csv
+import hashlib
 import io
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
 from pydantic import TypeAdapter
 
+from expcore.config.schema import EmaParams
 from expcore.config.stored import filled_flat
+from expcore.config.values import flatten
 from expcore.config.variants import BASE
-from expcore.errors import UserError
+from expcore.errors import UserError, listing
 from expcore.plan.run_id import RunId, result_path
-from expcore.results.limits import clipped, natural_limits
-from expcore.results.statistics import Estimate, estimate
+from expcore.results.statistics import Estimate, clipped, estimate, natural_limits
+from expcore.util.history import TracePoint
 from expcore.util.records import check_format
 from expcore.util.text import Table, guard, interval, number, seed_list, unguard
 
@@ -24,6 +27,8 @@ FORMAT = 1  # This version covers every file in results/.
 METRICS = "results/metrics.json"
 SEEDS = "results/seeds.csv"
 RECORD = "results/record.json"
+TRACE = "results/trace.csv"
+_MOST_FILES = 20
 
 Scores = Mapping[str, Mapping[int, float | None]]
 """Maps a metric, such as "val/loss", to each seed's value. A value that is not finite is None."""
@@ -141,6 +146,18 @@ class Summary:
         return next((run for run in self.record.runs if run.seed == seed), None)
 
 
+def folded(inputs: Mapping[str, str]) -> dict[str, str]:
+    """Give a folder of many files one digest, which keeps the committed record small."""
+    folders: dict[str, dict[str, str]] = {}
+    for path in sorted(inputs):
+        folders.setdefault(path.partition("/")[0], {})[path] = inputs[path]
+    short: dict[str, str] = {}
+    for folder, files in folders.items():
+        whole = hashlib.sha256(json.dumps(files).encode()).hexdigest()[:32]
+        short |= files if len(files) <= _MOST_FILES else {f"{folder}/": whole}
+    return short
+
+
 def in_order(metrics: Iterable[str]) -> list[str]:
     """List each metric once: those of val, then those of test, then the rest as given."""
     places = {"val": 0, "test": 1}
@@ -201,6 +218,21 @@ def _finite(cell: str) -> float | None:
     return value if math.isfinite(value) else None
 
 
+def trace_csv(traces: Mapping[int, Sequence[TracePoint]]) -> str:
+    rows = ((seed, *astuple(point)) for seed, trace in traces.items() for point in trace)
+    return to_csv(["seed", "row", "step", "train/loss", "digest"], rows)
+
+
+def parse_traces(content: bytes, name: str) -> dict[int, list[TracePoint]]:
+    traces: dict[int, list[TracePoint]] = {}
+    with parsing(TRACE, name):
+        for row in from_csv(content):
+            loss = float(row["train/loss"]) if row["train/loss"] else None
+            point = TracePoint(int(row["row"]), int(row["step"]), loss, row["digest"])
+            traces.setdefault(int(row["seed"]), []).append(point)
+    return traces
+
+
 def seeds_table(summary: Summary) -> Table:
     rows = [
         [str(seed), *(number(values[seed]) for values in summary.scores.values())] for seed in summary.seeds
@@ -229,3 +261,106 @@ def score_caveats(summary: Summary) -> list[str]:
         if failed := summary.failed_seeds(metric):
             notes.append(f"No mean for {metric}: it has no finite value for {seed_list(failed)}.")
     return notes
+
+
+_DROPPED = {
+    "copies_dropped": "Copies of held-out examples that were dropped from training or validation",
+    "rows_dropped_for_time": "Rows that were dropped for lying outside the period of their group's split",
+}
+
+
+def training_caveats(summary: Summary) -> list[str]:
+    runs = summary.record.runs
+    notes = [
+        f"The weights of seed {run.seed} came from more than one version of the inputs, which changed at "
+        f"step {change['step']} ({listing(change['differences'])}). A fresh run may not reproduce them."
+        for run in runs
+        for change in run.adopted
+    ]
+    if leaky := summary.record.adopted_other_data:
+        notes.append(
+            f"The data changed under {seed_list(leaky)}, so held-out examples may have been trained on."
+        )
+    for name, what in _DROPPED.items():
+        if counts := {run.adjusted.get(name, 0) for run in runs} - {0}:
+            notes.append(f"{what}: {'up to ' * (len(counts) > 1)}{max(counts):,}.")
+    if operations := sorted({name for run in runs for name in run.nondeterministic}):
+        notes.append(f"Training used operations that are not deterministic: {listing(operations)}.")
+    return notes + _software_caveats(runs) + _ema_caveats(summary.record)
+
+
+def mixed_environment(runs: Sequence[SeedRecord]) -> list[str]:
+    """Name each variable, package and outside module that differs between these runs, or within one."""
+    code = _disagreements([run.software for run in runs]) + _disagreements([run.modules for run in runs])
+    for run in runs:
+        changed = run.changed_on_resume
+        names = [*changed.get("environment", ()), *changed.get("packages", ())]
+        packages = {name.removeprefix("packages.").replace("_", "-") for name in names}
+        code += [*sorted(packages & run.software.keys()), *changed.get("modules", ())]
+    return list(
+        dict.fromkeys(
+            [
+                *(f"value of {name}" for name in _mixed_variables(runs)),
+                *(f"version of {name}" for name in code),
+            ]
+        )
+    )
+
+
+def _ema_caveats(record: ResultRecord) -> list[str]:
+    keys = {name: f"train.ema.{name}" for name in EmaParams.model_fields}
+    settings = {name: record.params[key] for name, key in keys.items() if key in record.params}
+    if not settings:
+        return []
+    ema = EmaParams.model_construct(**settings)
+    shares = {
+        run.seed: share for run in record.runs if (share := ema.stale_share(run.best_step or run.steps))
+    }
+    if not shares:
+        return []
+    amount = f"{'up to ' if len(shares) > 1 else ''}{max(shares.values()):.0%}"
+    return [
+        f"The initial weights make up {amount} of the EMA that was scored for {seed_list(list(shares))}. "
+        "Set train.ema.warmup to true, or lower train.ema.decay."
+    ]
+
+
+def _software_caveats(runs: Sequence[SeedRecord]) -> list[str]:
+    notes = []
+    settings = [flatten(run.environment) for run in runs], [run.kernels for run in runs if run.kernels]
+    names = [name for seeds in settings for name in _disagreements(seeds, absence_counts=True)]
+    if names:
+        notes.append(
+            f"The seeds were trained in different environments ({listing(names)}), which {RECORD} lists."
+        )
+    packages = _disagreements([run.mixed_packages for run in runs])
+    code = [name for name in packages if f"packages.{name}" not in names]
+    if code := code + _disagreements([run.modules for run in runs]):
+        notes.append(
+            f"The seeds were trained with different versions of {listing(code)}, which DVC does not track. "
+            "`dvc repro -f` trains them all with the current ones."
+        )
+    if variables := _mixed_variables(runs):
+        notes.append(
+            f"The seeds were made with more than one value of {listing(variables)}, which DVC does not track."
+        )
+    for run in runs:
+        if changed := [name for kind in run.changed_on_resume.values() for name in kind]:
+            notes.append(
+                f"Seed {run.seed} resumed after a change to {listing(changed)}. "
+                "A fresh run may not reproduce its weights."
+            )
+    return notes
+
+
+def _mixed_variables(runs: Sequence[SeedRecord]) -> list[str]:
+    within = [name for run in runs for name, values in run.variables.items() if len(values) > 1]
+    return list(dict.fromkeys(_disagreements([run.variables for run in runs]) + within))
+
+
+def _disagreements(seeds: Sequence[Mapping[str, Any]], *, absence_counts: bool = False) -> list[str]:
+    return [
+        name
+        for name in dict.fromkeys(name for seed in seeds for name in seed)
+        if len({str(seed.get(name)) for seed in seeds if absence_counts or name in seed}) > 1
+    ]

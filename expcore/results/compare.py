@@ -11,18 +11,24 @@ from expcore.config.variants import BASE
 from expcore.dvc.internals import experiment_refs
 from expcore.errors import UserError, listing
 from expcore.results import revisions
-from expcore.results.compare import comparison
-from expcore.results.compare.comparability import incomparable_splits
-from expcore.results.compare.comparison import (
+from expcore.results.comparability import (
+    RecordDifference,
+    comparability_warnings,
+    differing_params,
+    incomparable_splits,
+    record_differences,
+)
+from expcore.results.revisions import WORKSPACE, Result, Revision
+from expcore.results.staleness import load_current, require_current, stale_notes, with_staleness
+from expcore.results.summary import Summary, score_caveats, training_caveats
+from expcore.results.verdicts import (
     MetricComparison,
     all_metrics,
     compare,
     describe_test,
     known_metric,
+    warnings,
 )
-from expcore.results.compare.differences import RecordDifference, differing_params, record_differences
-from expcore.results.revisions import WORKSPACE, Result, Revision
-from expcore.results.staleness import load_current, require_current, stale_notes, with_staleness
 from expcore.util.text import ABSENT, Block, Heading, Table, brief, counted, interval, number, setting
 
 FORMAT = 1
@@ -48,7 +54,7 @@ def compare_results(
     others = rest or [base]
     only = metric and known_metric(metric, [base, *others])
     compared = compare(base, others, anyway=anyway)
-    notes = comparison.warnings(base, others, anyway=anyway)
+    notes = warnings(base, others, anyway=anyway)
     blocks: list[Block] = [f"Warning: {note}" for note in notes]
     for other in others:
         params = params_table([base, other])
@@ -94,7 +100,7 @@ def rank(
     order.sort(key=lambda each: each.name in unranked)
     others = [each for each in order if each is not base]
     compared = compare(base, others, anyway=anyway, base_is_best=base.revision is not head)
-    notes += comparison.warnings(base, others, anyway=anyway)
+    notes += warnings(base, others, anyway=anyway)
     rows = [row for each in compared.values() for row in each if row.metric == name]
     direction = {"min": ", lowest first", "max": ", highest first"}.get(goal, "")
     blocks: list[Block] = [
@@ -265,3 +271,36 @@ def footnotes(
             subjects.setdefault(row.note, []).append(row.name if by_name else row.metric)
     notes = [f"{listing(dict.fromkeys(names), 10)}: {note}" for note, names in subjects.items()]
     return [*notes, describe_test(rows, corrected_over)]
+
+
+def study_blocks(summary: Summary, variants: Sequence[Summary]) -> list[Block]:
+    if not variants:
+        return []
+    base, *others = (
+        Result(Revision(each.variant, variant=each.variant), each) for each in (summary, *variants)
+    )
+    compared = compare(base, others)
+    rows = {(row.name, row.metric): row for each in compared.values() for row in each}
+    blocks: list[Block] = []
+    for metric in all_metrics([base, *others]):
+        cells = []
+        for each in (base, *others):
+            estimate, row = each.summary.estimate(metric), rows.get((each.name, metric))
+            judged = ["", "", ""]
+            if row is not None and not row.comparable:
+                judged[2] = verdict_cell(row)
+            elif row is not None:
+                judged = [number(row.difference, "+"), interval(row.shown(row.ci95), "+"), verdict_cell(row)]
+            cells.append([each.name, number(estimate.mean), number(estimate.std), *judged])
+        header = ["variant", "mean", "std", "difference", "95% interval", "verdict"]
+        blocks += [Heading(f"Variants: {metric}"), Table(header, cells)]
+    caveats = [
+        f"{each.name}: {note}"
+        for each in others
+        for note in score_caveats(each.summary) + training_caveats(each.summary)
+        if note not in score_caveats(summary) + training_caveats(summary)
+    ]
+    # The warnings already name each variant that was scored on other examples.
+    unlike = {each.name: incomparable_splits(base, each) for each in others}
+    explained = [row for row in rows.values() if row.metric.partition("/")[0] not in unlike[row.name]]
+    return [*blocks, *comparability_warnings(base, others), *caveats, *footnotes(explained, by_name=True)]

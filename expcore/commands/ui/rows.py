@@ -1,28 +1,171 @@
-"""Lists what is on disk for the live page: the workspace, the attempts and the sweeps' trials."""
+"""Defines a row of the live page's table: a result, or the runs that are on their way to one."""
 
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
+from typing import Any, Literal
 
-from expcore.commands.ui.table_rows import Row, State
-from expcore.config.params import load_params
-from expcore.config.values import flatten
+from expcore.config.params import load_params, parse_params
+from expcore.config.values import diff, flatten
 from expcore.config.variants import BASE
+from expcore.config.yaml12 import parse_yaml
+from expcore.dvc.internals import experiment_refs, queued_experiments
 from expcore.errors import UserError
 from expcore.plan.attempts import Attempt, AttemptRecord, all_attempts
 from expcore.plan.inputs import read_plan
 from expcore.plan.run_id import RunId, result_path
 from expcore.plan.trials import Sweep, SweepRecord, Trial
-from expcore.results.histories import HistoryTail
-from expcore.results.revisions import WORKSPACE, Result, Revision, load_all, with_variants
-from expcore.results.staleness import with_staleness
-from expcore.results.summary.scores import SEEDS
+from expcore.results.revisions import (
+    WORKSPACE,
+    Result,
+    Revision,
+    commit_of,
+    load_all,
+    read_file,
+    variants_with_results,
+    with_variants,
+)
+from expcore.results.staleness import stale_notes, with_staleness
+from expcore.results.summary import SEEDS
 from expcore.runs.metadata import Plan, Provenance, RunStatus, TaskRecord
+from expcore.util.git import git_bytes
+from expcore.util.history import HistoryTail
 from expcore.util.layout import HISTORY, LOG, STATUS
+from expcore.util.secrets import redact_settings
+
+State = Literal["running", "queued", "stopped", "failed", "pruned", "trained", "stale", "finished"]
+"""A row is `trained` when its seeds are, and its results are yet to be written."""
+
+
+@dataclass
+class Row:
+    name: str
+    status: State
+    params: Mapping[str, Any]
+    seeds: Sequence[int] = ()
+    updated: float | None = None
+    metrics: Mapping[str, float | None] = field(default_factory=dict)
+    deviations: Mapping[str, float | None] = field(default_factory=dict)
+    progress: float | None = None
+    seconds_left: float | None = None
+    error: str | None = None
+    result: Result | None = None
+    folders: Mapping[int, Path] = field(default_factory=dict)
+    """Without a result, each seed's files are in one of these."""
+    output: Path | None = None
+    """A failed trial keeps its pipeline's output here."""
+
+    @staticmethod
+    def of(result: Result, updated: float | None, *, anyway: bool = False) -> "Row":
+        """Make a result's row. A stale one gives the reason, and has numbers only with `anyway`."""
+        summary, is_shown = result.summary, anyway or not result.stale
+        estimates = {metric: summary.estimate(metric) for metric in summary.scores if is_shown}
+        advice = "" if anyway else " Run `expcore repro`, or start the page with --anyway to see them."
+        return Row(
+            result.name,
+            "stale" if result.stale else "finished",
+            summary.record.params,
+            summary.seeds,
+            updated,
+            metrics={metric: each.mean for metric, each in estimates.items()},
+            deviations={metric: each.std for metric, each in estimates.items()},
+            error=stale_notes([result])[0] + advice if result.stale else None,
+            result=result,
+        )
+
+
+def table_json(rows: Sequence[Row]) -> list[dict[str, Any]]:
+    """Keep only the params that differ. A run in progress says nothing of its evaluation's."""
+    known = [row for row in rows if row.params]
+    finished = diff(*(row.params for row in known if row.result), by=repr)
+    varied = diff(*(row.params for row in known), by=repr)
+    differing = [key for key in varied if key in finished or not key.startswith("evaluate.")]
+    shown = (
+        "name",
+        "status",
+        "seeds",
+        "updated",
+        "metrics",
+        "deviations",
+        "progress",
+        "seconds_left",
+        "error",
+    )
+    return [
+        {name: getattr(row, name) for name in shown}
+        | {"params": {key: row.params[key] for key in differing if key in row.params}}
+        | {"comparable": row.result is not None}
+        for row in rows
+    ]
+
+
+class StoredRows:
+    """A commit never changes, so each is read once."""
+
+    def __init__(self, root: Path, *, anyway: bool) -> None:
+        self._root, self._anyway = root, anyway
+        self._results: dict[Revision, list[Row]] = {}
+        self._queued: dict[str, Row] = {}
+
+    def results(self) -> list[Row]:
+        head = commit_of(self._root, "HEAD")
+        revisions = {"HEAD": Revision("HEAD", head)} if head else {}
+        # Experiments on several commits may share a name. The one on HEAD keeps it, as in `expcore compare`.
+        for name, commit, baseline in sorted(experiment_refs(self._root), key=lambda ref: ref[2] != head):
+            unique = f"{name}@{baseline[:7]}" if name in revisions else name
+            revisions[unique] = Revision(unique, commit, baseline)
+        if new := [each for each in revisions.values() if each not in self._results]:
+            self._read(new)
+        return [row for each in revisions.values() for row in self._results[each]]
+
+    def queue(self) -> list[Row]:
+        rows = []
+        for failed in (False, True):
+            for name, commit in queued_experiments(self._root, failed=failed):
+                if commit not in self._queued:
+                    self._queued[commit] = self._read_queued(name, commit)
+                error = f"`dvc queue logs {name}` shows why."
+                rows.append(
+                    replace(self._queued[commit], status="failed", error=error)
+                    if failed
+                    else self._queued[commit]
+                )
+        return rows
+
+    def _read(self, revisions: Sequence[Revision]) -> None:
+        commits = [str(each.commit) for each in revisions]
+        dates = git_bytes(
+            "log",
+            "--no-walk",
+            "--format=%H %ct",
+            "--stdin",
+            cwd=self._root,
+            stdin="\n".join(commits).encode(),
+        )
+        times = {commit: float(time) for commit, time in map(str.split, (dates or b"").decode().splitlines())}
+        owners = {
+            each.select(variant): each
+            for each, variants in zip(revisions, variants_with_results(self._root, commits), strict=True)
+            for variant in (BASE, *variants)
+        }
+        found = with_staleness(self._root, load_all(self._root, list(owners))[0])
+        self._results |= {each: [] for each in revisions}
+        for result in found:
+            self._results[owners[result.revision]].append(
+                Row.of(result, times.get(str(result.revision.commit)), anyway=self._anyway)
+            )
+
+    def _read_queued(self, name: str, commit: str) -> Row:
+        with suppress(UserError):
+            content = read_file(self._root, Revision(name, commit), "params.yaml") or b""
+            params = parse_params(parse_yaml(content, "params.yaml"), "params.yaml")
+            return Row(name, "queued", flatten(redact_settings(params.training())), params.seeds)
+        return Row(name, "queued", {})
+
 
 _BETWEEN_SEEDS = 30
 """For this many seconds after one seed has finished, the next is taken to be starting."""

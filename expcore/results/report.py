@@ -2,38 +2,52 @@
 
 import base64
 import io
+import json
+import math
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 from PIL import Image
 
 from expcore import __version__
 from expcore.config.variants import BASE
-from expcore.errors import listing
-from expcore.results.compare.command import (
+from expcore.errors import UserError, listing, suggestion
+from expcore.results.compare import (
     comparison_table,
     differences_table,
     footnotes,
     params_table,
 )
-from expcore.results.compare.comparison import all_metrics, compare, warnings
-from expcore.results.report.mistakes import worst_mistakes
+from expcore.results.plots import (
+    COLOURS,
+    CONFUSION,
+    CURVES,
+    Confusion,
+    Curves,
+    chart,
+    is_logarithmic,
+    line_style,
+    parse_confusions,
+    parse_curves,
+)
 from expcore.results.revisions import Result, Revision, commit_of, read_file, split_name
 from expcore.results.run_files import Files, RunFiles
 from expcore.results.staleness import load_current
-from expcore.results.summary.curves import Curves, chart, line_style
-from expcore.results.summary.plots import CONFUSION, CURVES, Confusion, parse_confusions, parse_curves
-from expcore.results.summary.scores import parameters_table, score_caveats, seeds_table
+from expcore.results.summary import in_order, parameters_table, score_caveats, seeds_table
+from expcore.results.table import short_name
+from expcore.results.verdicts import all_metrics, compare, warnings
 from expcore.runs.metadata import Provenance
-from expcore.util.atomic import write_text
+from expcore.util.atomic import replacing, write_text
 from expcore.util.git import git
+from expcore.util.records import check_format
 from expcore.util.secrets import redact
-from expcore.util.text import Table, counted, interval, number, setting
+from expcore.util.text import Table, counted, interval, number, printable, setting
 
 _MOST_CLASSES = 30
 _MOST_MISTAKES = 15
@@ -58,7 +72,7 @@ def write_report(root: Path, names: Sequence[str], output: Path, *, anyway: bool
         finalize=lambda value: redact(value) if type(value) is str else value,
     )
     templates.filters.update(number=number, interval=interval, setting=setting, counted=counted)
-    page = templates.get_template("page.html").render(
+    page = templates.get_template("report.html").render(
         project=root.resolve().name,
         version=__version__,
         sections=sections,
@@ -209,3 +223,117 @@ def _facts(result: Result, commit: str | None, files: RunFiles) -> dict[str, str
 
 def _each(values: Iterable[str | None]) -> str:
     return "; ".join(dict.fromkeys(value for value in values if value))
+
+
+FIGURE_SUFFIXES = (".svg", ".pdf")
+_PANEL = (3.3, 2.4)  # These inches fill one column of a two-column paper.
+_LINES = ("-", "--", ":")
+# Publishers refuse Type 3 fonts. The salt and the absent dates make the same curves give the same bytes.
+_STYLE = {"font.size": 8, "pdf.fonttype": 42, "svg.hashsalt": "expcore", "text.parse_math": False}
+_METADATA = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
+
+
+def write_figure(
+    root: Path, names: Sequence[str], metrics: Sequence[str], output: Path, *, anyway: bool = False
+) -> None:
+    """Draw a panel for each metric, or by default for the two losses."""
+    results = load_current(root, names, anyway=anyway)
+    curves = {
+        short_name(each): parse_curves(read_file(root, each.revision, CURVES) or b"metric\n", each.name)
+        for each in results
+    }
+    known = list(dict.fromkeys(metric for each in curves.values() for metric in each))
+    for metric in metrics:
+        if metric not in known:
+            raise UserError(f"--metric: no history has {metric!r}.{suggestion(metric, known)}")
+    if not known:
+        raise UserError("Nothing was logged in these runs, so there is no curve to draw.")
+    stale = [short_name(each) for each in results if each.stale]
+    panels = metrics or [each for each in ("train/loss", "val/loss") if each in known] or known[:1]
+    _draw(curves, panels, f"Stale results: {listing(stale)}" if stale else None, output)
+
+
+def _draw(curves: Mapping[str, Curves], metrics: Sequence[str], mark: str | None, output: Path) -> None:
+    try:
+        from matplotlib import rc_context
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import FuncFormatter, NullFormatter
+    except ModuleNotFoundError:
+        raise UserError("A figure needs Matplotlib. Install it with `pip install matplotlib`.") from None
+
+    columns = min(len(metrics), 2)
+    rows = math.ceil(len(metrics) / columns)
+    with rc_context(_STYLE):  # type: ignore[arg-type]
+        figure, lines = Figure((_PANEL[0] * columns, _PANEL[1] * rows), layout="constrained"), {}
+        for place, metric in enumerate(metrics, 1):
+            axes = figure.add_subplot(rows, columns, place, xlabel="step", ylabel=printable(metric))
+            axes.spines[["top", "right"]].set_visible(False)
+            for index, (name, each) in enumerate(curves.items()):
+                if points := each.get(metric):
+                    lap, colour = divmod(index, len(COLOURS))
+                    steps, style = [point.step for point in points], _LINES[lap % len(_LINES)]
+                    band = [point.low for point in points], [point.high for point in points]
+                    axes.fill_between(steps, *band, color=COLOURS[colour], alpha=0.16, linewidth=0)
+                    means, marker = [point.mean for point in points], "o" if len(points) == 1 else ""
+                    lines[name] = axes.plot(steps, means, marker + style, color=COLOURS[colour], linewidth=1)[
+                        0
+                    ]
+            if is_logarithmic(metric, [point for each in curves.values() for point in each.get(metric, ())]):
+                axes.set_yscale("log")
+                axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+                axes.yaxis.set_minor_formatter(NullFormatter())
+        if len(lines) > 1:
+            labels = [printable(name) for name in lines]
+            figure.legend(
+                list(lines.values()), labels, loc="outside upper center", ncols=2 * columns, frameon=False
+            )
+        if mark:
+            figure.supxlabel(printable(mark), color="red")
+        suffix = output.suffix.lower()
+        with replacing(output) as partial:
+            figure.savefig(partial, format=suffix[1:], metadata=_METADATA[suffix], bbox_inches="tight")
+
+
+_MOST_ROWS = 10
+_SHOWN = ["index", "group", "target", "prediction", "loss"]
+
+
+def worst_mistakes(evaluated: Files) -> dict[str, Table]:
+    paths = {
+        name.removeprefix("examples/").removesuffix(".parquet"): path
+        for name, path in evaluated.items()
+        if name.startswith("examples/")
+    }
+    tables = {split: _worst(paths[split]) for split in in_order(paths)}
+    return {split: table for split, table in tables.items() if table.rows}
+
+
+def _worst(path: Path) -> Table:
+    """List a split's wrong examples from the highest loss down, or else from the largest error."""
+    from pyarrow import parquet
+
+    with parquet.ParquetFile(path) as file:
+        classes = check_format(json.loads(file.schema_arrow.metadata[b"expcore"]), 1, path)["classes"]
+        table = file.read([name for name in (*_SHOWN, "accuracy") if name in file.schema_arrow.names])
+    columns = {name: table[name].to_numpy() for name in table.column_names}
+    header = [name for name in _SHOWN if name in columns]
+    numbers = {
+        name: values.astype(np.float64) for name, values in columns.items() if values.dtype.kind in "fiu"
+    }
+    if "loss" in numbers:
+        badness = numbers["loss"]
+    elif {"target", "prediction"} <= numbers.keys():
+        badness = np.abs(numbers["target"] - numbers["prediction"])
+    else:
+        return Table(header, [])
+    order = np.argsort(-np.nan_to_num(badness, nan=np.inf), kind="stable")
+    if "accuracy" in numbers:
+        order = order[numbers["accuracy"][order] < 1]
+
+    def cell(name: str, value: Any) -> str:
+        if isinstance(value, np.floating):
+            return number(float(value))
+        is_class = name in ("target", "prediction") and isinstance(value, np.integer)
+        return str(classes[value] if is_class and classes and 0 <= value < len(classes) else value)
+
+    return Table(header, [[cell(name, columns[name][row]) for name in header] for row in order[:_MOST_ROWS]])

@@ -9,22 +9,21 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from expcore.errors import UserError, listing, suggestion
-from expcore.results.compare.comparability import comparability_warnings, incomparable_splits, obstacle
-from expcore.results.limits import clipped
+from expcore.results.comparability import comparability_warnings, incomparable_splits, obstacle
 from expcore.results.revisions import Result
 from expcore.results.staleness import stale_notes
 from expcore.results.statistics import (
     ALPHA,
     MOST_SEEDS,
     Difference,
+    clipped,
     holm,
     paired,
     seeds_needed,
     welch,
     with_examples,
 )
-from expcore.results.summary.caveats import training_caveats
-from expcore.results.summary.scores import in_order
+from expcore.results.summary import in_order, training_caveats
 from expcore.util.text import number, seed_list
 
 Verdict = Literal["better", "worse", "inconclusive"]

@@ -3,8 +3,8 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from expcore.results.histories import HistoryTail
 from expcore.runs.history import History, read_history
+from expcore.util.history import HistoryTail
 
 ACTIONS = st.one_of(
     st.tuples(st.sampled_from(["loss", "val/loss", "=a,b"]), st.floats()),

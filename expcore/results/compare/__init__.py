@@ -1,1 +1,0 @@
-"""Compares and ranks results, with tests against seed noise."""

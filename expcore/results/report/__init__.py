@@ -1,1 +1,0 @@
-"""Writes the HTML report, which is one file that needs no network."""

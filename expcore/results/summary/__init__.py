@@ -1,1 +1,0 @@
-"""Makes the files in results/ from the runs, and reads them back."""

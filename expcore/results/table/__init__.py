@@ -1,1 +1,0 @@
-"""`expcore table` lays results out for a paper."""
