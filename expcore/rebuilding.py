@@ -22,7 +22,7 @@ from expcore.data.datasets import Data
 from expcore.errors import UserError, listing
 from expcore.evaluation.loading import load_task, named_inputs
 from expcore.plan.inputs import edited_inputs
-from expcore.plan.pin import PIN
+from expcore.plan.packages import PIN
 from expcore.results.revisions import Revision
 from expcore.results.run_files import Files
 from expcore.runs.factories import build_data, recorded_info, require_same_data

@@ -8,7 +8,7 @@ from pathlib import Path
 from expcore.commands.own_packages import own_packages
 from expcore.dvc.internals import dvc_root
 from expcore.errors import UserError, listing
-from expcore.plan.pin import PIN, Release, installed_release, pin_text
+from expcore.plan.packages import PIN, Release, installed_release, pin_text
 from expcore.util.atomic import write_bytes, write_text, writing
 from expcore.util.git import git
 

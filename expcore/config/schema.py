@@ -1,7 +1,7 @@
 """Declares every key of params.yaml, with its type and default."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Annotated, Any, Literal, Self
 
@@ -266,3 +266,49 @@ class Params(TrainingParams):
     variants: Annotated[Config, PlainValidator(_variants), PlainSerializer(thaw)] = Field(
         default_factory=Config
     )
+
+
+OMITTED = {
+    "data.folds": None,
+    "train.ema.warmup": False,
+    "train.track_code": "folder",
+    "train.portable": False,
+    "train.tf32": None,
+    "train.save": "all",
+    "train.shuffle_buffer": None,
+}
+
+
+def filled(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy of a stored config with every key."""
+    copy = thaw(config)
+    for section, key, value in _places(copy):
+        section.setdefault(key, value)
+    return dict(copy)
+
+
+def filled_flat(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Do the same for a mapping of dotted keys."""
+    sections = {key.rpartition(".")[0] for key in params}
+    absent = {key: value for key, value in OMITTED.items() if key not in params}
+    return {**params, **{key: value for key, value in absent.items() if key.rpartition(".")[0] in sections}}
+
+
+def shortened(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy without the keys that `filled` would put back."""
+    copy = thaw(config)
+    for section, key, value in _places(copy):
+        if key in section and section[key] == value:
+            del section[key]
+    return dict(copy)
+
+
+def _places(config: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, Any]]:
+    """Yield the section, name and value of each omitted key whose section the config has."""
+    for dotted, value in OMITTED.items():
+        *parents, key = dotted.split(".")
+        section: Any = config
+        for name in parents:
+            section = section.get(name) if isinstance(section, dict) else None
+        if isinstance(section, dict):
+            yield section, key, value

@@ -4,7 +4,7 @@ import functools
 import inspect
 import pkgutil
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,9 @@ from typing import Any
 from expcore.errors import UserError, closest, suggestion
 
 _KEYS = ("target", "params", "partial")
+
+KeyOrders = dict[str, list[str]]
+"""This maps the dotted key of each mapping to the order of its keys."""
 
 
 def build(spec: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -204,4 +207,35 @@ def _named(signature: inspect.Signature, skip: int = 0) -> list[str]:
         each.name
         for index, each in enumerate(signature.parameters.values())
         if each.kind is each.KEYWORD_ONLY or (each.kind is each.POSITIONAL_OR_KEYWORD and index >= skip)
+    ]
+
+
+def key_orders(sections: Mapping[str, Any], takes_kwargs: Callable[[str], bool]) -> KeyOrders:
+    """A target sees the order of a mapping among its params, and that of its params if it takes **kwargs."""
+
+    def visit(value: Any, key: str, *, is_argument: bool) -> Iterator[tuple[str, list[str]]]:
+        if isinstance(value, list | tuple):
+            for index, item in enumerate(value):
+                yield from visit(item, f"{key}[{index}]", is_argument=is_argument)
+        elif isinstance(value, Mapping):
+            is_seen = is_argument
+            if value.get("target") and isinstance(arguments := value.get("params") or {}, Mapping):
+                is_seen = len(arguments) > 1 and takes_kwargs(value["target"])
+                value, key, is_argument = arguments, f"{key}.params", True
+            if is_seen and len(value) > 1:
+                yield key, [str(name) for name in value]
+            for name, item in value.items():
+                yield from visit(item, f"{key}.{name}".lstrip("."), is_argument=is_argument)
+
+    return dict(visit(sections, "", is_argument=False))
+
+
+def reordered(then: Mapping[str, list[str]], sections: Mapping[str, Any]) -> list[str]:
+    """List the mappings whose keys `sections` gives in another order. Added and removed keys do not count."""
+    now = key_orders(sections, lambda target: True)
+    return [
+        key
+        for key, old in then.items()
+        if [name for name in old if name in now.get(key, ())]
+        != [name for name in now.get(key, ()) if name in old]
     ]

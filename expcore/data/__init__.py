@@ -1,7 +1,7 @@
 """Datasets: what a data function returns, the readers of tables and images, and batching."""
 
 from expcore.data.datasets import Data
-from expcore.data.image_folders.image_data import images
-from expcore.data.tables.api import table, table_inputs
+from expcore.data.image_folders import images
+from expcore.data.tables import table, table_inputs
 
 __all__ = ["Data", "images", "table", "table_inputs"]

@@ -1,5 +1,7 @@
 """Gives each training step its batch. Nothing else knows how steps make up epochs."""
 
+import logging
+from bisect import bisect_left
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -9,11 +11,13 @@ import torch
 from torch import Tensor
 
 from expcore.data.datasets import Data
-from expcore.data.loader import BatchReader, LoaderOptions, MicroBatch, load_batches
-from expcore.data.stream_batches import StreamSource
+from expcore.data.loader import BatchReader, LoaderOptions, MicroBatch, load_batches, moved, part
+from expcore.data.streams import StreamReader, content_digest, packed, unpacked
 from expcore.errors import UserError
 from expcore.util.randomness import generator
 from expcore.util.ranks import Ranks
+
+log = logging.getLogger("expcore")
 
 
 @dataclass(frozen=True)
@@ -106,6 +110,188 @@ class IndexedSource:
                 current, indices = epoch, sampler.indices(epoch)
             start = position * self.batch_size
             yield step, indices[start : start + self.batch_size]
+
+
+@dataclass(frozen=True)
+class _Step:
+    """Holds the examples that this rank has read for a step."""
+
+    examples: list[Any]
+    longest: int
+    """No rank has more examples than this for the step."""
+
+
+@dataclass
+class StreamSource:
+    """Reads one step ahead, to know whether a step ends its epoch. Steps and epochs count from 1.
+
+    Every rank reads all of a stream and takes its share of each batch, unless `Data.sharded` is set.
+    """
+
+    data: Data
+    seed: int
+    batch_size: int
+    drop_last: bool
+    micro_batches: int
+    ranks: Ranks
+    options: LoaderOptions
+    shuffle_buffer: int | None
+    shift: int = 0
+
+    def __post_init__(self) -> None:
+        self._shards = self.ranks if self.data.sharded else Ranks()
+        self._reader = StreamReader(self.data.train, self.shuffle_buffer or 0, self.seed, self._shards.rank)
+        self._layout = [self.batch_size, self.drop_last, self.shuffle_buffer, self._shards.size]
+        self._ends: list[int] = []
+        self._origin: int | None = None  # The stream has been read in this layout since after this step.
+        self._place: dict[str, Any] | None = None
+        self._places: list[Any] | None = None
+        self._next: list[Any] = []  # The stream yields these from that place on.
+
+    def last_step(self, epochs: int | None, steps: int | None) -> int:
+        if steps is None:
+            raise UserError(
+                "The training split is a stream, whose length is not known. Set train.steps, and set "
+                "train.epochs to null."
+            )
+        return steps
+
+    def epochs_in(self, steps: int) -> None:
+        """Return None: a stream's length is unknown."""
+
+    def epoch(self, step: int) -> int:
+        return bisect_left(self._ends, step) + 1
+
+    def ends_epoch(self, step: int) -> bool:
+        return self._ends[self.epoch(step) - 1 :][:1] == [step]
+
+    def batches(self, first: int, last: int) -> Generator[list[MicroBatch]]:
+        """Yield this rank's micro-batches for steps `first` to `last`. Closing it rewinds the stream."""
+        try:
+            ahead = self._resume(first) if first <= last else _Step([], 0)
+            for step in range(first, last + 1):
+                current, self._place, self._places = ahead, self._reader.place(), None
+                ahead, self._next = self._read(step + 1), self._reader.newest
+                yield self._micro_batches(current, step)
+        finally:
+            self._reader.rewind()
+
+    def peek(self, step: int) -> Any:
+        """Read one micro-batch from the stream's start, which is the same on every rank."""
+        examples = self._reader.take(-(-self.batch_size // (self.micro_batches * self.ranks.size)), 0)
+        self._reader.rewind()
+        if not (examples := next(filter(None, self._shards.gather(examples)), [])):
+            raise self._empty()
+        reader = BatchReader(examples, self.data.collate, self.seed, "data")
+        return moved(reader.read((0, list(range(len(examples)))), self.options.device), self.options)[0].batch
+
+    def sync(self) -> None:
+        """Collect the place of each shard, for a checkpoint of this step. Every rank must call it."""
+        if self._shards.size > 1 and self._places is None:
+            self._places = self._shards.gather(self._storable_place())
+
+    def state_dict(self) -> dict[str, Any]:
+        alone = [self._storable_place()] if self._shards.size == 1 else None
+        places = self._places or alone or [None]
+        state = {"layout": self._layout, "origin": self._origin, "ends": list(self._ends)}
+        return {"shift": 0, "stream": state | {"places": None if None in places else places}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """With another batch size, buffer or number of shards, as after `adopt`, a new pass begins."""
+        if saved := state.get("stream"):
+            self._ends = list(saved["ends"])
+            if saved["layout"] == self._layout:
+                self._origin, self._places = saved["origin"], saved["places"]
+
+    def keep_epochs(self, state: Mapping[str, Any], step: int) -> None:
+        if self._origin is None and step:
+            log.warning("The stream is read in another way than before, so it starts a new pass.")
+
+    def _storable_place(self) -> Any:
+        try:
+            return self._place and packed(self._place) | {"next": content_digest(self._next)}
+        except TypeError:
+            return None
+
+    def _resume(self, first: int) -> _Step:
+        """Bring the stream to where it stood after step `first - 1`, and read the next step."""
+        if self._origin is None:
+            self._origin = first - 1
+            self._ends += [first - 1] if first > 1 and not self.ends_epoch(first - 1) else []
+        earlier = [end for end in self._ends if end <= self._origin]
+        if self._places is not None:
+            place = unpacked(self._places[self._shards.rank])
+            self._ends = [end for end in self._ends if end < first - 1]
+            self._reader.go_to(place)
+            found = self._read(first)
+            # A state may lack something, as that of a Hugging Face stream lacks the buffer of its shuffle.
+            if all(self._shards.gather(place.get("next") == content_digest(self._reader.newest))):
+                return found
+        self._ends = earlier
+        self._reader.begin_pass(len(self._ends), from_first_state=True)
+        if first - 1 > self._origin:
+            log.info(
+                "The checkpoint could not hold the stream's place, so its %d steps are read again first. "
+                "That takes state_dict and load_state_dict, with plain values and tensors in the state and "
+                "the shuffle buffer, and a state that leads to the same next examples.",
+                first - 1 - self._origin,
+            )
+        for step in range(self._origin + 1, first):
+            self._read(step)
+        return self._read(first)
+
+    def _read(self, step: int) -> _Step:
+        found = self._take(step)
+        if not found.longest and step - 1 > (self._ends[-1] if self._ends else 0):
+            self._ends.append(step - 1)
+            # A stream that has ended, and that does not start again by itself, goes back to its first state.
+            for from_first_state in (False, True):
+                if not found.longest:
+                    self._reader.begin_pass(len(self._ends), from_first_state=from_first_state)
+                    found = self._take(step)
+        if not found.longest:
+            raise self._empty()
+        return found
+
+    def _take(self, step: int) -> _Step:
+        wanted = len(part(range(self.batch_size), self._shards.rank, self._shards.size))
+        examples = self._reader.take(wanted, step)
+        if self.drop_last and len(examples) < wanted:
+            examples = []
+        counts = self._shards.gather(len(examples))
+        if any(counts) and not all(counts):  # A rank whose shard has ended computes on a dummy.
+            dummy = next(filter(None, self._shards.gather(examples[:1])))
+            if not examples:
+                return _Dummy(dummy, max(counts))
+        return _Step(examples, max(counts))
+
+    def _micro_batches(self, found: _Step, step: int) -> list[MicroBatch]:
+        indices, ranks = list(range(len(found.examples))), self.ranks
+        split = self.micro_batches, ranks.rank, ranks.size
+        reader = BatchReader(found.examples, self.data.collate, self.seed, "data", *split)
+        if self._shards.size == 1:
+            return moved(reader.read((step, indices), self.options.device), self.options)
+        # Every rank takes as many micro-batches, since SyncBatchNorm syncs in each forward pass.
+        count, real = min(self.micro_batches, found.longest), [] if isinstance(found, _Dummy) else indices
+        parts = [(each or [0], len(each)) for each in (part(real, index, count) for index in range(count))]
+        return moved(reader.read_parts(step, parts, self.options.device), self.options)
+
+    def _empty(self) -> UserError:
+        if self._ends:
+            return UserError(
+                f"The training stream gave no batch in pass {len(self._ends) + 1}. Its __iter__ must start "
+                "from the beginning each time, so it cannot return a generator that was made once."
+            )
+        fix = (
+            "Lower train.batch_size, or set train.drop_last to false."
+            if self.drop_last
+            else "Give it examples."
+        )
+        return UserError(f"The training stream gives no batch of {self.batch_size}. {fix}")
+
+
+class _Dummy(_Step):
+    """Its example is another rank's, and counts for nothing."""
 
 
 BatchSource = IndexedSource | StreamSource

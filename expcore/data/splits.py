@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from expcore.data.copies import join_copies, without_copies
-from expcore.data.folds import Rows, balanced_folds, dealt_folds, shuffled
 from expcore.errors import UserError
 
+Rows = NDArray[np.int64]
 Splits = dict[str, Rows]
+
+_WHOLE = 2**24
+_MOST_TO_PLACE = 100_000  # This is groups times classes. So many groups even out when dealt by size.
+_MOST_TO_SWAP = 2_000_000  # This is pairs of groups times classes.
 
 
 @dataclass(frozen=True)
@@ -187,3 +190,97 @@ def _counts(total: int, shares: Shares) -> list[int]:
 def _renumbered(numbers: Rows) -> Rows:
     """Close the gaps between the numbers, and keep their order."""
     return (np.cumsum(np.bincount(numbers) > 0) - 1)[numbers]
+
+
+def without_copies(
+    source: str, splits: Mapping[str, Rows], copies: Rows | None
+) -> tuple[dict[str, Rows], int]:
+    """Drop the copies of test examples from val, and of both from train. Return the splits and the count."""
+    kept = dict(splits)
+    if copies is None:
+        return kept, 0
+    is_held = np.zeros(copies.max() + 1, bool)
+    for name in filter(splits.__contains__, ("test", "val", "train")):
+        kept[name] = splits[name][~is_held[copies[splits[name]]]]
+        is_held[copies[splits[name]]] = True
+        if not len(kept[name]):
+            fix = (
+                "Remove that split, so that a share of train is held out"
+                if name == "val"
+                else "Give each split its own"
+            )
+            raise UserError(f"{source}: every {name} example is a copy of one in another split. {fix}.")
+    return kept, sum(len(splits[name]) - len(rows) for name, rows in kept.items())
+
+
+def join_copies(groups: Rows, copies: Rows) -> Rows:
+    """Merge the groups that share a copy, unless one that many share, such as a blank frame, chains them."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    count = groups.max() + 1
+    links = coo_array((np.ones(len(groups), bool), (groups, count + copies)), [count + copies.max() + 1] * 2)
+    joined: Rows = connected_components(links, directed=False)[1][groups].astype(np.int64)
+    is_chain = np.bincount(joined).max() > max(len(groups) / 10, 3 * np.bincount(groups).max())
+    return groups if is_chain else joined
+
+
+def shuffled(total: int, seed: int) -> Rows:
+    # NumPy promises the same numbers in every release from RandomState, but not from its newer generators.
+    return np.random.RandomState(seed).permutation(total)
+
+
+def dealt_folds(classes: Rows, count: int, seed: int) -> Rows:
+    """Deal each class's shuffled rows out to the folds in turn."""
+    mixed, folds = shuffled(len(classes), seed), np.empty(len(classes), np.int64)
+    folds[mixed[np.argsort(classes[mixed], kind="stable")]] = np.arange(len(classes)) % count
+    return folds
+
+
+def balanced_folds(groups: Rows, classes: Rows, rarest: Rows, count: int, seed: int) -> Rows:
+    """Return each group's fold. `rarest` gives each group's rarest class."""
+    sizes, totals = np.bincount(groups), np.bincount(classes)
+    if len(sizes) * len(totals) > _MOST_TO_PLACE:
+        rare, most = np.bincount(groups, classes == rarest[groups]).astype(np.int64), sizes.max() + 1
+        return dealt_folds((rarest * most + rare) * most + sizes, count, seed)
+    shares = np.zeros((len(sizes), len(totals)), np.int64)
+    np.add.at(shares, (groups, classes), np.maximum(_WHOLE // totals[classes], 1))
+    mixed, weights = shuffled(len(sizes), seed), np.square(shares).sum(1)
+    starts, source, tries = (
+        min(10, _MOST_TO_SWAP // (len(sizes) * shares.size)),
+        np.random.RandomState(seed),
+        [],
+    )
+    for start in range(max(starts, 1)):
+        jittered = weights * (source.random_sample(len(sizes)) if start else 1)
+        folds, loads = np.empty(len(sizes), np.int64), np.zeros((count, len(totals)), np.int64)
+        for group in mixed[np.argsort(-jittered[mixed], kind="stable")]:
+            folds[group] = np.lexsort((loads.sum(1), loads @ shares[group]))[0]
+            loads[folds[group]] += shares[group]
+        while starts and sum(_swap(group, shares, folds, loads) for group in mixed):
+            pass
+        tries.append((_unevenness(loads, np.zeros_like(loads[:1]))[0], start, folds))
+    return min(tries)[2]
+
+
+def _swap(group: int, shares: Rows, folds: Rows, loads: Rows) -> bool:
+    """Move the group, alone or in exchange for another, if that makes the folds more even."""
+    own, targets = folds[group], np.concatenate([folds, np.arange(len(loads))])
+    moved = shares[group] - np.concatenate([shares, np.zeros_like(loads)])
+    changes = 2 * moved * (loads[targets] - loads[own] + moved) * (targets != own)[:, None]
+    outcomes = _unevenness(loads, changes)
+    best = int(outcomes.argmin())
+    if outcomes[best] == outcomes[group]:
+        return False
+    loads[own] -= moved[best]
+    loads[targets[best]] += moved[best]
+    folds[group] = targets[best]
+    if best < len(folds):
+        folds[best] = own
+    return True
+
+
+def _unevenness(loads: Rows, changes: Rows) -> Rows:
+    """Sum the classes' deviations over the folds, after each row of changes to their sums of squares."""
+    spreads = len(loads) * (np.square(loads).sum(0) + changes) - np.square(loads.sum(0))
+    return np.asarray(np.sqrt(spreads).astype(np.int64).sum(1))

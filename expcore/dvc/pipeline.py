@@ -29,7 +29,7 @@ class Pipeline:
         self.root, self.content = root, read_yaml(root / "dvc.yaml")
         self.values = params.model_dump()
         self.claimed: set[str] | None = None
-        """`scope.claimed_paths` keeps its answer here, since all configurations share it."""
+        """`claimed_paths` keeps its answer here, since all configurations share it."""
         self._stages: dict[str, StageDefinition] = {}
 
     def stage(self, name: str) -> "StageDefinition":

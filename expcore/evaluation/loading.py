@@ -15,11 +15,11 @@ from expcore.config.values import leaves, thaw
 from expcore.data.datasets import Data
 from expcore.errors import UserError, listing
 from expcore.evaluation.additions import only_adds
-from expcore.plan.code import possible_digests
+from expcore.plan.digests import drop_stale_bytecode
 from expcore.plan.inputs import edited_inputs
+from expcore.plan.reach import possible_digests
 from expcore.plan.run_id import RunId
 from expcore.plan.stage_watch import require_same_variables
-from expcore.plan.watching import drop_stale_bytecode
 from expcore.runs.factories import apply_init, build_task, recorded_info
 from expcore.runs.metadata import Plan, Provenance, TaskRecord
 from expcore.runs.modules import MAIN, source_digest

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from expcore.config.key_order import key_orders
-from expcore.config.targets import takes_kwargs
+from expcore.config.targets import key_orders, takes_kwargs
 from expcore.devices import unused_gpu
 from expcore.errors import Stopped
 from expcore.launch.gpus import claim_device

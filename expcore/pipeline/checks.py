@@ -11,7 +11,7 @@ from expcore.pipeline.signatures import check_arguments, check_evaluation_target
 from expcore.plan.declaring import require_declared
 from expcore.plan.project import Project
 from expcore.plan.run_id import EVALUATE, PREPARE, RUN_FOLDERS
-from expcore.plan.scope import training_paths
+from expcore.plan.used_files import training_paths
 from expcore.util.paths import within, within_any
 
 _TABLE = "expcore.data.table"

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from expcore.config.key_order import key_orders
 from expcore.config.params import override_traps
+from expcore.config.targets import key_orders
 from expcore.errors import UserError
 from expcore.launch.handoff import tell, warn
 from expcore.launch.process import collecting_rarely

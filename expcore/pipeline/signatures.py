@@ -12,7 +12,7 @@ from expcore.config.variants import BASE
 from expcore.errors import UserError, suggestion
 from expcore.plan.project import Project
 
-_MOVED = {"expcore.data.table": "expcore.data.tables.api.table"}
+_MOVED = {"expcore.data.table": "expcore.data.tables.__init__.table"}
 
 
 def check_evaluation_target(project: Project) -> None:

@@ -9,14 +9,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from expcore.config.key_order import key_orders
+from expcore.config.targets import key_orders
 from expcore.errors import UserError, listing
-from expcore.plan.code import meaning_of
-from expcore.plan.digests import combined
+from expcore.plan.digests import WatchedFiles, combined
 from expcore.plan.inputs import Inputs, canonical, changed_files, command_of, stale_plan, value_digests
+from expcore.plan.reach import meaning_of
 from expcore.plan.run_id import EVALUATE, RunId, evaluation_plan_folder
-from expcore.plan.scope import evaluation_dependencies
-from expcore.plan.watching import WatchedFiles
+from expcore.plan.used_files import evaluation_dependencies
 from expcore.runs.metadata import Provenance
 from expcore.util.layout import WEIGHTS
 from expcore.util.records import RecordFile

@@ -1,25 +1,38 @@
 """Finds the files that DVC must be told of, and the lines that they need in the deps of prepare-run."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from expcore.config.params import parse_params
 from expcore.config.variants import BASE
+from expcore.config.yaml12 import parse_yaml, to_yaml
 from expcore.dvc.internals import dvc_root, locked_outputs, locked_params, read_lock
-from expcore.dvc.pipeline import PARAMS
+from expcore.dvc.pipeline import PARAMS, PIPELINE, USED_BY
 from expcore.errors import UserError, listing
-from expcore.plan import scope
-from expcore.plan.dependency_lines import Line, remove_line, write_line
 from expcore.plan.digests import combined, scan
 from expcore.plan.inputs import Inputs
 from expcore.plan.project import Project, state_folder
-from expcore.plan.run_id import OUTPUTS, PLANS, PREPARE, RUN_FOLDERS
-from expcore.plan.scope import EVALUATION
+from expcore.plan.run_id import OUTPUTS, PLAN, PLANS, PREPARE, RUN_FOLDERS
+from expcore.plan.used_files import (
+    EVALUATION,
+    Exemptions,
+    chosen_by_params,
+    claimed_paths,
+    evaluation_dependencies,
+    evaluation_paths,
+    spelled_paths,
+    training_paths,
+)
 from expcore.runs.metadata import Plan
-from expcore.util.atomic import keep_out_of_git
+from expcore.util.atomic import keep_out_of_git, write_bytes
 from expcore.util.executed import OUTDATED
 from expcore.util.paths import overlaps, within, within_any
 from expcore.util.records import read_json, write_json
@@ -36,6 +49,66 @@ _OPENED_BY_PYTHON = (
 )
 _COMPILED_READERS = {"pyarrow", "polars", "duckdb", "tokenizers", "sentencepiece", "cv2", "torchvision"}
 _MOST_LINES = 4  # More files than this, under one top folder, get one line for the folder that holds them.
+
+
+@dataclass(frozen=True)
+class Line:
+    path: str
+    user: str | None = None
+    """With no user, the path counts for every training."""
+
+    def __str__(self) -> str:
+        spelled = self.path if self.path.startswith("${") else to_yaml([self.path], width=10_000)[2:].strip()
+        return f"- {spelled}" + (f"  {USED_BY} {self.user}" if self.user else "")
+
+    @property
+    def news(self) -> str:
+        return f"dvc.yaml: the deps of prepare-run now have `{self}`."
+
+    @property
+    def advice(self) -> str:
+        advice = f"Add `{self}` to the deps of prepare-run in dvc.yaml, or run `expcore doctor --fix`."
+        is_data = not (self.path.startswith("${") or self.path.endswith(".py"))
+        return advice + f" If your own code writes {self.path}, list it in .dvcignore instead." * is_data
+
+
+def write_line(project: Project, line: Line) -> None:
+    """Add a line, or add its user to the path's line."""
+    text, deps = _read_deps(project)
+    if deps.flow_style:
+        raise UserError(f"dvc.yaml: give each dep of prepare-run a line of its own, and add `{line}`.")
+    own = next((each for each in deps.value if project.relative(each.value) == line.path), None)
+    start = (own or deps.value[-1]).end_mark.index
+    end = start + len(re.split(r"\r?\n", text[start:], maxsplit=1)[0])
+    if own is None:
+        added = ("\r\n" if "\r\n" in text else "\n") + " " * deps.start_mark.column + str(line)
+    elif line.user in (None, *project.users.get(line.path, ())):
+        return
+    else:
+        added = f", {line.user}" if line.path in project.users else f"  {USED_BY} {line.user}"
+    _write_pipeline(project, text[:end] + added + text[end:])
+
+
+def remove_line(project: Project, path: str) -> None:
+    text, deps = _read_deps(project)
+    own = next(each for each in deps.value if project.relative(each.value) == path)
+    lines = text.splitlines(keepends=True)
+    _write_pipeline(project, "".join(lines[: own.start_mark.line] + lines[own.end_mark.line + 1 :]))
+
+
+def _read_deps(project: Project) -> tuple[str, Any]:
+    """Return the text of dvc.yaml, and the YAML node of the deps of prepare-run."""
+    text = (project.root / PIPELINE).read_bytes().decode()
+    deps: Any = yaml.compose(text, yaml.SafeLoader)
+    for key in ("stages", PREPARE, "deps"):
+        deps = next(value for name, value in deps.value if name.value == key)
+    return text, deps
+
+
+def _write_pipeline(project: Project, text: str) -> None:
+    parse_yaml(text.encode(), PIPELINE)
+    write_bytes((project.root / PIPELINE).resolve(), text.encode())
+    (project.root / PLAN).unlink(missing_ok=True)  # DVC does not see a comment, so this reruns prepare-run.
 
 
 def require_declared(project: Project, inputs: Sequence[Inputs] = ()) -> None:
@@ -112,15 +185,15 @@ def refuse_unplanned(inputs: Inputs, files: Mapping[str, str | None], who: str, 
 def undeclared_lines(project: Project) -> Iterator[tuple[Line, str]]:
     """Yield a line, and the reason for it, for each unwatched path in this configuration's params."""
     declared, unseen = project.dependencies(PREPARE), _Unseen(project)
-    named = {project.relative(project.params.code): "code"} | scope.training_paths(project)
-    for path, key in (scope.evaluation_paths(project) | named).items():
+    named = {project.relative(project.params.code): "code"} | training_paths(project)
+    for path, key in (evaluation_paths(project) | named).items():
         where = f"params.yaml: {project.key(key)}: {path}"
         if within_any(path, RUN_FOLDERS):
             raise UserError(f"{where} is an output. {_output_advice(path)}")
         if key in _ALWAYS_DECLARED:
             is_missing = not within_any(path, declared) and (project.root / path).exists()
         else:
-            is_missing = unseen.holds(path, [] if path in named else scope.evaluation_dependencies(project))
+            is_missing = unseen.holds(path, [] if path in named else evaluation_dependencies(project))
         if is_missing:
             is_shipped = key in _ALWAYS_DECLARED[:3] and project.variant == BASE
             line = Line(f"${{{key}}}") if is_shipped else Line(path, PARAMS)
@@ -135,13 +208,13 @@ def _missing_lines(project: Project, inputs: Sequence[Inputs]) -> Iterator[tuple
     searched = set()
     for own in inputs:
         for sources, user in ((own.used.sources, None), (own.used.evaluation_sources, EVALUATION)):
-            more = scope.evaluation_dependencies(own.project) if user else []
+            more = evaluation_dependencies(own.project) if user else []
             if (search := (tuple(sources), user, *more)) in searched:  # Most variants run the same code.
                 continue
             searched.add(search)
             imported = {name.partition(".")[0] for source in sources.values() for name in source.modules}
             left_to_the_run = _OPENED_BY_PYTHON if imported.isdisjoint(_COMPILED_READERS) else _NEVER_COMPILED
-            for path, source in scope.spelled_paths(own.project, sources).items():
+            for path, source in spelled_paths(own.project, sources).items():
                 if not path.endswith(left_to_the_run) and unseen.holds(path, more):
                     problem = f"{source} names {path}, which is no dependency, so a change to it would rerun"
                     yield Line(path, user or source), f"{problem} nothing."
@@ -150,7 +223,7 @@ def _missing_lines(project: Project, inputs: Sequence[Inputs]) -> Iterator[tuple
             if not has_line and unseen.holds_input(line.path):
                 yield line, f"A run has used {line.path}, which its plan does not hold."
         for link in sorted(own.used.watched.linked_folders - set(declared)):
-            user = PARAMS if within_any(link, scope.training_paths(own.project)) else None
+            user = PARAMS if within_any(link, training_paths(own.project)) else None
             yield Line(link, user), f"DVC does not follow the link {link}, so a change there would go unseen."
 
 
@@ -159,7 +232,7 @@ class _Unseen:
 
     def __init__(self, project: Project) -> None:
         self._root, self._declared = project.root, project.dependencies(PREPARE)
-        self._is_exempt, self._written = scope.Exemptions.of(project), WrittenFiles(project.root)
+        self._is_exempt, self._written = Exemptions.of(project), WrittenFiles(project.root)
 
     def holds(self, path: str, more: Sequence[str]) -> bool:
         """Tell whether there is such a file at or under `path`, which is not among `more` either."""
@@ -178,7 +251,7 @@ class _Unseen:
 
 def _left_over(project: Project) -> list[Line]:
     """List the lines with no comment that no params name now, and that some did at the last prepare-run."""
-    unclaimed = set(project.dependencies(PREPARE)) - scope.claimed_paths(project)
+    unclaimed = set(project.dependencies(PREPARE)) - claimed_paths(project)
     earlier: list[Project] = []
     with suppress(UserError):
         params = parse_params(locked_params(read_lock(project.root), PREPARE), PARAMS)
@@ -187,11 +260,9 @@ def _left_over(project: Project) -> list[Line]:
         with suppress(UserError):
             params = parse_params({**Plan.read(file.parent).config, "seeds": [0]}, PARAMS)
             earlier.append(Project(project.root, params, file.parent.name))
-    trainings: dict[str, set[str]] = {
-        path: set() for each in earlier for path in scope.evaluation_paths(each)
-    }
+    trainings: dict[str, set[str]] = {path: set() for each in earlier for path in evaluation_paths(each)}
     for each in earlier:
-        for path in scope.training_paths(each):
+        for path in training_paths(each):
             trainings.setdefault(path, set()).add(each.variant)
     now, code = {each.variant for each in project.configurations}, project.relative(project.params.code)
     return [
@@ -202,7 +273,7 @@ def _left_over(project: Project) -> list[Line]:
 def _lines_for(project: Project, files: Mapping[str, str | None]) -> list[Line]:
     """Choose the lines for files that a stage used. Code that DVC already watches needs none."""
     declared, evaluation = project.dependencies(PREPARE), project.relative(project.params.evaluate.path)
-    lines, groups, claimed = [], defaultdict(list), scope.claimed_paths(project)
+    lines, groups, claimed = [], defaultdict(list), claimed_paths(project)
     for path, user in sorted(files.items()):
         if within_any(path, OUTPUTS):
             continue
@@ -216,7 +287,7 @@ def _lines_for(project: Project, files: Mapping[str, str | None]) -> list[Line]:
         folder = Path(os.path.commonpath(paths)).as_posix()
         is_whole = len(paths) > _MOST_LINES and not any(within(each, folder) for each in OUTPUTS)
         for path in [folder] if is_whole and folder != ".." else paths:
-            if user != EVALUATION and scope.chosen_by_params(project, [path]) and path not in declared:
+            if user != EVALUATION and chosen_by_params(project, [path]) and path not in declared:
                 lines.append(Line(path, PARAMS))
                 continue
             # A path that others claim needs a user, and every training reaches the stage's script.
@@ -239,9 +310,7 @@ def _noted_lines(inputs: Inputs) -> list[Line]:
 def _remove_dead_lines(project: Project) -> list[str]:
     """Remove each line with a user whose file is gone, unless the params name it or DVC can bring it back."""
     named = [
-        path
-        for each in project.configurations
-        for path in scope.training_paths(each) | scope.evaluation_paths(each)
+        path for each in project.configurations for path in training_paths(each) | evaluation_paths(each)
     ]
     kept = [*named, *locked_outputs(read_lock(project.root))]
     dead = [

@@ -23,7 +23,7 @@ from expcore.dvc.internals import (
 from expcore.errors import UserError, listing
 from expcore.plan.digests import Stamps, hidden_edits, scan
 from expcore.plan.inputs import Inputs
-from expcore.plan.pin import installed_release, other_release, read_pin
+from expcore.plan.packages import installed_release, other_release, read_pin
 from expcore.plan.project import Project, state_folder
 from expcore.plan.run_id import EVALUATE, PREPARE, TRAIN, Stage
 from expcore.util.git import git

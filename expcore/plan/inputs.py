@@ -6,15 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from expcore.config.key_order import key_orders, reordered
-from expcore.config.stored import shortened
+from expcore.config.schema import shortened
+from expcore.config.targets import key_orders, reordered
 from expcore.config.values import diff, differences
 from expcore.config.variants import BASE
 from expcore.dvc.pipeline import PARAMS, PIPELINE
 from expcore.errors import UserError, listing
-from expcore.plan.code import possible_digests
 from expcore.plan.digests import combined, digests, scan, text_digest
 from expcore.plan.project import Project, files_under
+from expcore.plan.reach import possible_digests
 from expcore.plan.run_id import PLAN, PREPARE, TRAIN, RunId, Stage, training_plan_folder
 from expcore.plan.source import NOTES
 from expcore.plan.used_files import UsedFiles

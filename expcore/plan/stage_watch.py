@@ -7,15 +7,20 @@ from pathlib import Path
 
 from expcore.dvc.internals import dvc_root
 from expcore.errors import UserError, listing
-from expcore.plan import scope
 from expcore.plan.inputs import Inputs
 from expcore.plan.project import Project
 from expcore.plan.run_id import OUTPUTS, PREPARE, RunId, Stage
 from expcore.plan.source import read_source
+from expcore.plan.used_files import (
+    Exemptions,
+    evaluation_dependencies,
+    evaluation_paths,
+    spelled_paths,
+    training_paths,
+)
 from expcore.runs.modules import MAIN, local_modules
-from expcore.util.executed import ExecutionWatch
+from expcore.util.executed import ExecutionWatch, describes_machine
 from expcore.util.paths import overlaps, within_any
-from expcore.util.variables import describes_machine
 from expcore.util.written import WrittenFiles, times_of_other_data
 
 
@@ -25,15 +30,15 @@ def new_watch(
     """Allow training's files, `more` files, and all in the run's `own` folders. `notes` is a folder."""
     project, used = inputs.project, inputs.used
     root, written = project.root, WrittenFiles(project.root)
-    named = [*scope.training_paths(project), *scope.evaluation_paths(project)]
-    named += scope.spelled_paths(project, {**used.sources, **used.evaluation_sources})
+    named = [*training_paths(project), *evaluation_paths(project)]
+    named += spelled_paths(project, {**used.sources, **used.evaluation_sources})
     expected = [
         path
         for path in dict.fromkeys(named)
         if not (os.path.isabs(path) or overlaps(path, OUTPUTS))  # noqa: PTH117
         and (not os.path.lexists(root / path) or written.among([path]))
     ]
-    planned, exempt = frozenset([*used.training, *more]), scope.Exemptions.of(project, notes, *own)
+    planned, exempt = frozenset([*used.training, *more]), Exemptions.of(project, notes, *own)
     other_data = times_of_other_data(root, inputs.data, inputs.plan.data)
     return ExecutionWatch(notes, root, dvc_root(root), planned, exempt, expected, other_data)
 
@@ -47,7 +52,7 @@ def watching(watch: ExecutionWatch, project: Project, stage: Stage) -> Iterator[
     early = [path for path in [script, *imported] if path.is_relative_to(watch.top) and path.is_file()]
     variables = [name for path in early for name in read_source(path.name, path.read_bytes()).variables]
     # The plan follows the script's imports through the code that DVC watches.
-    declared = [*project.dependencies(PREPARE), *scope.evaluation_dependencies(project)]
+    declared = [*project.dependencies(PREPARE), *evaluation_dependencies(project)]
     with watch.active(
         [path for path in imported if not within_any(project.relative(path), declared)], variables
     ):

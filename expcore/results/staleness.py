@@ -10,21 +10,20 @@ from importlib.metadata import packages_distributions
 from pathlib import Path
 from typing import Any
 
-from expcore.config.key_order import reordered
 from expcore.config.params import load_params, parse_params
-from expcore.config.schema import Params
-from expcore.config.stored import OMITTED
+from expcore.config.schema import OMITTED, Params
+from expcore.config.targets import reordered
 from expcore.config.values import diff, differences, flatten
 from expcore.config.variants import BASE
 from expcore.dvc import internals
 from expcore.dvc.pipeline import PARAMS
 from expcore.errors import UserError, listing
 from expcore.plan import chain
-from expcore.plan.code import digests_of
 from expcore.plan.declaring import undeclared_lines
 from expcore.plan.health import stale_earlier_stages
 from expcore.plan.inputs import Inputs, changed_files
 from expcore.plan.project import Project
+from expcore.plan.reach import digests_of
 from expcore.plan.run_id import EVALUATE, PREPARE
 from expcore.results.revisions import (
     WORKSPACE,

@@ -12,8 +12,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from expcore.config.schema import EmaParams
-from expcore.config.stored import filled_flat
+from expcore.config.schema import EmaParams, filled_flat
 from expcore.config.values import flatten
 from expcore.config.variants import BASE
 from expcore.errors import UserError, listing

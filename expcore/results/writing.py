@@ -43,12 +43,12 @@ from expcore.results.summary import (
 from expcore.runs.metadata import Provenance, TaskRecord
 from expcore.runs.modules import MAIN
 from expcore.util.atomic import write_text
+from expcore.util.executed import describes_machine
 from expcore.util.history import read_trace
 from expcore.util.layout import HISTORY
 from expcore.util.records import read_json, to_json
 from expcore.util.secrets import redact_settings
 from expcore.util.text import Block, Heading, Table, as_markdown, as_text, counted, number
-from expcore.util.variables import describes_machine
 
 
 def collect(root: Path, runs: Sequence[RunId], evaluate: Mapping[str, Any] | None = None) -> Summary:

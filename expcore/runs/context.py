@@ -12,10 +12,9 @@ from torch.utils.data import IterableDataset
 from expcore.checkpoint.checkpointer import Checkpointer
 from expcore.config.schema import RuntimeParams, TrainParams
 from expcore.config.values import Config, flatten, leaves, load_config, thaw
-from expcore.data.batches import BatchSource, IndexedSource
+from expcore.data.batches import BatchSource, IndexedSource, StreamSource
 from expcore.data.datasets import Data
 from expcore.data.loader import LoaderOptions
-from expcore.data.stream_batches import StreamSource
 from expcore.devices import set_deterministic
 from expcore.errors import UserError, listing
 from expcore.runs.folder import claim, record_failure, status_after, write_status

@@ -11,8 +11,7 @@ from expcore.checkpoint.warm_start import warm_start
 from expcore.config.schema import DataParams, TrainingParams, TrainParams
 from expcore.config.targets import call, declares, resolve
 from expcore.config.values import diff
-from expcore.data.datasets import Data, check_data
-from expcore.data.info import plain_info, restored_info, stored_info
+from expcore.data.datasets import Data, check_data, plain_info, restored_info, stored_info
 from expcore.errors import UserError
 from expcore.runs.metadata import TaskRecord
 from expcore.task import Task, require_free_names

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, PlainSerializer
 
-from expcore.config.stored import filled, shortened
+from expcore.config.schema import filled, shortened
 from expcore.util import layout
 from expcore.util.records import Record, RecordFile
 

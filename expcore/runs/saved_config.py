@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 from pathlib import Path
 
-from expcore.config.stored import filled
+from expcore.config.schema import filled
 from expcore.config.values import Config, differences, load_config
 from expcore.config.yaml12 import to_yaml
 from expcore.errors import UserError, listing

@@ -13,7 +13,7 @@ from expcore.commands.doctor import find_problems
 from expcore.errors import UserError
 from expcore.pipeline.prepare import prepare_run
 from expcore.plan import health
-from expcore.plan.pin import PIN, Release, pin_text
+from expcore.plan.packages import PIN, Release, pin_text
 from expcore.plan.project import Project
 from tests.harness import replace_unseen, wait_for
 

@@ -5,7 +5,7 @@ import pytest
 
 from expcore import UserError
 from expcore.commands.init import SHIPPED, WORKFLOW, template_files
-from expcore.plan.pin import PIN, Release, other_release, pin_text, read_pin, source_url
+from expcore.plan.packages import PIN, Release, other_release, pin_text, read_pin, source_url
 from tests.harness import REPOSITORY
 
 COMMIT = "a" * 40

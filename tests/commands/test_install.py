@@ -11,7 +11,7 @@ import pytest
 import expcore
 from expcore.commands.init import SHIPPED, WORKFLOW, template_files
 from expcore.config.yaml12 import read_yaml
-from expcore.plan.pin import PIN, Release, read_pin
+from expcore.plan.packages import PIN, Release, read_pin
 from tests.harness import QUICK, REPOSITORY, Workspace
 
 pytestmark = pytest.mark.dvc

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from sklearn.model_selection import StratifiedGroupKFold
 
-from expcore.data import folds
 from expcore.data.splits import Pool, Shares, make_splits
 
 
@@ -39,7 +38,7 @@ def test_grouped_folds_are_as_even_as_scikit_learns(count):
 
 
 def test_very_many_groups_are_dealt_evenly(monkeypatch):
-    monkeypatch.setattr(folds, "_MOST_TO_PLACE", 0)
+    monkeypatch.setattr("expcore.data.splits._MOST_TO_PLACE", 0)
     groups, classes = cohort(0, 5000)
     assert unevenness([each["test"] for each in all_folds(groups, classes)], classes) < 0.002
 

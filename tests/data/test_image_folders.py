@@ -13,9 +13,8 @@ import torch
 from PIL import Image, ImageOps
 
 from expcore import UserError
-from expcore.data import images
-from expcore.data.image_folders import image_data
-from expcore.data.image_folders.pixels import Preprocessing
+from expcore.data import image_folders, images
+from expcore.data.image_folders.preprocessing import Preprocessing
 from expcore.models import CNN
 
 SPLITS = ("train", "val", "test")
@@ -93,7 +92,7 @@ def test_mixed_sizes_and_modes_give_one_shape_that_the_network_takes(tmp_path):
 
 def test_a_folder_too_large_for_memory_gives_the_same_examples(tmp_path, monkeypatch):
     expected = images(write_images(tmp_path), size=8)
-    monkeypatch.setattr(image_data, "_MOST_BYTES", 0)
+    monkeypatch.setattr(image_folders, "_MOST_BYTES", 0)
     found = images(tmp_path, size=8)
     assert found.train.pixels is None
     assert torch.equal(stacked(found.train), stacked(expected.train))
@@ -213,7 +212,7 @@ def assert_no_image_is_in_two_splits(data):
 @pytest.mark.parametrize("options", [{}, {"fold": 0, "folds": 3}])
 @pytest.mark.parametrize("memory", [0, 10**9])
 def test_copies_stay_in_one_split(tmp_path, monkeypatch, options, memory):
-    monkeypatch.setattr(image_data, "_MOST_BYTES", memory)
+    monkeypatch.setattr(image_folders, "_MOST_BYTES", memory)
     layout(tmp_path, PETS, count=20)
     for number in range(15):
         shutil.copy(tmp_path / f"cat/{number}.png", tmp_path / PETS[number % 2] / f"copy {number}.png")

@@ -15,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 
 from expcore import UserError
 from expcore.data import table, table_inputs
-from expcore.data.tables import features
+from expcore.data.tables import encoding
 
 DIGITS = Path(__file__).parents[2] / "data" / "digits.csv"
 WHOLE = {"val": 0, "test": None}
@@ -218,7 +218,7 @@ def test_typos_among_numbers_are_not_taken_for_codes(read, good, bad):
 
 
 def test_inputs_too_large_for_memory_are_refused(read, monkeypatch):
-    monkeypatch.setattr(features, "MOST_VALUES", 50)
+    monkeypatch.setattr(encoding, "MOST_VALUES", 50)
     with pytest.raises(UserError, match=r"such as 'w' in data\.params\.drop"):
         read({"x": range(20), "w": list("pqrs") * 5, "y": two_classes(20)})
 

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from expcore import Run, Stopped, UserError
-from expcore.data.loader import BatchReader, LoaderOptions, load_batches
-from expcore.data.moving import move
+from expcore.data.loader import BatchReader, LoaderOptions, load_batches, move
 from tests import gpu_zoo
 from tests.training.driving import column, interrupted, outcome, train_in
 from tests.training.test_loop import PLAIN, SGD

@@ -17,8 +17,7 @@ from torch import nn
 
 from expcore import Run, devices, locks
 from expcore.checkpoint.optimizer_state import place_steps
-from expcore.data.loader import BatchReader
-from expcore.data.moving import move, unexpanded
+from expcore.data.loader import BatchReader, move, unexpanded
 from expcore.data.workers import Workers
 from expcore.models import MLP
 from expcore.training.compiling import compile_networks

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from expcore.data import table_inputs
 from expcore.data.image_folders.listing import image_files
-from expcore.data.image_folders.pixels import Preprocessing
+from expcore.data.image_folders.preprocessing import Preprocessing
 from expcore.devices import choose_device
 from expcore.errors import UserError, listing
 from expcore.experiment import Experiment

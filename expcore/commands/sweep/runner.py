@@ -25,10 +25,10 @@ from expcore.launch.handoff import Handoff, new_handoff
 from expcore.launch.jobs import FIXED_AT_IMPORT, JobSlot, forked_variants, start_fork_server
 from expcore.launch.process import environment_with
 from expcore.plan.attempts import all_attempts
+from expcore.plan.digests import WatchedFiles
 from expcore.plan.project import Project, state_folder
 from expcore.plan.run_id import EVALUATE, TRAIN, RunId, Stage
 from expcore.plan.trials import TRIAL, Report, Sweep, SweepRecord, Trial
-from expcore.plan.watching import WatchedFiles
 from expcore.results.revisions import WORKSPACE, load_named
 from expcore.runs.metadata import RunStatus, TaskRecord
 from expcore.runs.stopping import Stopper, watch_process

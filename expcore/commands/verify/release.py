@@ -9,7 +9,7 @@ from expcore.config.variants import BASE
 from expcore.config.yaml12 import read_yaml
 from expcore.dvc.pipeline import PARAMS
 from expcore.errors import UserError, listing
-from expcore.plan.pin import PIN, Release, installed_release, other_release, read_pin
+from expcore.plan.packages import PIN, Release, installed_release, other_release, read_pin
 from expcore.plan.project import Project
 from expcore.plan.run_id import TRAIN
 from expcore.results.staleness import changed_defaults

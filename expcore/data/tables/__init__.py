@@ -1,1 +1,149 @@
-"""The built-in table reader turns a file into a sheet of text cells, and its columns into tensors."""
+"""Defines the public functions. They import Arrow late, because every data function imports this module."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from torch import Tensor
+
+from expcore.config.params import validate
+from expcore.config.schema import Section
+from expcore.data.datasets import Data
+
+MISSING = ("NA", "N/A", "#N/A", "NaN", "null", "?")
+
+# A name or a marker may be written as a number, and is kept as text.
+Name = Annotated[
+    str, BeforeValidator(lambda name: str(name) if type(name) is int else name), Field(pattern=r"\S")
+]
+Marker = Annotated[
+    str, BeforeValidator(lambda marker: str(marker) if type(marker) in (int, float) else marker)
+]
+Split = Annotated[
+    Annotated[float, Field(ge=0, lt=1)] | str,
+    BeforeValidator(lambda value: 0 if value in (None, False, "") else value),
+    Field(description="a share of the rows from 0 to below 1, a file's name, or null"),
+]
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [] if value is None else [value]
+
+
+Names = Annotated[list[Name], BeforeValidator(_listed), Field(description="a list of column names")]
+
+
+class TableOptions(Section):
+    model_config = ConfigDict(alias_generator=lambda name: f"data.params.{name}")
+
+    label: Name = Field(description="the name of one column")
+    kind: Literal["auto", "classes", "numbers"] = Field(description="auto, classes or numbers")
+    train: str | None = Field(description="a file's name, or null")
+    val: Split
+    test: Split
+    split_seed: int = Field(ge=0, lt=2**32, description="a whole number below 2**32")
+    scale: Literal["columns", "shared", "none"] | None = Field(description="columns, shared or none")
+    drop: Names
+    categories: Names
+    keep: Names
+    header: bool | Annotated[list[Name], Field(strict=False)] = Field(
+        description="true, false or a list of column names"
+    )
+    missing: Annotated[list[Marker], BeforeValidator(_listed)] = Field(
+        description='a list of quoted words, such as ["NA", "null"]'
+    )
+    decimal: Literal[".", ","] | None = Field(description='".", "," or null')
+    group: Name | Literal[False] | None = Field(description="the name of one column, false or null")
+    copies: bool | None = Field(description="true, false or null")
+    time: Name | None = Field(description="the name of one column, or null")
+    fold: Annotated[int, Field(ge=0)] | None = Field(description="a whole number below folds")
+    folds: Annotated[int, Field(ge=2)] | None = Field(description="a whole number from 2 up")
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _explain(cls, value: Any, validate: Any, info: Any) -> Any:
+        """Give one message for an option, where pydantic gives one for each member of a union."""
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(f"is {value!r}. Give {cls.model_fields[info.field_name].description}") from None
+
+
+@dataclass(frozen=True)
+class Form:
+    """The options that say how a file is written."""
+
+    header: bool | list[str]
+    missing: list[str]
+    decimal: str | None
+    trained_mark: str | None = None
+    """The training file's decimal mark settles numbers that read both ways."""
+    trained_delimiter: str | None = None
+    new_rows: bool = False
+    """The rows are for a trained model: an empty one counts, and no message suggests a change to params."""
+
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+def table(
+    path: Path | str,
+    *,
+    label: str | int,
+    kind: str = "auto",
+    train: str | None = None,
+    val: float | str | None = 0.15,
+    test: float | str | None = 0.2,
+    split_seed: int = 0,
+    scale: str | None = "columns",
+    drop: Sequence[str | int] = (),
+    categories: Sequence[str | int] = (),
+    keep: Sequence[str | int] = (),
+    header: bool | Sequence[str] = True,
+    missing: Sequence[str | float] = MISSING,
+    decimal: str | None = None,
+    group: str | int | None = None,
+    copies: bool | None = None,
+    time: str | int | None = None,
+    fold: int | None = None,
+    folds: int | None = None,
+) -> Data:
+    """Read a CSV, Parquet or Excel file as `(inputs, target)` examples. docs/tables.md has the rules.
+
+    Args:
+        label: The column to predict.
+        kind: Whether the label holds "classes" or "numbers".
+        train: The training file, where `path` is a folder.
+        val, test: A share of the rows, a file in the folder, or None.
+        scale: "columns" standardises each column of numbers, "shared" all of them as one, "none" none.
+        drop: Columns to leave out.
+        categories: Columns to one-hot encode even if they hold numbers or dates.
+        keep: Columns that are inputs even if they count the rows, such as consecutive days.
+        header: False numbers the columns from 1, and a list names them.
+        missing: The words that mean the same as an empty cell.
+        decimal: "." or ",", for a file that does not show which it uses.
+        group: A column whose rows stay in one split, such as a patient's. False says that there is none.
+        copies: Whether rows with equal inputs are copies. By default they are if chance cannot explain them.
+        time: A column by which train comes before val, and val before test.
+        fold, folds: The test split is this one of so many folds. data.folds gives each run its own.
+    """
+    given = {f"data.params.{name}": value for name, value in locals().items() if name != "path"}
+    from expcore.data.tables.reader import read_data
+
+    return read_data(Path(path), validate(TableOptions, given, "expcore.data.table"))
+
+
+def table_inputs(
+    rows: Path | str | DataFrame, info: Mapping[str, Any], *, decimal: str | None = None
+) -> Tensor:
+    """Encode new rows, from a file or a dataframe, with the columns and scaling that `info` records."""
+    from expcore.data.tables.reader import read_inputs
+
+    return read_inputs(rows, info, decimal)

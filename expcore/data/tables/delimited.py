@@ -3,9 +3,12 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,16 +16,37 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from expcore.data.tables.aligned import aligned_rows
+from expcore.data.tables import Form
 from expcore.data.tables.arrays import array_of, flags, mask_of
-from expcore.data.tables.header import DELIMITERS, TopRow, find_top_row
-from expcore.data.tables.options import Form
 from expcore.data.tables.sheet import Sheet, given_names, log, make_sheet
 from expcore.data.tables.spelling import key
 from expcore.errors import UserError
 
 _BLOCK_BYTES = 1 << 23  # No row can be longer than a block.
 _ALIGNED_NUMBERS = re.compile(r"[-+.\d]+( {2,}[-+.\d]+){2}")
+
+# Commas come last: a file that holds one of the others in every row may have commas within its numbers.
+DELIMITERS = "\t;|,"
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n|\Z)")
+_LINES_SEEN = 100
+
+
+@dataclass(frozen=True)
+class TopRow:
+    """A row near the top of the file, with its number and its offsets in bytes."""
+
+    delimiter: str
+    cells: list[str]
+    row: int
+    start: int
+    end: int
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+    def holds(self, names: Collection[str]) -> bool:
+        return not {key(cell) for cell in self.cells}.isdisjoint(map(key, names))
 
 
 def read_text(source: str, content: bytes, form: Form, expected: Sequence[Sequence[str]]) -> Sheet:
@@ -177,3 +201,89 @@ def _refuse_swallowed_rows(
                     f"{source}, row {rows[place]}, column {name!r}: the cell seems to hold the next rows. "
                     "If it does, remove its opening quote. If not, save the table as Parquet."
                 )
+
+
+def find_top_row(content: bytes, delimiters: str, *, header: bool, names: Collection[str]) -> TopRow | None:
+    """Find the header, which should hold some of `names`, or else the first row of data."""
+    lines = [match.group() for match in islice(_LINE.finditer(content), _LINES_SEEN)]
+    # A cell of data could equal a name such as "7", so only names with letters mark a header.
+    keys = {key(name) for name in names if any(letter.isalpha() for letter in name)}
+    best, found = None, None
+    for delimiter in delimiters:
+        rows = _filled_rows(lines, delimiter)
+        if not rows:
+            continue
+        widths = Counter(len(row.cells) for row in rows)
+        width = max(widths, key=lambda each: (each > 1, widths[each], each))
+        named = _named_row(rows, keys, width) if header else None
+        score = (named is not None, named is not None and named.filled > 1, width > 1, widths[width])
+        # A title has one cell. Without a header, any other short row is damage, and must be reported.
+        least = min(width, max(2, width // 2 + 1) if header else 2)
+        first = named or next((row for row in rows if row.filled >= least), rows[0])
+        if best is None or score > best:
+            best, found = score, first
+    return found
+
+
+def _named_row(rows: list[TopRow], keys: set[str], width: int) -> TopRow | None:
+    alone = None
+    for row in rows:
+        if row.holds(keys):
+            if row.filled > 1:
+                return row
+            alone = alone or row  # This is a title, unless no better row follows.
+        elif row.filled >= width > 2:
+            break  # The table has begun, so a name further down is a value.
+    return alone
+
+
+def _filled_rows(lines: list[bytes], delimiter: str) -> list[TopRow]:
+    reader = csv.reader((line.decode() for line in lines), delimiter=delimiter, skipinitialspace=True)
+    rows, start = [], 0
+    with suppress(csv.Error):  # The wrong delimiter can make a cell longer than the csv module takes.
+        for number, cells in enumerate(reader, 1):
+            end = sum(map(len, lines[: reader.line_num]))
+            rows.append(TopRow(delimiter, cells, number, start, end))
+            start = end
+    return [row for row in rows if row.filled]
+
+
+def aligned_rows(source: str, content: bytes, first_row: int, *, header: bool) -> list[list[str]]:
+    """Return the cells of each line. An empty line, or a rule of dashes, has none."""
+    lines = [line.decode().expandtabs().rstrip() for line in content.splitlines()]
+    lines = ["" if re.fullmatch(r" *[-=]{3}[-= ]*", line) else line for line in lines]
+    try:
+        # Each line is parsed alone, so that an open quote cannot swallow the next.
+        rows = [next(csv.reader([line], delimiter=" ", skipinitialspace=True)) for line in lines]
+    except csv.Error as error:
+        raise UserError(f"Cannot read {source}: {error}. Save the table as CSV or Parquet.") from error
+    width = next((len(row) for row in rows if row), 0)
+    ragged = next((place for place, row in enumerate(rows) if row and len(row) != width), None)
+    if ragged is None:
+        return rows
+    # A lone space is first taken for part of a cell, as in "sale price", and then for a gap between columns.
+    unbroken = [re.sub(r"(?<=\S) (?=\S)", "\xa0", line) for line in lines]
+    if fixed := _fixed_width_rows(unbroken, header=header) or _fixed_width_rows(lines, header=header):
+        return fixed
+    raise UserError(
+        f"{source}, row {first_row + ragged}: spaces separate {len(rows[ragged])} cells here and {width} in "
+        f"row {first_row}, and the columns do not line up. Put quotes around a cell that is empty or holds "
+        "a space, or save the table as CSV."
+    )
+
+
+def _fixed_width_rows(lines: list[str], *, header: bool) -> list[list[str]] | None:
+    """Cut the lines by position, which allows empty cells and cells with spaces. None means a bad fit."""
+    import pandas as pd
+
+    if not any("  " in line for line in lines):
+        return None
+    text = io.StringIO("\n".join(lines))
+    frame = pd.read_fwf(
+        text, header=None, dtype=str, na_filter=False, skip_blank_lines=False, infer_nrows=len(lines)
+    )
+    rows: list[list[str]] = frame.to_numpy().tolist()
+    # A line that is out of place joins two columns. A space at one position in every line splits a column.
+    joined = any("  " in cell for row in rows for cell in row)
+    split = header and not (all(rows[0][1:]) and (frame[1:] != "").any().all())
+    return None if joined or split else rows

@@ -7,18 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from expcore.data.folds import Rows
-from expcore.data.splits import Pool, Shares, Splits, make_splits, shared_groups
-from expcore.data.tables.categories import category_codes
-from expcore.data.tables.equal_rows import find_copies
-from expcore.data.tables.features import FIX, is_identifier
-from expcore.data.tables.groups import likely_groups, read_groups
-from expcore.data.tables.labels import Labels
-from expcore.data.tables.numbers import decimal_mark, read_numbers
-from expcore.data.tables.options import TableOptions
+from expcore.data.splits import Pool, Rows, Shares, Splits, make_splits, shared_groups
+from expcore.data.tables import TableOptions
+from expcore.data.tables.columns import category_codes, decimal_mark, read_numbers, read_times
+from expcore.data.tables.encoding import FIX, Labels, is_identifier
+from expcore.data.tables.leaks import find_copies, likely_groups, read_groups
 from expcore.data.tables.sheet import Column, Sheet, log
 from expcore.data.tables.spelling import key, meaning
-from expcore.data.tables.times import read_times
 from expcore.errors import UserError, listing
 
 

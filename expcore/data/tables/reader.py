@@ -1,21 +1,35 @@
 """Reads a table's files into datasets."""
 
-from collections.abc import Sequence
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from expcore.data.datasets import Data, HeldOutRows
-from expcore.data.folds import Rows
-from expcore.data.splits import Splits
-from expcore.data.tables import features
-from expcore.data.tables.counters import counts_rows
-from expcore.data.tables.files import read_sheets
+from expcore.data.splits import Rows, Splits
+from expcore.data.tables import Form, TableOptions
+from expcore.data.tables.arrays import flags, mask_of, to_numpy
+from expcore.data.tables.columns import content_of, decimal_mark, has_leading_zeros, read_numbers, shows
+from expcore.data.tables.encoding import (
+    FIX,
+    Encoding,
+    Labels,
+    encode_inputs,
+    fit_encodings,
+    input_width,
+    labelled_rows,
+    read_labels,
+)
 from expcore.data.tables.holdout import (
     Files,
     copies_of,
@@ -23,11 +37,9 @@ from expcore.data.tables.holdout import (
     refuse_mixed_splits,
     split_table,
 )
-from expcore.data.tables.labels import Labels, labelled_rows, read_labels
-from expcore.data.tables.numbers import content_of, decimal_mark, has_leading_zeros, read_numbers, shows
-from expcore.data.tables.options import TableOptions
-from expcore.data.tables.rows import rows_digest
+from expcore.data.tables.leaks import counts_rows
 from expcore.data.tables.sheet import Column, Sheet, log
+from expcore.data.tables.sources import read_file, read_frame, read_sheets
 from expcore.errors import UserError, listing
 
 Inputs = list[tuple[Column, str]]
@@ -79,7 +91,7 @@ def _read_data(path: Path, options: TableOptions) -> Data:
         columns = [each for each in first.columns.values() if each is not label and each is not time]
         refuse_likely_groups(files, columns, labels, distinct, splits)
 
-    encodings = features.fit(inputs, mark, splits["train"], scale=options.scale)
+    encodings = fit_encodings(inputs, mark, splits["train"], scale=options.scale)
     if not encodings:
         raise UserError(
             f"{first.source} has no column left to learn from. "
@@ -96,7 +108,7 @@ def _read_data(path: Path, options: TableOptions) -> Data:
     reading = {"names": first.names, **options.model_dump(include={"header", "missing", "decimal"})}
     info = {
         "label": label.name,
-        "features": features.width(encodings),
+        "features": input_width(encodings),
         **target_info,
         "columns": encodings,
         "reading": reading | ({"mark": shown, "delimiter": first.delimiter} if shown else {}),
@@ -132,7 +144,7 @@ def _without_counters(inputs: Inputs, mark: str, kept: set[str], rows: Rows | sl
     left = []
     for column, content in inputs:
         is_candidate = content == "number" and column.name not in kept
-        if is_candidate and counts_rows(column.name, read_numbers(column, mark, features.FIX)[rows]):
+        if is_candidate and counts_rows(column.name, read_numbers(column, mark, FIX)[rows]):
             log.warning(
                 f"{column.source}: column {column.name!r} counts or identifies the rows, and is left out. "
                 "If it is a measurement, list it in data.params.keep."
@@ -145,7 +157,7 @@ def _without_counters(inputs: Inputs, mark: str, kept: set[str], rows: Rows | sl
 def _datasets(
     files: Files,
     splits: Splits,
-    encodings: Sequence[features.Encoding],
+    encodings: Sequence[Encoding],
     targets: Sequence[Any],
     target: str,
     groups: list[str] | None,
@@ -155,7 +167,7 @@ def _datasets(
     start, respelled = 0, 0
     for (name, sheet), values in zip(files.sheets.items(), targets, strict=True):
         own = {split: rows - start for split, rows in splits.items() if 0 <= rows[0] - start < len(sheet)}
-        matrices, count = features.encode(
+        matrices, count = encode_inputs(
             sheet, files.marks[name], encodings, list(own.values()), respell=name != "train"
         )
         for (split, rows), matrix in zip(own.items(), matrices, strict=True):
@@ -183,3 +195,36 @@ def _targets(label: Column, labels: Labels, train: Rows) -> tuple[list[Any], dic
             f"{label.source}: the label {label.name!r} has one training row or none for {listing(rare)}."
         )
     return labels.values, {"kind": "classes", "outputs": len(labels.classes), "classes": labels.classes}
+
+
+def read_inputs(rows: Any, info: Mapping[str, Any], decimal: str | None) -> Tensor:
+    if "columns" not in info or "reading" not in info:
+        raise UserError("table_inputs needs task.data.info of a run whose data came from expcore.data.table.")
+    if decimal not in (".", ",", None):
+        raise UserError(f'decimal is {decimal!r}. Give ".", "," or None.')
+    reading, encodings = info["reading"], info["columns"]
+    trained = reading["decimal"] or reading.get("mark"), reading.get("delimiter")
+    form = Form(reading["header"], reading["missing"], decimal, *trained, new_rows=True)
+    names = reading["names"]
+    expected = [names, [name for name in names if name != info["label"]]]
+    if isinstance(rows, str | os.PathLike):
+        sheet = read_file(Path(rows), form, expected)
+    else:
+        sheet = read_frame(rows, form, expected)
+    mark = decimal_mark(sheet, [each["name"] for each in encodings if "fill" in each])
+    (inputs,), _ = encode_inputs(sheet, mark, encodings, [np.arange(len(sheet))], respell=True)
+    return torch.from_numpy(inputs)
+
+
+def rows_digest(sheet: Sheet, rows: NDArray[np.int64], target: str) -> str:
+    """Hash every cell of the rows, in dropped columns too, with `target`, which says what is predicted."""
+    chosen = np.bincount(rows, minlength=len(sheet)) > 0
+    digest = hashlib.sha256(target.encode())
+    for name in sorted(sheet.columns):
+        cells = sheet.columns[name].cells
+        present = flags(cells.is_valid())
+        text = cells.filter(mask_of(chosen & present))
+        lengths = to_numpy(pc.binary_length(text), 0).astype("<i8")
+        digest.update(present[chosen].tobytes() + lengths.tobytes())
+        digest.update(memoryview(text.buffers()[2] or b"")[: int(lengths.sum())])
+    return digest.hexdigest()[:32]

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from expcore.data.tables import Form
 from expcore.data.tables.arrays import flags, mask_of, text_of, to_numpy
-from expcore.data.tables.options import Form
 from expcore.data.tables.spelling import canonical, key
 from expcore.errors import UserError, suggestion
 

@@ -2,25 +2,70 @@
 
 import gzip
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from charset_normalizer import from_bytes
 
+from expcore.data.tables import Form, TableOptions
 from expcore.data.tables.delimited import read_rows, read_text
-from expcore.data.tables.options import Form
 from expcore.data.tables.sheet import Sheet, given_names, log, make_sheet
 from expcore.data.tables.spelling import key
-from expcore.data.tables.workbooks import workbook_rows
-from expcore.errors import UserError
+from expcore.errors import UserError, listing, suggestion
 
 MOST_BYTES = 2 * 10**9
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_ROWS_SEEN = 100
+
+
+def read_sheets(path: Path, options: TableOptions) -> dict[str, Sheet]:
+    """Read the file of each split that has one. The training file comes first."""
+    files, form = _files(path, options), Form(options.header, options.missing, options.decimal)
+    expected = [[options.label]] if form.header is True else [] if form.header is False else [form.header]
+    first = read_file(files.pop("train"), form, expected)
+    return {"train": first, **{name: read_file(file, form, [first.names]) for name, file in files.items()}}
+
+
+def _files(path: Path, options: TableOptions) -> dict[str, Path]:
+    given = {"train": options.train, "val": options.val, "test": options.test}
+    names = {split: name for split, name in given.items() if isinstance(name, str)}
+    if not path.exists():
+        raise UserError(f"{path.as_posix()} does not exist. Correct data.path, or fetch the data (dvc pull).")
+    if not path.is_dir():
+        if names:
+            split, name = next(iter(names.items()))
+            raise UserError(
+                f"data.params.{split} names a file, {name!r}, so data.path must be the folder that holds "
+                "the files, with the training file named in data.params.train."
+            )
+        return {"train": path}
+
+    present = sorted(each.name for each in path.iterdir() if not each.name.startswith("."))
+    if "train" not in names:
+        raise UserError(
+            f"data.path is a folder, {path.as_posix()}. Name the training file in data.params.train. "
+            f"The folder holds {listing(present) or 'nothing'}."
+        )
+    files: dict[str, Path] = {}
+    for split, name in names.items():
+        if PurePath(name).anchor or ".." in PurePath(name).parts:
+            raise UserError(
+                f"data.params.{split} is {name!r}, outside data.path, where DVC would miss a change to it. "
+                f"Move the file into {path.as_posix()} and give its name there."
+            )
+        if not (path / name).is_file():
+            raise UserError(
+                f"{path.as_posix()} has no file {name!r} (data.params.{split}).{suggestion(name, present)}"
+            )
+        if path / name in files.values():
+            raise UserError(f"data.params.{split} names {name!r}, as another split does. Give each its own.")
+        files[split] = path / name
+    return files
 
 
 def read_file(path: Path, form: Form, expected: Sequence[Sequence[str]]) -> Sheet:
@@ -130,3 +175,47 @@ def _as_utf8(source: str, content: bytes) -> bytes:
         line = content.count(b"\n", 0, zero) + 1
         raise UserError(f"{source}, line {line}: a zero byte is not text. {fix}")
     return content.rstrip(b"\x1a")  # Old Windows tools end a file with Ctrl-Z.
+
+
+def workbook_rows(path: Path, names: Collection[str], mark: str) -> list[list[str]]:
+    """Return the rows of the first visible worksheet that holds one of `names`, or else of the first."""
+    source = path.as_posix()
+    try:
+        import python_calamine as calamine
+    except ImportError:
+        raise UserError(
+            f"{source} is a workbook or a zip archive. Workbooks need `pip install 'expcore[excel]'`. "
+            "Or save the table as CSV."
+        ) from None
+    try:
+        with path.open("rb") as file, calamine.CalamineWorkbook.from_filelike(file) as book:
+            visible = [
+                each.name
+                for each in book.sheets_metadata
+                if each.visible == calamine.SheetVisibleEnum.Visible
+            ]
+            sheets = [sheet for sheet in map(book.get_sheet_by_name, visible) if sheet.height]
+    except calamine.CalamineError as error:
+        raise UserError(
+            f"Cannot read {source} as a workbook: {error}. If it is a zip archive, unpack it. "
+            "Otherwise save the table as CSV."
+        ) from error
+    if not sheets:
+        return []
+    keys = {key(name) for name in names}
+    named = (
+        sheet
+        for sheet in sheets
+        if any(key(str(cell)) in keys for row in sheet.to_python(nrows=_ROWS_SEEN) for cell in row)
+    )
+    chosen = next(named, sheets[0])
+    if others := [repr(sheet.name) for sheet in sheets if sheet is not chosen]:
+        log.warning(
+            f"{source}: the worksheet {chosen.name!r} is read. These are left out: {listing(others)}."
+        )
+    return [[_as_text(cell, mark) for cell in row] for row in chosen.to_python(skip_empty_area=False)]
+
+
+def _as_text(cell: object, mark: str) -> str:
+    # A workbook stores every number as a float, including a code such as 7.
+    return repr(cell).removesuffix(".0").replace(".", mark) if isinstance(cell, float) else str(cell)

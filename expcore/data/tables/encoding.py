@@ -1,17 +1,26 @@
 """Fits each column's encoding on the training rows, and applies it to make a model's inputs."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from expcore.data.folds import Rows
-from expcore.data.tables.categories import category_codes, known_codes, sort_categories, spelled_twice
-from expcore.data.tables.numbers import has_leading_zeros, read_numbers
+from expcore.data.splits import Rows
+from expcore.data.tables.arrays import flags
+from expcore.data.tables.columns import (
+    category_codes,
+    has_leading_zeros,
+    known_codes,
+    read_numbers,
+    sort_categories,
+    spelled_twice,
+)
 from expcore.data.tables.sheet import Column, Sheet, log
 from expcore.data.tables.spelling import category_finder
 from expcore.errors import UserError, listing
+from expcore.util.text import counted
 
 MOST_CATEGORIES = 100
 MOST_VALUES = 10**9
@@ -22,8 +31,11 @@ FIX = "Correct the cell, add it to data.params.missing, or list the column in da
 Encoding = dict[str, Any]
 """An encoding has `name`, and either `categories` or `fill`, `center`, `factor` and perhaps `limit`."""
 
+MOST_NUMBERED_CLASSES = 20
+MOST_CLASSES = 10_000
 
-def fit(
+
+def fit_encodings(
     columns: Sequence[tuple[Column, str]], mark: str, train: Rows, *, scale: str | None
 ) -> list[Encoding]:
     """Fit the encodings. Each column comes with its content: "number", "text" or "category"."""
@@ -51,20 +63,20 @@ def fit(
     return encodings
 
 
-def width(encodings: Sequence[Mapping[str, Any]]) -> int:
+def input_width(encodings: Sequence[Mapping[str, Any]]) -> int:
     return sum(len(each["categories"]) if "categories" in each else 1 for each in encodings)
 
 
-def encode(
+def encode_inputs(
     sheet: Sheet, mark: str, encodings: Sequence[Mapping[str, Any]], parts: Sequence[Rows], *, respell: bool
 ) -> tuple[list[NDArray[np.float32]], int]:
     """Return a matrix of inputs for each list of rows in `parts`.
 
     With `respell`, a category may be written as another program would. The columns with one are counted.
     """
-    features = width(encodings)
+    features = input_width(encodings)
     if len(sheet) * features > MOST_VALUES:
-        widest = max(encodings, key=lambda each: width([each]))["name"]
+        widest = max(encodings, key=lambda each: input_width([each]))["name"]
         raise UserError(
             f"{sheet.source}: {len(sheet):,} rows of {features:,} inputs take more than "
             f"{4 * MOST_VALUES / 1e9:g} GB. List columns such as {widest!r} in data.params.drop."
@@ -95,7 +107,7 @@ def encode(
                 values = values.clip(-limit, limit)
             for matrix, rows in zip(matrices, parts, strict=True):
                 matrix[:, start] = values[rows]
-        start += width([encoding])
+        start += input_width([encoding])
     _warn_of_counts(sheet, missing, "missing values, which take the training mean, or no category")
     _warn_of_counts(sheet, unknown, "values that are rare or new to the model, which take no category")
     _warn_of_counts(sheet, clipped, "values far outside the training rows' range, which are clipped")
@@ -153,3 +165,70 @@ def _fit_categories(column: Column, train: Rows, *, wanted: bool) -> list[str]:
 def _warn_of_counts(sheet: Sheet, counts: Mapping[str, int], what: str) -> None:
     if found := [f"{name} ({count:,})" for name, count in counts.items() if count]:
         log.warning(f"{sheet.source} has {what}: {listing(found, 10)}.")
+
+
+@dataclass(frozen=True)
+class Labels:
+    values: list[NDArray[Any]]
+    """Each file has an array of class numbers, or of unscaled values."""
+    classes: list[str] | None
+
+
+def labelled_rows(sheet: Sheet, name: str) -> Sheet:
+    """Leave out the rows that have no label, and count them in a warning."""
+    label = sheet.column(name, "data.params.label")
+    if not label.cells.null_count:
+        return sheet
+    present = flags(label.cells.is_valid())
+    hint = "If a word such as NA names a class, set data.params.missing: []."
+    if not present.any():
+        raise UserError(
+            f"{sheet.source}: the label {label.name!r} is missing in every row. Fill it in. {hint}"
+        )
+    log.warning(
+        f"{sheet.source}: the label {label.name!r} is missing in {counted(label.cells.null_count, 'row')} "
+        f"of {len(sheet):,}. These rows are left out: {listing(label.rows[~present])}. {hint}"
+    )
+    return sheet.select(present)
+
+
+def read_labels(
+    columns: Sequence[Column], marks: Sequence[str], kind: str, *, numeric: bool, as_written: bool
+) -> Labels:
+    """Read the label column of each file. The training file comes first, and decides the kind."""
+    if not numeric:
+        classes = sort_categories({name for column in columns for name in column.categories[0]})
+        if not as_written and (problem := spelled_twice(classes)):
+            raise UserError(
+                f"{columns[0].source}: the label {columns[0].name!r} {problem} "
+                "If they are two classes, list the label in data.params.categories."
+            )
+        return _classes(columns[0], [known_codes(column, classes) for column in columns], classes)
+
+    fix = "Correct the cell, or list the column in data.params.categories if its values name classes."
+    if kind == "numbers":
+        fix = "Correct the cell, or set data.params.kind: auto if the column names classes."
+    values = [read_numbers(column, mark, fix) for column, mark in zip(columns, marks, strict=True)]
+    if kind == "numbers" or (kind == "auto" and not _look_like_classes(values[0])):
+        return Labels(values, None)
+    distinct = np.unique(np.concatenate(values))
+    classes = [str(int(each)) if each.is_integer() else repr(each) for each in distinct.tolist()]
+    return _classes(columns[0], [np.searchsorted(distinct, each) for each in values], classes)
+
+
+def _look_like_classes(values: NDArray[np.float64]) -> bool:
+    distinct = np.unique(values)
+    few = len(distinct) <= min(MOST_NUMBERED_CLASSES, len(values) / 2)
+    return few and bool((distinct == distinct.round()).all())
+
+
+def _classes(column: Column, numbers: list[NDArray[np.int64]], classes: list[str]) -> Labels:
+    where = f"{column.source}: the label {column.name!r}"
+    if len(classes) == 1:
+        raise UserError(f"{where} is {classes[0]!r} in every row. Name another column in data.params.label.")
+    if len(classes) > MOST_CLASSES:
+        raise UserError(
+            f"{where} has {len(classes):,} classes, and the most is {MOST_CLASSES:,}. "
+            "Name another column in data.params.label, or set data.params.kind: numbers."
+        )
+    return Labels([each.astype(np.int64) for each in numbers], classes)

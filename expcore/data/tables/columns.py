@@ -1,12 +1,14 @@
 """Decides which columns hold numbers, and parses them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from expcore.data.splits import Rows
 from expcore.data.tables.arrays import flags, to_numpy
 from expcore.data.tables.sheet import Column, Sheet
 from expcore.data.tables.spelling import key
@@ -24,6 +26,8 @@ _DATE_OR_TIME = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?)([
 _CODE = r"^\pL.*\d|^\d+(\.\d+){2,}$"
 _FEWEST_CODES = 5
 _DECORATION = rf"[{_GAP}]*\p{{Sc}}[{_GAP}]*"
+
+_FIX = "Give data.params.time a column of numbers, or of dates such as 2024-01-31 or 2024-01-31 17:30."
 
 
 def _grammar(mark: str) -> str:
@@ -153,3 +157,45 @@ def _refuse_two_currencies(column: Column) -> None:
             flags(pc.match_substring(column.cells, signs[1])),
             f"is in another currency than the cells with {signs[0]}. Convert them to one.",
         )
+
+
+def read_times(column: Column, mark: str) -> NDArray[Any]:
+    """Return values that sort as the times do. A date such as 03/04/2024 has two readings, and is refused."""
+    if column.cells.null_count:
+        raise column.error(
+            flags(column.cells.is_null()), "is missing, and data.params.time needs it. Fill it in."
+        )
+    if content_of(column) == "number":
+        return read_numbers(column, mark, _FIX)
+    import pandas as pd
+
+    times = pd.to_datetime(column.cells.to_pandas(), format="ISO8601", utc=True, errors="coerce")
+    if times.isna().any():
+        raise column.error(times.isna().to_numpy(), f"is no date with the year first. {_FIX}")
+    return np.asarray(times.dt.tz_localize(None))
+
+
+def category_codes(column: Column, index_of: Callable[[str], int]) -> Rows:
+    """Return the index that `index_of` gives each cell's category, and -1 for a missing cell."""
+    categories, codes = column.categories
+    return np.array([*map(index_of, categories), -1])[codes]
+
+
+def known_codes(column: Column, known: Sequence[str]) -> Rows:
+    """Return each cell's index in `known`, or -1 if it is missing or unknown."""
+    numbers = {name: number for number, name in enumerate(known)}
+    return category_codes(column, lambda name: numbers.get(name, -1))
+
+
+def sort_categories(categories: Iterable[str]) -> list[str]:
+    return sorted(categories, key=lambda name: (name.casefold(), name))
+
+
+def spelled_twice(categories: Iterable[str]) -> str | None:
+    """Describe the first two categories that look like spellings of one. `a` and `A` may well be two."""
+    seen: dict[str, str] = {}
+    for name in categories:
+        plain = {"true": "1", "false": "0"}.get(name, key(name).rstrip("."))
+        if (similar := seen.setdefault(plain, name)) != name and len(name + similar) > 2:
+            return f"has both {similar!r} and {name!r}. If they mean the same, spell them alike."
+    return None
