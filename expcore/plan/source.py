@@ -244,7 +244,7 @@ def tree_digests(tree: ast.AST, visitors: Mapping[type, Callable[[Any], None]]) 
                     add(f".{attribute}")
                     visit(value)
                 elif value is not None:
-                    add(f".{field}'{value}")
+                    add(f".{attribute}'{value}")
             add(")")
 
     def is_comment(statement: ast.stmt) -> bool:
