@@ -5,8 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.measuring import target
-from expcore.commands.verify.draws import changed_means
-from expcore.commands.verify.findings import Tolerances
+from expcore.commands.verify.findings import Tolerances, changed_means
 from expcore.results.summary import RECORD, SEEDS, Summary, parse_summary
 from tests.harness import Workspace
 

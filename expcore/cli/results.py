@@ -62,34 +62,32 @@ def verify(
     Example: expcore verify HEAD --seeds 0 --tolerance test/accuracy=0.005
     """
     with _failing_with_2():
-        from expcore.commands.verify import findings, machine, verdicts, verification
-        from expcore.commands.verify.quick.quick_check import verify_quickly
+        from expcore.commands.verify.findings import parse_tolerances
+        from expcore.commands.verify.full import verify_fully
+        from expcore.commands.verify.quick import verify_quickly
+        from expcore.commands.verify.rerun import DEVICES, Options, open_rerun
 
         _one_format(as_json, as_markdown)
         if summary and (summary.is_dir() or not summary.parent.is_dir()):
             raise UserError(f"--summary: cannot write {summary}. Name a file in a folder that exists.")
-        if device not in (None, *machine.DEVICES):
-            raise UserError(f"--device: there is no device {device!r}.{suggestion(device, machine.DEVICES)}")
+        if device not in (None, *DEVICES):
+            raise UserError(f"--device: there is no device {device!r}.{suggestion(device, DEVICES)}")
         if quick and exact:
             raise UserError("--exact needs a full rerun. Give --quick or --exact, not both.")
         if steps and not quick:
             raise UserError("--steps is for --quick. A full rerun takes every step.")
-        options: dict[str, Any] = {
-            "seeds": _parse_seeds(seeds) if seeds else None,
-            "tolerances": findings.parse_tolerances(tolerance or ()),
-            "device": device,
-            "show": lambda line: print(line, file=sys.stderr, flush=True),
-        }
-        if quick:
-            found = verify_quickly(project_folder(), revision, steps=steps or 100, **options)
-            content, blocks = found.to_dict(), found.to_blocks()
-        else:
-            outcome = verification.verify(project_folder(), revision, exact=exact, **options)
-            content, blocks = verdicts.to_dict(outcome), verdicts.to_blocks(outcome)
-        show(content, blocks, as_json, as_markdown)
+        options = Options(
+            seeds=_parse_seeds(seeds) if seeds else None,
+            tolerances=parse_tolerances(tolerance or ()),
+            device=device,
+            show=lambda line: print(line, file=sys.stderr, flush=True),
+        )
+        with open_rerun(project_folder(), revision, options) as rerun:
+            outcome = verify_quickly(rerun, steps or 100) if quick else verify_fully(rerun, exact=exact)
+        show(outcome.to_dict(), outcome.to_blocks(), as_json, as_markdown)
         if summary:
-            verdicts.append_summary(summary, blocks)
-    if not content["passed"]:
+            outcome.append_to(summary)
+    if not outcome.passed:
         raise typer.Exit(1)
 
 

@@ -5,15 +5,16 @@ import shutil
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT, Popen
 
 import psutil
 
-from expcore.dvc.internals import ROOT, STAGE
+from expcore.dvc.internals import DVC, ROOT, STAGE, StatusEntry, parse_status
 from expcore.errors import UserError
-from expcore.util.git import git
+from expcore.util.git import git, git_names
+from expcore.util.paths import within_any
 from expcore.util.secrets import redact
 from expcore.util.written import WrittenFiles, note_copies
 
@@ -22,7 +23,7 @@ _UNSET = (ROOT, STAGE, "DVC_EXP_", "EXPCORE_", "PYTHONSAFEPATH")
 
 
 def check_out(root: Path, commit: str, scratch: Path) -> tuple[Path, dict[str, str]]:
-    """Return the checkout's copy of the project at `root`, and the environment to run its stages in."""
+    """Check `commit` out under `scratch`. Return the project's folder there, and its stages' environment."""
     top = Path(rev_parse(root, "--show-toplevel"))
     # The checkout is as deep as the repository, so a path such as ../data stays in the scratch folder.
     checkout = scratch / "checkout" / top.relative_to(top.anchor)
@@ -38,6 +39,7 @@ def check_out(root: Path, commit: str, scratch: Path) -> tuple[Path, dict[str, s
 
 
 def rev_parse(repository: Path, *question: str) -> str:
+    """Return what `git rev-parse` prints, or an empty string if it fails."""
     return git("rev-parse", *question, cwd=repository) or ""
 
 
@@ -55,6 +57,7 @@ def _own_environment(root: Path, scratch: Path) -> dict[str, str]:
 
 
 def _moved(entry: str, top: Path, checkout: Path) -> str:
+    """Point an entry of PYTHONPATH that lies in the repository at its copy in the checkout."""
     path = Path(entry).resolve()
     if path.is_relative_to(top) and (moved := checkout / path.relative_to(top)).exists():
         return str(moved)
@@ -65,9 +68,7 @@ def _check_out(source: Path, commit: str, target: Path, environment: Mapping[str
     """Check out with the objects of `source`. A clone would drop the experiments of a shallow repository."""
 
     def run(*args: str) -> None:
-        succeeded, output = run_quietly(
-            ["git", "-c", f"core.hooksPath={os.devnull}", *args], target, environment
-        )
+        succeeded, output = _run(["git", "-c", f"core.hooksPath={os.devnull}", *args], target, environment)
         if not succeeded:
             raise UserError(f"Cannot check out {commit[:7]} of {source}: {output.strip()}")
 
@@ -83,16 +84,17 @@ def _check_out(source: Path, commit: str, target: Path, environment: Mapping[str
         shutil.copy(store / "shallow", target / ".git")
     run("-c", f"lfs.storage={store / 'lfs'}", "checkout", "--quiet", "--detach", commit)
 
-    for entry in (git("ls-tree", "-r", "-z", commit, cwd=source) or "").split("\0"):
-        if entry.startswith("160000 "):
+    for entry in git_names("ls-tree", "-r", "-z", commit, cwd=source):
+        if entry.startswith("160000 "):  # a submodule
             about, _, path = entry.partition("\t")
             if (source / path / ".git").exists():
                 _check_out(source / path, about.split()[2], target / path, environment)
 
 
-def run_quietly(
+def _run(
     command: list[str], cwd: Path, environment: Mapping[str, str], show: Callable[[str], None] | None = None
 ) -> tuple[bool, str]:
+    """Return whether a command succeeded, and its output with secrets hidden. `show` gets each line."""
     lines = []
     with Popen(command, cwd=cwd, env=environment, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT) as process:
         try:
@@ -107,48 +109,68 @@ def run_quietly(
 
 
 def _kill_tree(pid: int) -> None:
-    # Ending dvc alone would leave its stage running.
+    """Kill a process and its descendants. Ending dvc alone would leave its stage running."""
     with suppress(psutil.Error):
         process = psutil.Process(pid)
-        for each in (process, *process.children(recursive=True)):
+        for member in (process, *process.children(recursive=True)):
             with suppress(psutil.Error):
-                each.kill()
-
-
-def overlap(first: str, second: str) -> bool:
-    return Path(first).is_relative_to(second) or Path(second).is_relative_to(first)
+                member.kill()
 
 
 @dataclass(frozen=True)
-class Lender:
-    """Copies what lies in the repository, and links to what lies outside. Paths start at the project."""
+class Checkout:
+    """A checked-out project: runs commands in it, and adds the files that git does not store.
+
+    Such a file is copied if it lies in the repository, and linked otherwise. Paths start at the project.
+    """
 
     workspace: Path
-    checkout: Path
+    project: Path
+    """The checkout's copy of `workspace`."""
     scratch: Path
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+    def run(self, *command: str, show: Callable[[str], None] | None = None) -> tuple[bool, str]:
+        """Return whether a command succeeded in the project's folder, and its output."""
+        return _run(list(command), self.project, self.environment, show)
+
+    def dvc(self, *args: str, failure: str, fix: str = "", show: Callable[[str], None] | None = None) -> str:
+        """Run dvc and return its output, or raise `failure` with its last lines. `show` gets each line."""
+        succeeded, output = self.run(*DVC, *args, show=show)
+        if not succeeded:
+            last = " ".join([line for line in output.splitlines() if line.strip()][-2:])
+            raise UserError(f"{failure} {last}\n{fix}".strip())
+        return output
+
+    def status(self) -> list[StatusEntry]:
+        failure = "DVC cannot read the revision's pipeline."
+        if (status := parse_status(self.dvc("status", "--json", failure=failure))) is None:
+            raise UserError(failure)
+        return status
 
     def lies_outside(self, path: str) -> bool:
-        target = self.checkout / path
+        target = self.project / path
         return target.exists() and not target.resolve().is_relative_to(self.scratch)
 
     def followed(self, path: str) -> str:
         """Follow the checkout's links, as long as they lead to another of its own paths."""
-        target = (self.checkout / path).resolve()
-        return os.path.relpath(target, self.checkout) if target.is_relative_to(self.scratch) else path
+        target = (self.project / path).resolve()
+        is_inside = target.is_relative_to(self.scratch)
+        return Path(os.path.relpath(target, self.project)).as_posix() if is_inside else path
 
     def repair_links(self, dependencies: Iterable[str]) -> None:
         """Give a target to each committed link that leaves the repository by a relative path."""
         for path in set(dependencies):
-            for link in [self.checkout / path, *(self.checkout / path).rglob("*")]:
+            for link in [self.project / path, *(self.project / path).rglob("*")]:
                 if link.is_symlink() and not link.exists():
-                    target = self.followed(os.path.relpath(link, self.checkout))
+                    target = self.followed(os.path.relpath(link, self.project))
                     if not self._in_repository(target):
                         self._link(target)
 
-    def lend(self, dependency: str, made: Sequence[str]) -> bool:
-        """Add what the checkout lacks of a dependency, but none of the outputs `made` by its stages."""
+    def add_untracked(self, dependency: str, made: Sequence[str]) -> bool:
+        """Add what the checkout lacks of a dependency, but no output in `made`. Return whether any was."""
         path = self.followed(dependency)
-        if Path(path).is_absolute() or _within_any(path, made) or not (self.workspace / path).exists():
+        if Path(path).is_absolute() or within_any(path, made) or not (self.workspace / path).exists():
             return False
         if not self._in_repository(path):
             return self._link(path)
@@ -162,21 +184,21 @@ class Lender:
             for name in self._untracked(path)
             if name not in code
             and "__pycache__" not in Path(name).parts
-            and not _within_any(name, made)
-            and not os.path.lexists(self.checkout / name)
+            and not within_any(name, made)
+            and not os.path.lexists(self.project / name)
         ]
         for name in missing:
             self._copy(name)
-        note_copies(self.checkout, WrittenFiles(self.workspace).among(missing))
+        note_copies(self.project, WrittenFiles(self.workspace).among(missing))
         return bool(missing)
 
-    def shield(self, made: Sequence[str]) -> None:
+    def protect_outputs(self, made: Sequence[str]) -> None:
         """Turn each link above an output into a folder of links, so that no stage writes through it."""
         for output in made:
             if Path(output).is_absolute():
                 continue
             for part in (*reversed(Path(output).parents), Path(output)):
-                link = self.checkout / part
+                link = self.project / part
                 if link.is_symlink() and not (target := link.resolve()).is_relative_to(self.scratch):
                     link.unlink()
                     if part != Path(output):
@@ -185,29 +207,24 @@ class Lender:
                             (link / entry.name).symlink_to(entry)
 
     def _in_repository(self, path: str) -> bool:
-        top = next(each for each in (self.checkout, *self.checkout.parents) if (each / ".git").exists())
-        return Path(os.path.normpath(self.checkout / path)).is_relative_to(top)
+        top = next(top for top in (self.project, *self.project.parents) if (top / ".git").exists())
+        return Path(os.path.normpath(self.project / path)).is_relative_to(top)
 
     def _untracked(self, path: str, *options: str) -> list[str]:
-        names = git(
-            "--literal-pathspecs", "ls-files", "-z", "--others", *options, "--", path, cwd=self.workspace
-        )
-        return [name for name in (names or "").split("\0") if name]
+        listing = ("--literal-pathspecs", "ls-files", "-z", "--others", *options, "--", path)
+        return git_names(*listing, cwd=self.workspace)
 
     def _link(self, path: str) -> bool:
-        source, link = self.workspace / path, Path(os.path.normpath(self.checkout / path))
-        if (
-            not source.exists()
-            or os.path.lexists(link)
-            or not link.parent.resolve().is_relative_to(self.scratch)
-        ):
+        source, link = self.workspace / path, Path(os.path.normpath(self.project / path))
+        is_inside = link.parent.resolve().is_relative_to(self.scratch)
+        if not source.exists() or os.path.lexists(link) or not is_inside:
             return False
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(source.resolve())
         return True
 
     def _copy(self, path: str) -> None:
-        source, target = self.workspace / path, self.checkout / path
+        source, target = self.workspace / path, self.project / path
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             if source.is_symlink():
@@ -218,7 +235,3 @@ class Lender:
                 shutil.copy2(source, target)
         except OSError as error:
             raise UserError(f"Cannot copy {path} for the rerun: {error}. TMPDIR chooses the disk.") from error
-
-
-def _within_any(path: str, folders: Sequence[str]) -> bool:
-    return any(Path(path).is_relative_to(folder) for folder in folders)

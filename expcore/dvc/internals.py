@@ -132,7 +132,9 @@ def parse_status(output: str) -> list[StatusEntry] | None:
             elif isinstance(change, dict):
                 for kind in ("deps", "outs"):
                     paths = change.get(f"changed {kind}", {})
-                    entries += [StatusEntry(stage, kind, path, state) for path, state in paths.items()]
+                    entries += [
+                        StatusEntry(stage, kind, Path(path).as_posix(), paths[path]) for path in paths
+                    ]
     return entries
 
 

@@ -20,5 +20,11 @@ def git_bytes(
 
 
 def git(*args: str, cwd: Path) -> str | None:
+    """Return what git prints as text, without the last line break, or None if it fails."""
     output = git_bytes(*args, cwd=cwd)
     return None if output is None else os.fsdecode(output).rstrip("\n")
+
+
+def git_names(*args: str, cwd: Path) -> list[str]:
+    """List the entries that a git command with `-z` prints. There are none if it fails."""
+    return [name for name in (git(*args, cwd=cwd) or "").split("\0") if name]

@@ -17,7 +17,7 @@ import psutil
 from expcore.commands.sweep import shared_inputs, snapshot
 from expcore.commands.sweep.ledger import Ledger, archive_attempts, goal_of
 from expcore.commands.sweep.spec import SweepFile
-from expcore.dvc.checkout import overlap, rev_parse
+from expcore.dvc.checkout import rev_parse
 from expcore.dvc.internals import DVC, EXPERIMENT, LOCK, locked_outputs, read_lock
 from expcore.dvc.repair import repair_damage
 from expcore.errors import EXIT_STOPPED, UserError, listing, suggestion
@@ -36,6 +36,7 @@ from expcore.util.atomic import remove, write_bytes, write_text
 from expcore.util.history import HistoryTail
 from expcore.util.layout import HISTORY, LOG
 from expcore.util.locks import try_lock
+from expcore.util.paths import overlaps
 from expcore.util.secrets import redact
 from expcore.util.text import brief, number
 
@@ -68,9 +69,7 @@ class TrialRunner:
         # What lies outside the repository is linked and not copied, so an edit there could reach a trial.
         made = ["params.yaml", *locked_outputs(self._lock)]
         paths = snapshot.dependencies(shared_inputs.corners(root, self._spec, sweep.name))
-        given = [
-            path for path in paths if (root / path).exists() and not any(overlap(path, each) for each in made)
-        ]
+        given = [path for path in paths if (root / path).exists() and not overlaps(path, made)]
         self._files = WatchedFiles(root, given)
         _refuse_changes(shared_inputs.changes(record, shared_inputs.describe(root, self._spec, sweep.name)))
 

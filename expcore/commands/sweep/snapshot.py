@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from expcore.dvc.checkout import Lender, check_out, rev_parse
+from expcore.dvc.checkout import Checkout, check_out, rev_parse
 from expcore.dvc.internals import (
     ROOT,
     borrow_settings,
@@ -52,11 +52,11 @@ def copy_workspace(
     """Return the copy's project folder and its environment. It shares the cache and the attempts."""
     project, environment = check_out(root, snapshot, scratch)
     _git(project, "reset", "--quiet", "--soft", "HEAD^")  # Provenance then names the user's own commit.
-    lender = Lender(root, project, scratch)
-    lender.repair_links(paths)
+    checkout = Checkout(root, project, scratch)
+    checkout.repair_links(paths)
     for path in paths:
-        lender.lend(path, OUTPUTS)
-    lender.shield([*OUTPUTS, *locked_outputs(read_lock(project))])
+        checkout.add_untracked(path, OUTPUTS)
+    checkout.protect_outputs([*OUTPUTS, *locked_outputs(read_lock(project))])
     if (settings := read_settings(root)) is None:
         raise UserError("This folder is in no DVC repository. Run `dvc init`.")
     borrow_settings(project, settings, Path(settings["cache"]["dir"]))

@@ -1,8 +1,8 @@
-"""Finds how a rerun differs from the committed results, and how far each metric may move."""
+"""Finds how a rerun differs from the committed results, what can explain that, and how far it may."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from itertools import zip_longest
 from pathlib import Path
@@ -10,8 +10,13 @@ from typing import Any
 
 from expcore.config.values import diff, flatten
 from expcore.errors import UserError
+from expcore.results.comparability import record_differences
+from expcore.results.statistics import noise_margin
 from expcore.results.summary import METRICS, SEEDS, Summary
+from expcore.results.writing import aggregates
 from expcore.util.history import TracePoint, read_trace
+from expcore.util.paths import overlaps
+from expcore.util.secrets import HIDDEN
 
 Aggregates = Mapping[tuple[str, str], float | None]
 """Maps a metric and a statistic, such as ("val/loss", "mean"), to the value in metrics.json."""
@@ -19,25 +24,28 @@ Aggregates = Mapping[tuple[str, str], float | None]
 _LOSS_SHARE = 0.25
 _SCORE_SHARE = 0.01
 _LAST_DIGITS = 1e-6  # The record does not say which machine scored and averaged the weights.
+_FALSE_ALARMS = 0.02  # Bonferroni's bound shares this rate among the metrics.
 
 
 @dataclass(frozen=True)
 class Tolerances:
-    """Holds absolute tolerances by metric or pattern. The command line's come before params.yaml's."""
+    """Absolute tolerances by metric or pattern. The command line's come before params.yaml's."""
 
     options: Mapping[str, float] = field(default_factory=dict)
     params: Mapping[str, float] = field(default_factory=dict)
     rounding: bool = True
-    """Unless rounding can explain a difference, a metric with no stated tolerance must come out again."""
+    """Whether rounding can explain a difference. If not, only a stated tolerance lets a metric move."""
 
     def stated(self, metric: str) -> float | None:
+        """Return the user's own tolerance: by full name, by name without the split, or by longest pattern."""
         for given in (self.options, self.params):
             if patterns := [pattern for pattern in given if matches(pattern, metric)]:
                 name = metric.partition("/")[2]
-                return given[max(patterns, key=lambda each: (each == metric, each == name, len(each)))]
+                return given[max(patterns, key=lambda key: (key == metric, key == name, len(key)))]
         return None
 
     def of(self, metric: str, goal: str | None, committed: float) -> float:
+        """Return the stated tolerance, or else the default for the metric's goal and size."""
         if (stated := self.stated(metric)) is not None:
             return stated
         if not self.rounding:
@@ -50,6 +58,11 @@ class Tolerances:
 def matches(pattern: str, metric: str) -> bool:
     """Tell whether `pattern` fits the metric, with or without its split."""
     return any(name == pattern or fnmatchcase(name, pattern) for name in (metric, metric.partition("/")[2]))
+
+
+def unmatched(patterns: Iterable[str], summary: Summary) -> list[str]:
+    """List the patterns that fit no metric."""
+    return [pattern for pattern in patterns if not any(matches(pattern, name) for name in summary.scores)]
 
 
 def parse_tolerances(options: Sequence[str]) -> dict[str, float]:
@@ -71,7 +84,7 @@ def parse_tolerances(options: Sequence[str]) -> dict[str, float]:
 
 @dataclass(frozen=True)
 class MetricChange:
-    """Describes a metric that did not come out the same. An absent or non-finite value is None."""
+    """A metric that did not come out the same. An absent or non-finite value is None."""
 
     file: str
     metric: str
@@ -89,7 +102,7 @@ class MetricChange:
 
 @dataclass(frozen=True)
 class Departure:
-    """A seed's history first differs after the step `agrees_until`, and at `step` at the latest."""
+    """Where a seed's history first differs: after the step `agrees_until`, and at `step` at the latest."""
 
     seed: int
     step: int
@@ -106,9 +119,28 @@ class SettingChange:
     rerun: Any
 
 
+@dataclass(frozen=True)
+class Causes:
+    """What the two records offer to explain a difference."""
+
+    rounding: Sequence[str] = ()
+    """The circumstances that can change the last bits."""
+    edits: Sequence[str] = ()
+    """The params, files, modules and environment variables that changed after the results were made."""
+    files: Sequence[str] = ()
+    """The files and modules that had other contents in the rerun, whether by an edit or not."""
+    stale: Sequence[str] = ()
+    """The params and files that the revision has otherwise than its results were made from."""
+
+    @property
+    def only_rounding(self) -> bool:
+        return bool(self.rounding) and not self.edits
+
+
 def changed_scores(
     before: Summary, after: Summary, seeds: Sequence[int], limits: Tolerances
 ) -> list[MetricChange]:
+    """Compare two versions of seeds.csv, seed by seed."""
     changed = []
     for metric in {**before.scores, **after.scores}:
         old, new = (side.scores.get(metric, {}) for side in (before, after))
@@ -118,10 +150,31 @@ def changed_scores(
     return changed
 
 
+def changed_means(before: Summary, after: Summary, limits: Tolerances) -> list[MetricChange] | None:
+    """Compare the means of two samples against the seeds' spread. Return None if the seeds are too few."""
+    if len(before.seeds) + len(after.seeds) < 3:
+        return None
+    metrics, changed = {**before.scores, **after.scores}, []
+    for metric in metrics:
+        old, new = (side.estimate(metric).mean for side in (before, after))
+        tolerance = limits.of(metric, before.goal(metric), old or 0.0)
+        if old is not None and new is not None and limits.stated(metric) is None:
+            xs, ys = ([value or 0.0 for value in side.scores[metric].values()] for side in (before, after))
+            # Seeds can tie on an accuracy, so the tolerance for rounding is the least.
+            tolerance = max(tolerance, noise_margin(xs, ys, _FALSE_ALARMS / len(metrics)))
+        if old != new:
+            changed.append(MetricChange(SEEDS, metric, None, "mean", old, new, tolerance))
+    return changed
+
+
 def changed_aggregates(
-    old: Aggregates, new: Aggregates, summary: Summary, limits: Tolerances
+    old: Aggregates, new: Aggregates | None, summary: Summary, limits: Tolerances
 ) -> list[MetricChange]:
-    """Compare two versions of metrics.json. A standard deviation has the tolerance of its mean."""
+    """Compare metrics.json with a `new` one, or else with the one that follows from `summary`.
+
+    A standard deviation has the tolerance of its mean.
+    """
+    new = flat_aggregates(aggregates(summary)) if new is None else new
     changed = []
     for key in _changed_keys(old, new, {**old, **new}):
         metric, statistic = key
@@ -144,7 +197,7 @@ def flat_aggregates(content: Mapping[str, Any]) -> Aggregates:
 
 
 def departure(seed: int, trace: Sequence[TracePoint], stored: Path | None, rerun: Path) -> Departure | None:
-    """Bracket the step with the trace, then find it exactly if `stored` is the history that was traced."""
+    """Find where the history `rerun` leaves the trace: exactly, if `stored` is the traced history."""
     rows = [point.row for point in trace]
     agreed, old, new = _first_difference(trace, read_trace(rerun, [*rows, rows[-1] + 1]))
     if (first := old or new) is None:
@@ -175,12 +228,52 @@ def environment_changes(before: Summary, after: Summary) -> list[SettingChange]:
     for run in after.record.runs:
         if old := before.run(run.seed):
             new = changes(flatten(old.environment), flatten(run.environment))
-            new += [each for each in changes(old.packages, run.packages) if each.committed and each.rerun]
+            new += [pair for pair in changes(old.packages, run.packages) if pair.committed and pair.rerun]
             if old.kernels and run.kernels:
                 new += changes(old.kernels, run.kernels)
-            found += [each for each in new if each not in found]
+            found += [change for change in new if change not in found]
     return found
 
 
 def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[SettingChange]:
     return [SettingChange(name, *values) for name, values in diff(before, after).items()]
+
+
+def find_causes(
+    root: Path,
+    before: Summary,
+    after: Summary,
+    environment: Sequence[SettingChange],
+    params: Sequence[SettingChange],
+    made: Sequence[str],
+) -> Causes:
+    """Sort the records' differences into rounding and edits. The rerun made the files in `made` again."""
+    # An absolute path into the workspace is recorded as a relative one there, but not in the checkout.
+    inputs = {path.removeprefix(f"{root.as_posix()}/"): value for path, value in after.record.inputs.items()}
+    found = record_differences(before.record, replace(after.record, inputs=inputs))
+    files = [change.name for change in found if change.kind in ("input", "evaluation input")]
+    modules = [change.name for change in found if change.kind == "module"]
+    rerun = [run for run in before.record.runs if run.seed in after.seeds]
+    stale = [
+        *(param.name for param in params if HIDDEN not in f"{param.committed}{param.rerun}"),
+        # An earlier stage may have made its output with other rounding.
+        *(path for path in files if not overlaps(path.rstrip("/"), made)),
+    ]
+    variables = [change.name for change in found if change.kind == "variable"]
+    resumed = [name for run in rerun for name in run.changed_on_resume.get("modules", ())]
+    edits = list(dict.fromkeys([*stale, *modules, *variables, *resumed]))
+    return Causes(_rounding(before, after, environment), edits, files + modules, stale)
+
+
+def _rounding(before: Summary, after: Summary, environment: Sequence[SettingChange]) -> list[str]:
+    runs = [run for run in (*before.record.runs, *after.record.runs) if run.seed in after.seeds]
+    unchecked = before.record.params.get("train.deterministic") is False
+    reasons = {
+        "the missing record of the environment": not before.record.runs,
+        "the change of environment": bool(environment) or any(run.mixed_packages for run in runs),
+        "a resume in another environment": any(run.changed_on_resume.keys() - {"modules"} for run in runs),
+        "nondeterministic operations": any(run.nondeterministic for run in runs),
+        "train.deterministic: false": unchecked
+        and any(run.environment.get("device") != "cpu" for run in runs),
+    }
+    return [reason for reason, applies in reasons.items() if applies]

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from expcore.commands.verify.draws import changed_means
-from expcore.commands.verify.findings import Tolerances
+from expcore.commands.verify.findings import Tolerances, changed_means
 from expcore.results.summary import ResultRecord, Summary
 
 RECORD = ResultRecord({"loss": "min"}, {}, {}, None, {}, (), ())

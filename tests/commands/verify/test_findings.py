@@ -3,12 +3,12 @@ from dataclasses import replace
 import pytest
 
 from expcore.commands.verify.findings import Tolerances, changed_scores, departure, parse_tolerances
-from expcore.commands.verify.verification import Verification
+from expcore.commands.verify.outcome import Outcome
 from expcore.results.summary import NO_RECORD, Summary
 from expcore.util.history import read_trace
 from tests.results.fakes import history_of
 
-SAME = Verification("HEAD", "abc", [0], exact=False)
+SAME = Outcome("HEAD", "abc", [0], exact=False)
 
 
 def moved(before, after):

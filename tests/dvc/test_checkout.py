@@ -2,13 +2,13 @@ import os
 
 import pytest
 
-from expcore.commands.verify.sandbox import sandbox
+from expcore.dvc.checkout import check_out
 from tests.results.fakes import commit, git, new_repository
 
 pytestmark = pytest.mark.dvc
 
 
-def test_submodules_and_the_python_path_are_the_revisions_own(tmp_path, monkeypatch):
+def test_submodules_and_the_python_path_are_the_revisions_own(tmp_path, tmp_path_factory, monkeypatch):
     root = new_repository(tmp_path)
     library = root / "library"
     library.mkdir()
@@ -20,10 +20,7 @@ def test_submodules_and_the_python_path_are_the_revisions_own(tmp_path, monkeypa
     commit(library)
     (root / "untracked.py").write_text("")
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(library), str(tmp_path)]))
-    with sandbox(root, revision) as box:
-        assert (box.project / "library/code.py").read_text() == "old"
-        assert not (box.project / "untracked.py").exists()
-        assert box.environment["PYTHONPATH"].split(os.pathsep) == [
-            str(box.project / "library"),
-            str(tmp_path),
-        ]
+    project, environment = check_out(root, revision, tmp_path_factory.mktemp("scratch"))
+    assert (project / "library/code.py").read_text() == "old"
+    assert not (project / "untracked.py").exists()
+    assert environment["PYTHONPATH"].split(os.pathsep) == [str(project / "library"), str(tmp_path)]

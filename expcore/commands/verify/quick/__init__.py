@@ -1,1 +1,0 @@
-"""`expcore verify --quick` checks a run of any length without training it again."""
