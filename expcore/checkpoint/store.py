@@ -18,7 +18,8 @@ import torch
 from expcore.checkpoint.staging import StagingBuffers, StateKey, on_cpu, restored
 from expcore.errors import UserError
 from expcore.util.atomic import replacing, sync_file, writing
-from expcore.util.layout import CHECKPOINTS, HISTORY, history_lines, saved_checkpoints, step_name
+from expcore.util.history import history_lines
+from expcore.util.layout import CHECKPOINTS, HISTORY, saved_checkpoints, step_name
 from expcore.util.records import check_format
 
 FORMAT = 1

@@ -1,27 +1,33 @@
-"""Thins the seeds' histories to learning curves, and draws them as SVG with no script or outside file."""
+"""Makes the plots of results/: thins histories to curves, sums confusion matrices, and stores both as CSV.
+
+DVC's templates and the HTML report read those files. Curves are also drawn here as SVG, with no library, so
+that summarize stays quick and the same curves always give the same bytes.
+"""
 
 import csv
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from functools import cached_property
 from html import escape
-from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from expcore.errors import UserError
+from expcore.results.revisions import Revision, read_file
 from expcore.results.summary import from_csv, in_order, parsing, to_csv
-from expcore.util.text import printable, unguard
+from expcore.util.history import AXES, Values, read_blocks
+from expcore.util.text import printable
 
+CURVES = "results/plots/curves.csv"
+CONFUSION = "results/plots/confusion.csv"
+_JOINER = "\u2060"
 MOST_POINTS = 240
 _ROWS_AT_ONCE = 4096
-_AXES = ("step", "epoch")
 # Okabe and Ito's palette stays distinct to colour-blind readers.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 _DASHES = ("none", "6 3", "2 2")
@@ -32,12 +38,10 @@ _COLUMNS = 3
 _LOG_RATIO = 100
 _LARGEST = 1e300  # Differences of larger values overflow.
 
-Array = NDArray[np.float64]
-
 
 @dataclass(frozen=True)
 class Point:
-    """Stands for a range of steps. `low` and `high` span every seed's values there, so no spike is lost."""
+    """A range of steps in a curve. `low` and `high` span every seed's values there, so no spike is lost."""
 
     step: int
     mean: float
@@ -48,82 +52,139 @@ class Point:
 Curves = dict[str, list[Point]]
 
 
-@dataclass(frozen=True)
-class _Bins:
-    """Groups values by `step // width`. Widths are powers of two, so any two groupings merge."""
+class Bins(NamedTuple):
+    """A column's values, grouped into ranges of steps. Each array has an item for each range, in order."""
 
-    width: int
-    first: Array
-    step_sums: Array
-    total: Array
-    count: Array
-    low: Array
-    high: Array
+    first_step: Values
+    step_sum: Values
+    total: Values
+    size: Values
+    low: Values
+    high: Values
+
+    @staticmethod
+    def of(steps: Values, values: Values) -> "Bins":
+        return Bins(steps, steps, values, np.ones(len(steps)), values, values)
+
+    def joined(self, other: "Bins") -> "Bins":
+        order = np.argsort(np.concatenate([self.first_step, other.first_step]), kind="stable")
+        return Bins(*(np.concatenate(pair)[order] for pair in zip(self, other, strict=True)))
+
+    def widened(self, width: int) -> "Bins":
+        """Merge the bins by `step // width`. Use powers of two, so that narrower bins fit into wider ones."""
+        starts = np.flatnonzero(np.diff(np.floor(self.first_step / width), prepend=-np.inf))
+        merges = (np.minimum, np.add, np.add, np.add, np.minimum, np.maximum)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return Bins(*(merge.reduceat(array, starts) for merge, array in zip(merges, self, strict=True)))
 
 
 def read_curves(histories: Iterable[Path]) -> Curves:
-    """Make a curve for each column that holds a finite number. Memory does not grow with the histories."""
-    bins: dict[str, list[_Bins]] = defaultdict(list)
+    """Make a curve for each column that has a finite number. Memory does not grow with the histories."""
+    bins: dict[str, Bins] = defaultdict(lambda: Bins.of(np.empty(0), np.empty(0)))
+    widths: dict[str, int] = defaultdict(lambda: 1)
     for path in histories:
-        for name, steps, values in _columns(path):
-            latest = _Bins(1, steps, steps, values, np.ones(len(steps)), values, values)
-            bins[name] = [_merge([*bins[name], latest])]
-    return {name: _points(bins[name][0]) for name in sorted(bins, key=_place)}
+        for name, block in _finite_blocks(path):
+            joined = bins[name].joined(block)
+            while len((merged := joined.widened(widths[name])).size) > MOST_POINTS:
+                widths[name] *= 2
+            bins[name] = merged
+    return {name: _points(bins[name]) for name in sorted(bins, key=_place)}
 
 
 def _place(name: str) -> int:
     return 0 if name == "train/loss" else {"val": 1, "train": 2}.get(name.partition("/")[0], 3)
 
 
-def _columns(path: Path) -> Iterable[tuple[str, Array, Array]]:
+def _finite_blocks(path: Path) -> Iterator[tuple[str, Bins]]:
     try:
-        with path.open(encoding="utf-8") as file:
-            header = [unguard(name) for name in next(csv.reader(file), ["step"])]
-            while lines := list(islice(file, _ROWS_AT_ONCE)):
-                columns = dict(zip(header, _numbers(lines).T, strict=True))
-                for name, values in columns.items():
-                    if name not in _AXES and (finite := np.isfinite(values)).any():
-                        yield name, columns["step"][finite], values[finite]
+        for columns in read_blocks(path, _ROWS_AT_ONCE):
+            for name, (steps, values) in columns.items():
+                if name not in AXES and (finite := np.isfinite(values)).any():
+                    yield name, Bins.of(steps[finite], values[finite])
     except (OSError, KeyError, ValueError, csv.Error) as error:
         raise UserError(f"{path} is missing or damaged. `dvc checkout` restores it.") from error
 
 
-def _numbers(lines: Sequence[str]) -> Array:
-    # NumPy's reader is quick, but refuses an empty cell. Adjacent empty cells take two passes to fill.
-    text = ("".join(lines) + "\n").replace(",,", ",nan,").replace(",,", ",nan,").replace(",\n", ",nan\n")
-    return np.loadtxt(text.split(), delimiter=",", ndmin=2)
-
-
-def _merge(parts: Sequence[_Bins]) -> _Bins:
-    first = np.concatenate([part.first for part in parts])
-    order = np.argsort(first, kind="stable")
-    first, width = first[order], max(part.width for part in parts)
-    while len(starts := np.flatnonzero(np.diff(first // width, prepend=-np.inf))) > MOST_POINTS:
-        width *= 2
-
-    def reduce(how: np.ufunc, arrays: Iterable[Array]) -> Array:
-        with np.errstate(over="ignore", invalid="ignore"):
-            return np.asarray(how.reduceat(np.concatenate(list(arrays))[order], starts))
-
-    return _Bins(
-        width,
-        first[starts],
-        reduce(np.add, (part.step_sums for part in parts)),
-        reduce(np.add, (part.total for part in parts)),
-        reduce(np.add, (part.count for part in parts)),
-        reduce(np.minimum, (part.low for part in parts)),
-        reduce(np.maximum, (part.high for part in parts)),
-    )
-
-
-def _points(bins: _Bins) -> list[Point]:
-    means = np.clip(np.nan_to_num(bins.total / bins.count), bins.low, bins.high)
-    columns = (bins.step_sums / bins.count, means, bins.low, bins.high)
+def _points(bins: Bins) -> list[Point]:
+    means = np.clip(np.nan_to_num(bins.total / bins.size), bins.low, bins.high)
+    columns = (bins.step_sum / bins.size, means, bins.low, bins.high)
     # Six digits are more than a chart can show, and keep the committed file small.
     return [
         Point(round(step), *(float(f"{value:.6g}") for value in values))
         for step, *values in zip(*(column.tolist() for column in columns), strict=True)
     ]
+
+
+@dataclass(frozen=True)
+class Confusion:
+    counts: Mapping[tuple[str, str], int]
+    """The count for each pair of actual and predicted label. Empty cells off the diagonal are left out."""
+
+    @cached_property
+    def labels(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(actual for actual, _ in self.counts))
+
+    def row(self, actual: str) -> list[int]:
+        return [self.counts.get((actual, predicted), 0) for predicted in self.labels]
+
+
+def sum_confusions(per_seed: Iterable[Mapping[str, Any]]) -> dict[str, Confusion]:
+    """Sum the seeds' confusion.json into one matrix for each split."""
+    totals: dict[str, Counter[tuple[str, str]]] = {}
+    for splits in per_seed:
+        for split, matrix in splits.items():
+            total = totals.setdefault(split, Counter())
+            labels = [str(label) for label in matrix["labels"]]
+            for actual, row in zip(labels, matrix["counts"], strict=True):
+                for predicted, count in zip(labels, row, strict=True):
+                    if count or actual == predicted:
+                        total[actual, predicted] += count
+    return {split: Confusion(totals[split]) for split in in_order(totals)}
+
+
+def curves_csv(curves: Curves) -> str:
+    rows = [(name, *astuple(point)) for name, points in curves.items() for point in points]
+    return _plot_csv(["metric", "step", "mean", "low", "high"], rows)
+
+
+def confusion_csv(confusions: Mapping[str, Confusion]) -> str:
+    rows = [
+        (split, *pair, count) for split, matrix in confusions.items() for pair, count in matrix.counts.items()
+    ]
+    return _plot_csv(["split", "actual", "predicted", "count"], rows)
+
+
+def _plot_csv(header: list[str], rows: list[Any]) -> str:
+    # DVC warns of a plot without rows. The templates drop this blank one.
+    text = to_csv(header, rows or [[None] * len(header)])
+    # DVC pastes cells into a script element, which "</script>" would end.
+    return re.sub("<(?=[/!])", f"<{_JOINER}", text)
+
+
+def parse_curves(content: bytes, name: str) -> Curves:
+    curves: Curves = {}
+    with parsing(CURVES, name):
+        for metric, step, *values in _rows(content):
+            curves.setdefault(metric, []).append(Point(int(step), *map(float, values)))
+    return curves
+
+
+def parse_confusions(content: bytes, name: str) -> dict[str, Confusion]:
+    totals: dict[str, dict[tuple[str, str], int]] = {}
+    with parsing(CONFUSION, name):
+        for split, actual, predicted, count in _rows(content):
+            totals.setdefault(split, {})[actual, predicted] = int(count)
+    return {split: Confusion(counts) for split, counts in totals.items()}
+
+
+def _rows(content: bytes) -> list[list[str]]:
+    rows = from_csv(content.replace(f"<{_JOINER}".encode(), b"<"))
+    return [list(row.values()) for row in rows if any(row.values())]
+
+
+def load_curves(root: Path, revision: Revision) -> Curves:
+    """Read the curves that a revision's results/ has, if any."""
+    return parse_curves(read_file(root, revision, CURVES) or b"metric\n", revision.name)
 
 
 @dataclass(frozen=True)
@@ -139,11 +200,12 @@ def line_style(index: int) -> str:
 
 
 def chart(title: str, series: Mapping[int, Sequence[Point]]) -> str:
-    """Draw one metric. The keys of `series` number the results, and choose their colours."""
+    """Return one metric's chart as SVG. The keys of `series` number the results, and choose their colours."""
     return _svg(_WIDTH, _HEIGHT, title, _panel(title, series))
 
 
 def chart_grid(curves: Curves) -> str:
+    """Return results/curves.svg, which has a panel for each curve."""
     panels = [
         f'<g transform="translate({index % _COLUMNS * _WIDTH} {index // _COLUMNS * _HEIGHT})">\n'
         f"{_panel(name, {0: points})}\n</g>"
@@ -165,13 +227,13 @@ def _svg(width: int, height: int, title: str, body: str) -> str:
 
 
 def is_logarithmic(name: str, points: Sequence[Point]) -> bool:
-    """A rate that decays to nearly zero would squeeze its whole schedule into the top of a log axis."""
+    """Tell whether the values call for a log axis. A learning rate never does, as it may decay to zero."""
     low, high = min(point.low for point in points), max(point.high for point in points)
     return low > 0 and high > _LOG_RATIO * low and "lr" not in name.split("/")
 
 
 def _panel(title: str, series: Mapping[int, Sequence[Point]]) -> str:
-    points = [point for each in series.values() for point in each]
+    points = [point for curve in series.values() for point in curve]
     low, high = min(point.low for point in points), max(point.high for point in points)
     logarithmic = is_logarithmic(title, points)
     y = _log_axis(low, high) if logarithmic else _linear_axis(low, high, _FLOOR, _TOP)
@@ -186,8 +248,8 @@ def _panel(title: str, series: Mapping[int, Sequence[Point]]) -> str:
     parts += [_label(x.place(tick), _BOTTOM + 14, _steps(tick)) for tick in x.ticks if tick == int(tick)]
     parts.append(f'<path d="M{_LEFT} {_BOTTOM}H{_RIGHT}" stroke="#9aa4ae"/>')
     parts.append(_label((_LEFT + _RIGHT) / 2, _BOTTOM + 27, "step"))
-    parts += [_band(index, each, x, y) for index, each in series.items()]
-    parts += [_line(index, each, x, y) for index, each in series.items()]
+    parts += [_band(index, curve, x, y) for index, curve in series.items()]
+    parts += [_line(index, curve, x, y) for index, curve in series.items()]
     return "\n".join(parts)
 
 
@@ -246,75 +308,3 @@ def _log_axis(low: float, high: float) -> _Axis:
         lambda value: _FLOOR + (math.log10(value) - bottom) / (top - bottom) * (_TOP - _FLOOR),
         [10.0**power for power in powers[:: math.ceil(len(powers) / 6)]],
     )
-
-
-CURVES = "results/plots/curves.csv"
-CONFUSION = "results/plots/confusion.csv"
-_JOINER = "\u2060"
-
-
-@dataclass(frozen=True)
-class Confusion:
-    counts: Mapping[tuple[str, str], int]
-    """The keys are (actual, predicted) labels. Empty cells off the diagonal are left out."""
-
-    @cached_property
-    def labels(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(actual for actual, _ in self.counts))
-
-    def row(self, actual: str) -> list[int]:
-        return [self.counts.get((actual, predicted), 0) for predicted in self.labels]
-
-
-def sum_confusions(per_seed: Iterable[Mapping[str, Any]]) -> dict[str, Confusion]:
-    """Sum the seeds' confusion.json into one matrix for each split."""
-    totals: dict[str, Counter[tuple[str, str]]] = {}
-    for splits in per_seed:
-        for split, matrix in splits.items():
-            total = totals.setdefault(split, Counter())
-            labels = [str(label) for label in matrix["labels"]]
-            for actual, row in zip(labels, matrix["counts"], strict=True):
-                for predicted, count in zip(labels, row, strict=True):
-                    if count or actual == predicted:
-                        total[actual, predicted] += count
-    return {split: Confusion(totals[split]) for split in in_order(totals)}
-
-
-def curves_csv(curves: Curves) -> str:
-    rows = [(name, *astuple(point)) for name, points in curves.items() for point in points]
-    return _plot_csv(["metric", "step", "mean", "low", "high"], rows)
-
-
-def confusion_csv(confusions: Mapping[str, Confusion]) -> str:
-    rows = [
-        (split, *pair, count) for split, each in confusions.items() for pair, count in each.counts.items()
-    ]
-    return _plot_csv(["split", "actual", "predicted", "count"], rows)
-
-
-def _plot_csv(header: list[str], rows: list[Any]) -> str:
-    # DVC warns of a plot without rows. The templates drop this blank one.
-    text = to_csv(header, rows or [[None] * len(header)])
-    # DVC pastes cells into a script element, which "</script>" would end.
-    return re.sub("<(?=[/!])", f"<{_JOINER}", text)
-
-
-def parse_curves(content: bytes, name: str) -> Curves:
-    curves: Curves = {}
-    with parsing(CURVES, name):
-        for metric, step, *values in _rows(content):
-            curves.setdefault(metric, []).append(Point(int(step), *map(float, values)))
-    return curves
-
-
-def parse_confusions(content: bytes, name: str) -> dict[str, Confusion]:
-    totals: dict[str, dict[tuple[str, str], int]] = {}
-    with parsing(CONFUSION, name):
-        for split, actual, predicted, count in _rows(content):
-            totals.setdefault(split, {})[actual, predicted] = int(count)
-    return {split: Confusion(counts) for split, counts in totals.items()}
-
-
-def _rows(content: bytes) -> list[list[str]]:
-    rows = from_csv(content.replace(f"<{_JOINER}".encode(), b"<"))
-    return [list(row.values()) for row in rows if any(row.values())]

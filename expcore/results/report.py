@@ -27,14 +27,13 @@ from expcore.results.compare import (
 from expcore.results.plots import (
     COLOURS,
     CONFUSION,
-    CURVES,
     Confusion,
     Curves,
     chart,
     is_logarithmic,
     line_style,
+    load_curves,
     parse_confusions,
-    parse_curves,
 )
 from expcore.results.revisions import Result, Revision, commit_of, read_file, split_name
 from expcore.results.run_files import Files, RunFiles
@@ -94,7 +93,7 @@ def write_report(root: Path, names: Sequence[str], output: Path, *, anyway: bool
 
 def _section(root: Path, index: int, result: Result) -> dict[str, Any]:
     revision, name, summary = result.revision, result.name, result.summary
-    curves, confusions = (read_file(root, revision, path) for path in (CURVES, CONFUSION))
+    confusions = read_file(root, revision, CONFUSION)
     files, commit = RunFiles(root, result), revision.commit
     trained, evaluated = files.trained(summary.seeds[0]), files.evaluated(summary.seeds[0])
     if commit is None and git("status", "--porcelain", "--", ".", cwd=root) == "":
@@ -106,7 +105,7 @@ def _section(root: Path, index: int, result: Result) -> dict[str, Any]:
         "name": name,
         "summary": summary,
         "style": Markup(line_style(index)),
-        "curves": parse_curves(curves, name) if curves else {},
+        "curves": load_curves(root, revision),
         "confusions": parse_confusions(confusions, name) if confusions else {},
         "worst": worst_mistakes(evaluated),
         "samples": images,
@@ -238,10 +237,7 @@ def write_figure(
 ) -> None:
     """Draw a panel for each metric, or by default for the two losses."""
     results = load_current(root, names, anyway=anyway)
-    curves = {
-        short_name(each): parse_curves(read_file(root, each.revision, CURVES) or b"metric\n", each.name)
-        for each in results
-    }
+    curves = {short_name(result): load_curves(root, result.revision) for result in results}
     known = list(dict.fromkeys(metric for each in curves.values() for metric in each))
     for metric in metrics:
         if metric not in known:

@@ -3,7 +3,7 @@
 import csv
 import io
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,17 +12,15 @@ import torch
 
 from expcore.errors import UserError
 from expcore.util.atomic import replacing, writing
-from expcore.util.layout import history_lines
-from expcore.util.text import guard, unguard
-
-Row = dict[str, Any]
+from expcore.util.history import AXES, Row, history_columns, history_lines
+from expcore.util.text import guard
 
 _BLOCK_ROWS = 512
 _BLOCK_SECONDS = 2.0
 
 
 class History:
-    """Buffers rows. The last one stays open, so that one step's values share a row."""
+    """Appends rows in blocks. The last row stays open, so that one step's values share a row."""
 
     def __init__(
         self, path: Path, saved: Mapping[str, Any] | None, sink: Callable[[Sequence[Row]], None] | None
@@ -43,7 +41,7 @@ class History:
             self._load(saved)
 
     def rewind(self, saved: Mapping[str, Any]) -> None:
-        """Drop what was logged since `saved`, unless it has a new name, and so cannot be a repeat."""
+        """Drop what was logged since `saved`. Keep it if it added a column, since it is then no repeat."""
         if (now := self.state_dict()) != saved and now["columns"] == saved["columns"]:
             self._load(saved)
 
@@ -74,7 +72,7 @@ class History:
                 if type(value) is not float:
                     self._deferred.append((row, name, value, 1))
             else:
-                repeats[name] = 1 if replace or name in ("step", "epoch") else repeats.get(name, 1) + 1
+                repeats[name] = 1 if replace or name in AXES else repeats.get(name, 1) + 1
                 self._deferred.append((row, name, value, repeats[name]))
         if len(rows) > _BLOCK_ROWS or time.monotonic() >= self._due:
             self.flush()
@@ -141,11 +139,11 @@ class History:
             return step is None or int(line.split(b",")[0]) < step
 
         if next(takewhile(is_earlier, history_lines(self._path)), None):
-            self._columns = dict.fromkeys(_header(self._path))
+            self._columns = dict.fromkeys(history_columns(self._path))
         self._rewrite(takewhile(is_earlier, history_lines(self._path)))
 
     def _rewrite(self, lines: Iterable[bytes]) -> None:
-        """Write the file anew from `lines`, under today's columns. Columns are only ever added at the end."""
+        """Write the file anew from `lines`, under the current columns. New columns go at the end."""
         width = len(self._columns)
         header = io.StringIO()
         csv.writer(header, lineterminator="\n").writerow(map(guard, self._columns))
@@ -176,21 +174,6 @@ def fetch(tensors: Sequence[torch.Tensor]) -> list[float]:
         return []
     dtype = torch.float32 if tensors[0].device.type == "mps" else torch.float64
     return torch.stack([tensor.reshape(()).to(tensors[0].device, dtype) for tensor in tensors]).tolist()
-
-
-def read_history(path: Path) -> Iterator[Row]:
-    """Yield each row without its empty cells."""
-    columns = _header(path) if path.exists() else []
-    for line in history_lines(path):
-        cells = zip(columns, line.decode().strip().split(","), strict=False)
-        yield {
-            name: int(cell) if cell.lstrip("-").isdecimal() else float(cell) for name, cell in cells if cell
-        }
-
-
-def _header(path: Path) -> list[str]:
-    with path.open(encoding="utf-8", newline="") as file:
-        return [unguard(name) for name in next(csv.reader(file))]
 
 
 def _column(name: object) -> str:

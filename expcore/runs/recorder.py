@@ -9,10 +9,11 @@ from urllib.parse import quote, unquote
 
 from expcore.checkpoint.checkpointer import Checkpointer
 from expcore.errors import UserError, suggestion
-from expcore.runs.history import History, read_history
+from expcore.runs.history import History
 from expcore.runs.images import image_grid, save_images
 from expcore.runs.loggers import Loggers
 from expcore.runs.tensorboard import TensorBoardLogger
+from expcore.util.history import read_history
 from expcore.util.layout import HISTORY, step_name
 from expcore.util.records import read_json, write_json
 

@@ -17,8 +17,8 @@ from expcore.data.datasets import Data, check_data
 from expcore.devices import choose_device
 from expcore.errors import Stopped, UserError
 from expcore.runs.context import Mode, RunContext
-from expcore.runs.history import read_history
 from expcore.runs.recorder import Recorder, load_stats
+from expcore.util.history import read_history
 from expcore.util.layout import HISTORY
 from expcore.util.ranks import Ranks
 

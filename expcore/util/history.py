@@ -1,28 +1,90 @@
-"""Follows a history.csv that may still be growing, and reads each of its rows once."""
+"""Reads history.csv: as rows, as columns of arrays, as it grows, or as a trace of digests.
+
+`runs/history.py` writes it. Reading needs no torch.
+"""
 
 import csv
 import hashlib
 import io
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice, takewhile
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.csv
 from numpy.typing import NDArray
 
 from expcore.util.text import unguard
 
+AXES = ("step", "epoch")
+_DENSE = 16  # Most reruns that depart do so at once, so all the first rows are traced.
+_GROWTH = 1.2
+
+Row = dict[str, Any]
 Values = NDArray[np.float64]
 Series = tuple[Values, Values]
-"""These are a column's steps and its values. A step at which it was not logged is left out."""
+"""The steps at which a column was logged, and its values."""
+
+
+def history_columns(path: Path) -> list[str]:
+    with path.open("rb") as file:
+        return _parse_header(file.readline())
+
+
+def history_lines(path: Path) -> Iterator[bytes]:
+    """Yield the whole lines under the header. A kill can leave half a line at the end."""
+    if path.exists():
+        with path.open("rb") as file:
+            yield from takewhile(lambda line: line.endswith(b"\n"), islice(file, 1, None))
+
+
+def read_history(path: Path) -> Iterator[Row]:
+    """Yield each row without its empty cells."""
+    names = history_columns(path) if path.exists() else []
+    return (_parse_row(names, line) for line in history_lines(path))
+
+
+def read_blocks(path: Path, rows: int) -> Iterator[dict[str, Series]]:
+    """Yield the columns of a finished history, so many rows at a time."""
+    with path.open("rb") as file:
+        names = _parse_header(file.readline())
+        while lines := b"".join(islice(file, rows)):
+            yield _parse_columns(names, lines)
+
+
+def _parse_header(line: bytes) -> list[str]:
+    return [unguard(name) for name in next(csv.reader([line.decode(errors="replace")]), [])]
+
+
+def _parse_row(names: Sequence[str], line: bytes) -> Row:
+    cells = zip(names, line.decode().strip().split(","), strict=False)
+    return {name: int(cell) if cell.lstrip("-").isdecimal() else float(cell) for name, cell in cells if cell}
+
+
+def _parse_columns(names: Sequence[str], lines: bytes) -> dict[str, Series]:
+    """Return the columns that have a value in `lines`. Raise ValueError or KeyError if they are damaged."""
+    if not lines:
+        return {}
+    import pyarrow.csv  # Training imports this module, and has no need of Arrow.
+
+    types = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, "float64"), null_values=[""])
+    table = pyarrow.csv.read_csv(io.BytesIO(lines), pyarrow.csv.ReadOptions(column_names=names), None, types)
+    found: dict[str, Any] = {}
+    for name in names:
+        if logged := table.select(["step", name]).drop_null():
+            # `to_numpy` would import pandas, which takes 0.4 s.
+            steps, values = (np.from_dlpack(column.combine_chunks()) for column in logged.columns)
+            found[name] = steps, values
+    return found
 
 
 class HistoryTail:
-    """The writer rewrites only the last row. A resume or a new column replaces the whole file."""
+    """Follows a history that may still be growing, and reads each closed row once.
+
+    The writer rewrites only the last row, which is open. A resume or a new column replaces the whole file.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -38,10 +100,10 @@ class HistoryTail:
 
     @property
     def columns(self) -> list[str]:
-        return [name for name in self._names if name not in ("step", "epoch")]
+        return [name for name in _parse_header(self._header) if name not in AXES]
 
     def series(self, name: str) -> Series:
-        parts = [each[name] for each in (self._closed, self._open) if name in each]
+        parts = [rows[name] for rows in (self._closed, self._open) if name in rows]
         return _joined(parts or [(np.empty(0), np.empty(0))])
 
     def latest(self) -> dict[str, float]:
@@ -52,13 +114,12 @@ class HistoryTail:
         try:
             with self._path.open("rb") as file:
                 self._read(file)
-        except (FileNotFoundError, pa.ArrowInvalid):  # The writer may be in the middle of a row.
+        except (FileNotFoundError, KeyError, ValueError):  # The writer may be in the middle of a row.
             self._stamp = None
 
     def _forget(self) -> None:
         self._stamp = None
         self._header, self._last_closed, self._offset = b"", b"", 0
-        self._names: list[str] = []
         self._closed: dict[str, Series] = {}
         self._open: dict[str, Series] = {}
 
@@ -71,76 +132,50 @@ class HistoryTail:
         if header != self._header or file.read(len(self._last_closed)) != self._last_closed:
             self._forget()
             self._header, self._offset = header, file.seek(len(header))
-            self._names = [unguard(name) for name in next(csv.reader([header.decode(errors="replace")]), [])]
-        new = file.read()
+        new, names = file.read(), _parse_header(header)
         self.bytes_read += len(new)
         end = new.rfind(b"\n") + 1
         last = new.rfind(b"\n", 0, max(end - 1, 0)) + 1
-        closed, self._open = self._parse(new[:last]), self._parse(new[last:end])
+        closed, self._open = _parse_columns(names, new[:last]), _parse_columns(names, new[last:end])
         for name, series in closed.items():
             self._closed[name] = _joined([self._closed[name], series]) if name in self._closed else series
         if last:
             self._last_closed = new[new.rfind(b"\n", 0, last - 1) + 1 : last]
         self._offset, self._stamp = self._offset + last, stamp
 
-    def _parse(self, lines: bytes) -> dict[str, Series]:
-        if not lines:
-            return {}
-        table = pyarrow.csv.read_csv(
-            io.BytesIO(lines),
-            pyarrow.csv.ReadOptions(column_names=self._names),
-            convert_options=pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(self._names, pa.float64()), null_values=[""]
-            ),
-        )
-        found = {}
-        for name, column in zip(self._names, table.columns, strict=True):
-            if column.null_count < len(column):
-                logged = column.is_valid().to_numpy()
-                found[name] = table.column(0).to_numpy()[logged], column.to_numpy()[logged]
-        return found
-
 
 def _joined(parts: list[Series]) -> Series:
     return np.concatenate([steps for steps, _ in parts]), np.concatenate([values for _, values in parts])
 
 
-_DENSE = 16  # Most reruns that depart do so at once, so all the first rows are traced.
-_GROWTH = 1.2
-
-
 @dataclass(frozen=True)
 class TracePoint:
+    """A row of a history, with a digest of all rows up to it. A few show where a rerun departs."""
+
     row: int
     step: int
     loss: float | None
     digest: str
-    """The digest covers every row up to this one."""
 
 
 def read_trace(history: Path, rows: Iterable[int] | None = None) -> list[TracePoint]:
     """Trace a history at `rows` and at its last row. By default the rows lie ever further apart."""
-    wanted = _sparse_rows() if rows is None else iter(rows)
+    names, wanted = history_columns(history), _sparse_rows() if rows is None else iter(rows)
     digest, due, row, line, traced = hashlib.sha256(), next(wanted, 0), 0, b"", []
 
     def point() -> TracePoint:
-        cells = dict(zip(header, line.decode().strip().split(","), strict=False))
-        return TracePoint(row, int(cells["step"]), _loss(cells), digest.hexdigest()[:12])
+        cells = _parse_row(names, line)
+        loss = float(cells["train/loss"]) if "train/loss" in cells else None
+        return TracePoint(row, cells["step"], loss, digest.hexdigest()[:12])
 
-    with history.open("rb") as lines:
-        header = next(csv.reader(each.decode("utf-8", "replace") for each in lines), [])
-        for row, line in enumerate(lines, 1):
-            digest.update(line.rstrip() + b"\n")
-            if row == due:
-                traced.append(point())
-                due = next(wanted, 0)
+    for row, line in enumerate(history_lines(history), 1):
+        digest.update(line.rstrip() + b"\n")
+        if row == due:
+            traced.append(point())
+            due = next(wanted, 0)
     if row > (traced[-1].row if traced else 0):
         traced.append(point())
     return traced
-
-
-def _loss(cells: Mapping[str, str]) -> float | None:
-    return float(cells["train/loss"]) if cells.get("train/loss") else None
 
 
 def _sparse_rows() -> Iterator[int]:

@@ -1,8 +1,6 @@
-"""Names the files in a run's folder, and finds how much work they hold."""
+"""Names the files in a run's folder, and finds its checkpoints."""
 
 import re
-from collections.abc import Iterator
-from itertools import islice, takewhile
 from pathlib import Path
 
 STATUS = "run.json"
@@ -35,13 +33,6 @@ def saved_checkpoints(folder: Path) -> list[Path]:
 
 def newest_checkpoint_step(folder: Path) -> int:
     return max(map(step_of, saved_checkpoints(folder)), default=0)
-
-
-def history_lines(path: Path) -> Iterator[bytes]:
-    """Yield the whole lines under history.csv's header. A kill can leave half a line at the end."""
-    if path.exists():
-        with path.open("rb") as file:
-            yield from takewhile(lambda line: line.endswith(b"\n"), islice(file, 1, None))
 
 
 def examples_file(split: str) -> str:

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from expcore import UserError
-from expcore.runs.history import History, fetch, read_history
+from expcore.runs.history import History, fetch
+from expcore.util.history import read_history
 
 
 def test_late_columns_widen_the_file_and_a_rewind_narrows_it(tmp_path):

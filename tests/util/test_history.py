@@ -3,8 +3,8 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from expcore.runs.history import History, read_history
-from expcore.util.history import HistoryTail
+from expcore.runs.history import History
+from expcore.util.history import HistoryTail, read_history
 
 ACTIONS = st.one_of(
     st.tuples(st.sampled_from(["loss", "val/loss", "=a,b"]), st.floats()),

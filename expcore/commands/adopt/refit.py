@@ -20,7 +20,6 @@ from expcore.config.targets import build
 from expcore.errors import UserError, listing
 from expcore.runs.context import RunContext
 from expcore.runs.factories import build_data, build_task
-from expcore.runs.history import read_history
 from expcore.runs.metadata import TaskRecord
 from expcore.task import Task
 from expcore.training.build import build_parts
@@ -28,6 +27,7 @@ from expcore.training.optimizer_modes import with_modes
 from expcore.training.optimizers import ObjectiveOptimizer
 from expcore.training.trainer import Trainer
 from expcore.training.validation import NO_SELECTION
+from expcore.util.history import read_history
 from expcore.util.layout import CHECKPOINTS, HISTORY, LAST, WEIGHTS, step_name
 from expcore.util.randomness import reseed
 

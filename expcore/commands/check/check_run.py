@@ -23,13 +23,13 @@ from expcore.data.streams import has_state
 from expcore.errors import Stopped
 from expcore.evaluation.outputs import ARTIFACTS, write_evaluation
 from expcore.runs.factories import describe_data
-from expcore.runs.history import read_history
 from expcore.runs.provenance import DeclaredPaths
 from expcore.runs.stopping import Stopper
 from expcore.task import Task
 from expcore.training.build import build_trainer, open_training
 from expcore.training.schedulers import watched_metric
 from expcore.training.trainer import Trainer
+from expcore.util.history import read_history
 from expcore.util.layout import HISTORY, LAST
 from expcore.util.ranks import Ranks
 

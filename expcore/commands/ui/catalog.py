@@ -22,9 +22,8 @@ from expcore.plan.project import state_folder
 from expcore.plan.run_id import RUNS
 from expcore.plan.trials import SweepRecord, all_sweeps
 from expcore.results.compare import compare_results
-from expcore.results.plots import CURVES, parse_curves
+from expcore.results.plots import Bins, load_curves
 from expcore.results.report import worst_mistakes
-from expcore.results.revisions import read_file
 from expcore.results.run_files import Files, RunFiles
 from expcore.results.staleness import require_current
 from expcore.util.history import HistoryTail, Series
@@ -157,8 +156,7 @@ def _series(catalog: Catalog, row: Row) -> dict[str, dict[str, Series]]:
             for metric in history.columns:
                 found[metric][f"seed {seed}"] = history.series(metric)
     if not found and row.result:  # This machine lacks the runs, so git's summary of them must do.
-        content = read_file(catalog.root, row.result.revision, CURVES) or b"metric\n"
-        for metric, points in parse_curves(content, row.name).items():
+        for metric, points in load_curves(catalog.root, row.result.revision).items():
             steps, values = np.array([(point.step, point.mean) for point in points]).T
             found[metric]["mean"] = steps, values
     return found
@@ -178,17 +176,11 @@ def _points(seeds: Mapping[str, Series]) -> list[dict[str, Any]]:
         first = min(steps[0] for steps, _ in seeds.values())
         last = max(steps[-1] for steps, _ in seeds.values())
         width = 2 ** math.ceil(math.log2(max(1, (last - first) / _MOST_POINTS)))
-        seeds = {label: _averaged(series, width, last) for label, series in seeds.items()}
+        for label, series in seeds.items():
+            bins = Bins.of(*series).widened(width)
+            middles = bins.first_step // width * width + width // 2
+            seeds[label] = np.minimum(middles, last), bins.total / bins.size
     return [{"label": label, "x": steps, "y": values} for label, (steps, values) in seeds.items()]
-
-
-def _averaged(series: Series, width: int, last: float) -> Series:
-    steps, values = series
-    buckets = steps.astype(np.int64) // width
-    starts = np.flatnonzero(np.diff(buckets, prepend=buckets[0] - 1))
-    with np.errstate(invalid="ignore", over="ignore"):
-        means = np.add.reduceat(values, starts) / np.diff(starts, append=len(steps))
-    return np.minimum(buckets[starts] * width + width // 2, last), means
 
 
 _LOG_BYTES = 2**16
