@@ -1,4 +1,4 @@
-"""Parses the arguments of the commands that read results."""
+"""Parses the arguments of the commands that read results and use trained models."""
 
 import signal
 import sys
@@ -12,8 +12,9 @@ import typer
 
 from expcore.errors import EXIT_MISTAKE, UserError, suggestion
 from expcore.util import text
-from expcore.util.text import counted
 
+_NAME = "A DVC experiment, a git revision or `workspace`. NAME:variant picks a variant."
+Seed = Annotated[int | None, typer.Option(help="By default, the first.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 AsMarkdown = Annotated[bool, typer.Option("--md", help="Print Markdown.")]
 Anyway = Annotated[
@@ -57,7 +58,7 @@ def verify(
 ) -> None:
     """Rerun a revision from nothing, and check that its committed results come out again.
 
-    Exits with 0 if they hold, 1 if they differ or are stale, and 2 if it could not run.
+    Exits with 0 if they do, 1 if they differ or are stale, and 2 if it could not run.
 
     Example: expcore verify HEAD --seeds 0 --tolerance test/accuracy=0.005
     """
@@ -200,9 +201,9 @@ def table(
         raise UserError(f"--format: there is no format {form!r}.{suggestion(form, FORMATS)}")
     if output and output.is_dir():
         raise UserError(f"--output: {output} is a folder. Name a file, such as {output / 'table.tex'}.")
-    if not all("=" in each for each in label or ()):
+    if not all("=" in option for option in label or ()):
         raise UserError("--label takes the old text and the new, as in project.models.ConvNet=CNN.")
-    labels = {old: new for old, _, new in (each.rpartition("=") for each in label or ())}
+    labels = {old: new for old, _, new in (option.rpartition("=") for option in label or ())}
     row_keys, column_keys = (option.replace(",", " ").split() for option in (rows, columns))
     found = load_current(project_folder(), names or [], anyway=anyway)
     grid = make_grid(found, row_keys, column_keys, metric, labels, anyway=anyway)
@@ -229,6 +230,45 @@ def requirements(
 
     root = project_folder()
     print(requirements_text(root, load_named(root, [name])[0]), end="")
+
+
+def export(
+    name: Annotated[str, typer.Argument(help=_NAME)] = "workspace",
+    seed: Seed = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")] = Path("export"),
+    onnx: Annotated[bool, typer.Option("--onnx", help="Write model.onnx too.")] = False,
+    anyway: Anyway = False,
+) -> None:
+    """Write a model that works with neither expcore nor the project's code.
+
+    Example: expcore export HEAD --seed 0 -o digits-model
+    """
+    from expcore.commands.export import exporting
+
+    written = exporting.export(project_folder(), name, seed, output, onnx=onnx, anyway=anyway)
+    print(f"Wrote {', '.join(written)} in {output}")
+
+
+def predict(
+    source: Annotated[Path, typer.Argument(metavar="INPUT", help="A table, an image or a folder of images.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The CSV to write.")] = Path(
+        "predictions.csv"
+    ),
+    name: Annotated[str, typer.Option(help=_NAME)] = "workspace",
+    seed: Seed = None,
+    batch_size: Annotated[int, typer.Option(min=1, help="Examples to read at a time.")] = 256,
+    device: Annotated[str, typer.Option(metavar="auto|cpu|cuda|mps")] = "auto",
+    decimal: Annotated[str | None, typer.Option(metavar=".|,", help="The table's decimal mark.")] = None,
+    anyway: Anyway = False,
+) -> None:
+    """Score a table or a folder of images into a CSV.
+
+    Example: expcore predict new-photos -o predictions.csv
+    """
+    from expcore.commands.export import predicting
+
+    count = predicting.predict(name, seed, source, output, batch_size, device, decimal, anyway=anyway)
+    print(f"Wrote {text.counted(count, 'prediction')} to {output}")
 
 
 def project_folder() -> Path:
@@ -273,46 +313,3 @@ def _failing_with_2() -> Iterator[None]:
         raise typer.Exit(EXIT_MISTAKE) from error
     finally:
         signal.signal(signal.SIGTERM, previous)
-
-
-_NAME = "A DVC experiment, a git revision or `workspace`. NAME:variant picks a variant."
-Seed = Annotated[int | None, typer.Option(help="By default, the first.")]
-
-
-def export(
-    name: Annotated[str, typer.Argument(help=_NAME)] = "workspace",
-    seed: Seed = None,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")] = Path("export"),
-    onnx: Annotated[bool, typer.Option("--onnx", help="Write model.onnx too.")] = False,
-    anyway: Anyway = False,
-) -> None:
-    """Write a model that works with neither expcore nor the project's code.
-
-    Example: expcore export HEAD --seed 0 -o digits-model
-    """
-    from expcore.commands.export import exporting
-
-    written = exporting.export(project_folder(), name, seed, output, onnx=onnx, anyway=anyway)
-    print(f"Wrote {', '.join(written)} in {output}")
-
-
-def predict(
-    source: Annotated[Path, typer.Argument(metavar="INPUT", help="A table, an image or a folder of images.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The CSV to write.")] = Path(
-        "predictions.csv"
-    ),
-    name: Annotated[str, typer.Option(help=_NAME)] = "workspace",
-    seed: Seed = None,
-    batch_size: Annotated[int, typer.Option(min=1, help="Examples to read at a time.")] = 256,
-    device: Annotated[str, typer.Option(metavar="auto|cpu|cuda|mps")] = "auto",
-    decimal: Annotated[str | None, typer.Option(metavar=".|,", help="The table's decimal mark.")] = None,
-    anyway: Anyway = False,
-) -> None:
-    """Score a table or a folder of images into a CSV.
-
-    Example: expcore predict new-photos -o predictions.csv
-    """
-    from expcore.commands.export import predicting
-
-    count = predicting.predict(name, seed, source, output, batch_size, device, decimal, anyway=anyway)
-    print(f"Wrote {counted(count, 'prediction')} to {output}")

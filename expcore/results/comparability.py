@@ -1,4 +1,7 @@
-"""Lists what differs between the records of two results."""
+"""Lists what differs between two results, and decides whether that rules out a verdict.
+
+A verdict needs the same held-out examples, and the same software and environment variables.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,54 +25,49 @@ Kind = Literal[
     "goal",
     "parameters",
 ]
+_RETRAIN = "Retrain in one environment with `dvc repro -f`"
+_SOFTWARE = ("module", "package", "variable")
 _DIGESTS = ("input", "evaluation input", "module", "examples")
 
 
 @dataclass(frozen=True)
 class RecordDifference:
-    """A value is None on the side that lacks it, and a list where the seeds of one side disagree."""
+    """One difference between two records. A value is None if absent, and a list if the seeds disagree."""
 
     kind: Kind
     name: str
     base: Any
     other: Any
 
-    @property
-    def is_digest(self) -> bool:
-        return self.kind in _DIGESTS
+    def shown(self, absent: str) -> list[str]:
+        """Return the text of the two values, with digests cut short."""
+        length = 8 if self.kind in _DIGESTS else None
+        sides = (side if isinstance(side, list) else [side] for side in (self.base, self.other))
+        return [
+            ", ".join(absent if value is None else setting(value)[:length] for value in side)
+            for side in sides
+        ]
 
     @property
     def changes_software(self) -> bool:
         """Tell whether the two sides ran other code or under other settings that DVC does not track."""
-        return self.kind in ("module", "package", "variable")
+        return self.kind in _SOFTWARE
 
 
 def differing_params(results: Sequence[Result]) -> dict[str, list[Any]]:
     """Map each dotted key on which the results disagree to its value in each."""
-    sides = [{"seeds": sorted(each.summary.seeds), **each.summary.record.params} for each in results]
+    sides = [{"seeds": sorted(result.summary.seeds), **result.summary.record.params} for result in results]
     return diff(*sides)
 
 
 def record_differences(before: ResultRecord, after: ResultRecord) -> list[RecordDifference]:
     """List every recorded difference but those of the params."""
-    sides = (before, after)
-    found = [
-        *_changed("input", before.inputs, after.inputs),
-        *_changed("evaluation input", before.evaluation_inputs, after.evaluation_inputs),
-        # A module that only one side imported follows from an edit that is listed already.
-        *_changed("module", *(_over_seeds([run.modules for run in side.runs]) for side in sides), both=True),
-        *_changed(
-            "package", *(_over_seeds([run.software for run in side.runs]) for side in sides), both=True
-        ),
-        *_changed(
-            "variable", *(_over_seeds([_values(run) for run in side.runs]) for side in sides), both=True
-        ),
-        *_changed("environment", *(_over_seeds([_machine(run) for run in side.runs]) for side in sides)),
-        *_changed("environment", *(_over_seeds([run.kernels for run in side.runs]) for side in sides)),
-        *_changed("size", before.sizes, after.sizes),
-        *_changed("goal", before.goals, after.goals),
-        *_changed("parameters", *(_parameter_counts(side) for side in sides)),
-    ]
+    found = []
+    for (kind, old), (_, new) in zip(_recorded(before), _recorded(after), strict=True):
+        for name, values in diff(old, new).items() if old and new else ():  # An empty side was not recorded.
+            # A module that only one side imported follows from an edit that is listed already.
+            if kind not in _SOFTWARE or (name in old and name in new):
+                found.append(RecordDifference(kind, name, *values))
     for split in before.examples:
         if (digests := example_digests(before, after, split)) and digests[0] != digests[1]:
             found.append(RecordDifference("examples", split, *digests))
@@ -82,30 +80,34 @@ def example_digests(before: ResultRecord, after: ResultRecord, split: str) -> tu
     return next(((old[kind], new[kind]) for kind in ("rows", "all") if kind in old and kind in new), None)
 
 
-def _changed(
-    kind: Kind, before: Mapping[str, Any], after: Mapping[str, Any], *, both: bool = False
-) -> list[RecordDifference]:
-    """An empty side was not recorded. With `both`, a name that one side lacks is left out."""
-    if not before or not after:
-        return []
+def _recorded(record: ResultRecord) -> list[tuple[Kind, Mapping[str, Any]]]:
+    runs = record.runs
+    variables = [{name: values[-1] for name, values in run.variables.items()} for run in runs]
     return [
-        RecordDifference(kind, name, *values)
-        for name, values in diff(before, after).items()
-        if not both or (name in before and name in after)
+        ("input", record.inputs),
+        ("evaluation input", record.evaluation_inputs),
+        ("module", _over_seeds([run.modules for run in runs])),
+        ("package", _over_seeds([run.software for run in runs])),
+        ("variable", _over_seeds(variables)),
+        ("environment", _over_seeds([_machine(run) for run in runs])),
+        ("environment", _over_seeds([run.kernels for run in runs])),
+        ("size", record.sizes),
+        ("goal", record.goals),
+        (
+            "parameters",
+            {kind: row[kind] for row in record.parameters[-1:] for kind in ("trainable", "frozen")},
+        ),
     ]
 
 
 def _over_seeds(seeds: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Map each name to the seeds' value, or to the list of their values if they disagree."""
     values: dict[str, dict[str, Any]] = {}
     for seed in seeds:
         for name, value in seed.items():
             values.setdefault(name, {})[str(value)] = value
     distinct = {name: [found[text] for text in sorted(found)] for name, found in values.items()}
     return {name: found[0] if len(found) == 1 else found for name, found in distinct.items()}
-
-
-def _values(run: SeedRecord) -> dict[str, str | None]:
-    return {name: values[-1] for name, values in run.variables.items()}
 
 
 def _machine(run: SeedRecord) -> dict[str, Any]:
@@ -117,21 +119,14 @@ def _machine(run: SeedRecord) -> dict[str, Any]:
     return flatten({name: value for name, value in run.environment.items() if name != "packages"}) | builds
 
 
-def _parameter_counts(record: ResultRecord) -> dict[str, int]:
-    return {kind: row[kind] for row in record.parameters[-1:] for kind in ("trainable", "frozen")}
-
-
-RETRAIN = "Retrain in one environment with `dvc repro -f`"
-
-
 def incomparable_splits(base: Result, other: Result) -> dict[str, str]:
     """Map each split that was not scored on the same examples to the reason."""
     before, after = base.summary.record, other.summary.record
     found, params = record_differences(before, after), list(differing_params([base, other]))
     shared = [split for split in _splits(base) if split in _splits(other)]
     held_out = ({*before.sizes, *before.examples} & {*after.sizes, *after.examples}) - {"train"}
-    resized = {each.name for each in found if each.kind == "size"}
-    replaced = {each.name for each in found if each.kind == "examples"}
+    resized = {change.name for change in found if change.kind == "size"}
+    replaced = {change.name for change in found if change.kind == "examples"}
     changed = held_out & (resized if _only_rounding(found, params) else resized | replaced)
     reasons = {split: "the held-out examples differ" for split in shared if split in changed}
     if causes := _data_changes(before, after, params):
@@ -147,23 +142,23 @@ def incomparable_splits(base: Result, other: Result) -> dict[str, str]:
 
 
 def obstacle(base: Result, other: Result) -> str | None:
-    """Say why a difference may not be the methods' own, and how to go on. --anyway overrides this."""
+    """Return why two results get no verdict without --anyway, with the fix, or None if they get one."""
     sides = (base, other)
-    if leaky := [each.name for each in sides if each.summary.record.adopted_other_data]:
+    if leaky := [side.name for side in sides if side.summary.record.adopted_other_data]:
         return f"{leaky[0]} was adopted from other data. Retrain it with `dvc repro -f`"
-    for each in sides:
-        if mixed := mixed_environment(each.summary.record.runs):
-            return f"the runs of {each.name} were made with more than one {listing(mixed)}. {RETRAIN}"
+    for side in sides:
+        if mixed := mixed_environment(side.summary.record.runs):
+            return f"the runs of {side.name} were made with more than one {listing(mixed)}. {_RETRAIN}"
     if changes := [
-        f"{each.name.removeprefix('packages.')}: {_shown(each, each.base)} -> {_shown(each, each.other)}"
-        for each in record_differences(base.summary.record, other.summary.record)
-        if each.changes_software
+        f"{change.name.removeprefix('packages.')}: {' -> '.join(change.shown('unset'))}"
+        for change in record_differences(base.summary.record, other.summary.record)
+        if change.changes_software
     ]:
-        return f"the two were made in different environments ({listing(changes)}). {RETRAIN}"
-    for each in sides:
-        if any(run.blocks is None for run in each.summary.record.runs):
+        return f"the two were made in different environments ({listing(changes)}). {_RETRAIN}"
+    for side in sides:
+        if any(run.blocks is None for run in side.summary.record.runs):
             return (
-                f"an older release scored {each.name}, and kept nothing on the luck of its examples. Score "
+                f"an older release scored {side.name}, and kept nothing on the luck of its examples. Score "
                 "it again with `dvc repro -f -s evaluate evaluate-variant summarize`"
             )
     return None
@@ -174,13 +169,13 @@ def evaluation_changes(base: Result, other: Result) -> list[str]:
     before, after = base.summary.record, other.summary.record
     if not any(side.params.get("evaluate.target") for side in (before, after)):
         return []
-    files = [each.name for each in record_differences(before, after) if each.kind == "evaluation input"]
+    files = [change.name for change in record_differences(before, after) if change.kind == "evaluation input"]
     keys = differing_params([base, other])
     return files + [key for key in keys if key.startswith(("evaluate.target", "evaluate.params."))]
 
 
 def comparability_warnings(base: Result, others: Sequence[Result], *, anyway: bool = False) -> list[str]:
-    """Word each finding once, for all the results that share it."""
+    """Warn once of each finding, naming all the results that share it."""
     groups: dict[tuple[str, str], list[str]] = {}
     for other in others:
         for finding in _findings(base, other, anyway):
@@ -205,13 +200,9 @@ def _splits(result: Result) -> list[str]:
     return list(dict.fromkeys(metric.partition("/")[0] for metric in result.summary.scores))
 
 
-def _shown(difference: RecordDifference, value: object) -> str:
-    return "unset" if value is None else setting(value)[: 8 if difference.is_digest else None]
-
-
 def _only_rounding(found: Sequence[RecordDifference], params: Sequence[str]) -> bool:
     """Tell whether only the machine differs. Another CPU can give the same examples other last bits."""
-    kinds = {"software" if each.changes_software else each.kind for each in found}
+    kinds = {"software" if change.changes_software else change.kind for change in found}
     same_source = not kinds & {"input", "software"} and not any(key.startswith("data.") for key in params)
     return same_source and "environment" in kinds
 

@@ -1,8 +1,8 @@
-"""Does the work of `expcore compare`, and lays out its comparisons and rankings as JSON and as text."""
+"""Lays out comparisons as tables and JSON: of named results, of a ranking, and of a study's variants."""
 
 import re
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from expcore.results.comparability import (
 )
 from expcore.results.revisions import WORKSPACE, Result, Revision
 from expcore.results.staleness import load_current, require_current, stale_notes, with_staleness
+from expcore.results.statistics import clipped
 from expcore.results.summary import Summary, score_caveats, training_caveats
 from expcore.results.verdicts import (
     MetricComparison,
@@ -32,7 +33,7 @@ from expcore.results.verdicts import (
 from expcore.util.text import ABSENT, Block, Heading, Table, brief, counted, interval, number, setting
 
 FORMAT = 1
-_COLUMNS = ("difference", "95% interval", "p", "adjusted p", "verdict")
+_TEST = ("difference", "95% interval", "p", "adjusted p", "verdict")
 _LEAST_NEEDED = ("p", "95% interval", "seeds", "adjusted p", "difference")
 # A name alone says what these are.
 _NAMED = ("input", "evaluation input", "module", "package", "variable", "environment")
@@ -50,6 +51,7 @@ def compare_named(
 def compare_results(
     results: Sequence[Result], metric: str | None, *, anyway: bool = False
 ) -> tuple[dict[str, Any], list[Block]]:
+    """Compare the later results with the first, and return the JSON and the document."""
     base, *rest = results
     others = rest or [base]
     only = metric and known_metric(metric, [base, *others])
@@ -80,13 +82,13 @@ def rank(
         raise UserError(notes[-1])
     found = with_staleness(root, found)
     if not anyway:
-        require_current([each for each in found if not each.revision.baseline])
+        require_current([result for result in found if not result.revision.baseline])
         notes += [f"{note} They are left out." for note in stale_notes(found)]
-        if not (found := [each for each in found if not each.stale]):
+        if not (found := [result for result in found if not result.stale]):
             raise UserError(notes[-1])
     name = _default_metric(found) if metric is None else known_metric(metric, found)
-    goals = Counter(goal for each in found if (goal := each.summary.goal(name)))
-    goal = max(goals, key=lambda each: goals[each], default="")
+    goals = Counter(goal for result in found if (goal := result.summary.goal(name)))
+    goal = goals.most_common(1)[0][0] if goals else ""
     if not goal:
         notes.append(f"{name} is not in Task.goals, so the highest comes first, which may be the worst.")
 
@@ -96,12 +98,14 @@ def rank(
 
     order = sorted(found, key=place)
     base = found[0] if found[0].revision is head else order[0]
-    unranked = {each.name for each in order if name.partition("/")[0] in incomparable_splits(base, each)}
-    order.sort(key=lambda each: each.name in unranked)
-    others = [each for each in order if each is not base]
+    unranked = {
+        result.name for result in order if name.partition("/")[0] in incomparable_splits(base, result)
+    }
+    order.sort(key=lambda result: result.name in unranked)
+    others = [result for result in order if result is not base]
     compared = compare(base, others, anyway=anyway, base_is_best=base.revision is not head)
     notes += warnings(base, others, anyway=anyway)
-    rows = [row for each in compared.values() for row in each if row.metric == name]
+    rows = [row for own in compared.values() for row in own if row.metric == name]
     direction = {"min": ", lowest first", "max": ", highest first"}.get(goal, "")
     blocks: list[Block] = [
         *(f"Warning: {note}" for note in notes),
@@ -111,42 +115,46 @@ def rank(
     ]
     ranking = [
         {
-            "name": each.name,
-            "commit": each.revision.commit,
-            **vars(each.summary.estimate(name)),
-            "comparable": each.name not in unranked,
+            "name": result.name,
+            "commit": result.revision.commit,
+            **vars(result.summary.estimate(name)),
+            "comparable": result.name not in unranked,
         }
-        for each in order
+        for result in order
     ]
     return {**_json(base, others, compared, notes), "ranked_by": name, "ranking": ranking}, blocks
 
 
 def _results_to_rank(root: Path, head: Revision, every_commit: bool) -> tuple[list[Result], list[str]]:
-    """An experiment's variant is left out where the experiment has not changed it."""
+    """Load HEAD, its variants and the experiments, with those variants that an experiment has changed."""
     study = revisions.with_variants(root, head)
     experiments = _experiments_to_rank(root, head, every_commit, required=len(study) == 1)
     files = revisions.read_files(root, experiments, "params.yaml")
     variants = [
         variant
-        for each, params in zip(experiments, files, strict=True)
+        for experiment, params in zip(experiments, files, strict=True)
         if re.search(rb"(?m)^variants:(?! *\{\})", params or b"")
-        for variant in revisions.with_variants(root, each)[1:]
+        for variant in revisions.with_variants(root, experiment)[1:]
     ]
     found, notes = revisions.load_all(root, [*study, *experiments, *variants])
-    heads = [each.summary for each in found if each.revision in study]
-    return [each for each in found if each.revision not in variants or each.summary not in heads], notes
+    heads = [result.summary for result in found if result.revision in study]
+    return [
+        result for result in found if result.revision not in variants or result.summary not in heads
+    ], notes
 
 
 def _experiments_to_rank(root: Path, head: Revision, every_commit: bool, *, required: bool) -> list[Revision]:
-    known = [Revision(*each) for each in experiment_refs(root)]
-    chosen = [each for each in known if every_commit or each.baseline == head.commit]
+    known = [Revision(*ref) for ref in experiment_refs(root)]
+    chosen = [revision for revision in known if every_commit or revision.baseline == head.commit]
     if required and not chosen:
         fix = "Add --all for those of other commits." if known else "Run some with `dvc exp run`."
         raise UserError(f"There are no experiments on HEAD to rank. {fix}")
-    uses = Counter(each.name for each in chosen)
+    uses = Counter(revision.name for revision in chosen)
     return [
-        each if uses[each.name] == 1 else replace(each, name=f"{each.name} ({str(each.commit)[:7]})")
-        for each in chosen
+        revision
+        if uses[revision.name] == 1
+        else replace(revision, name=f"{revision.name} ({str(revision.commit)[:7]})")
+        for revision in chosen
     ]
 
 
@@ -174,21 +182,18 @@ def _json(
         "base": base.name,
         "params": {other.name: differing_params([base, other]) for other in others},
         "differences": {other.name: list(map(vars, _differences(base, other))) for other in others},
-        "stale": {each.name: each.stale for each in (base, *others) if each.stale},
+        "stale": {result.name: result.stale for result in (base, *others) if result.stale},
         "warnings": notes,
     }
 
 
 def params_table(results: Sequence[Result]) -> Table:
     rows = [[key, *map(setting, values)] for key, values in differing_params(results).items()]
-    return Table(["param", *(each.name for each in results)], rows)
+    return Table(["param", *(result.name for result in results)], rows)
 
 
 def differences_table(base: Result, other: Result) -> Table:
-    rows = []
-    for each in _differences(base, other):
-        cells = [_shown(value, is_digest=each.is_digest) for value in (each.base, each.other)]
-        rows.append([f"{each.kind}: {each.name}", *cells])
+    rows = [[f"{found.kind}: {found.name}", *found.shown(ABSENT)] for found in _differences(base, other)]
     return Table(["other difference", base.name, other.name], rows)
 
 
@@ -196,26 +201,44 @@ def _differences(base: Result, other: Result) -> list[RecordDifference]:
     return record_differences(base.summary.record, other.summary.record)
 
 
-def _shown(value: Any, *, is_digest: bool) -> str:
-    values = value if isinstance(value, list) else [value]
-    return ", ".join(ABSENT if each is None else setting(each)[: 8 if is_digest else None] for each in values)
-
-
 def _same_weights(base: Result, other: Result) -> bool:
     before, after = ({(run.seed, run.weights) for run in side.summary.record.runs} for side in (base, other))
     return bool(before) and before == after
 
 
+def _cells(result: Result, metric: str, row: MetricComparison | None) -> dict[str, str]:
+    """Map each column that a table can have to its text, for one result's metric and its comparison."""
+    estimate = result.summary.estimate(metric)
+    cells = {
+        "name": result.name,
+        "metric": metric,
+        "seeds": str(len(result.summary.seeds)),
+        "mean": number(estimate.mean),
+        "std": number(estimate.std),
+    }
+    if row is None:
+        return cells
+    advice = f" (needs about {row.seeds_needed} seeds)" if row.seeds_needed else ""
+    return cells | {
+        "difference": number(row.difference, "+"),
+        "95% interval": interval(clipped(row.ci95, (-row.widest, row.widest)), "+"),
+        "p": ABSENT if row.p is None else f"{row.p:.2g}",
+        "adjusted p": ABSENT if row.p_adjusted is None else f"{row.p_adjusted:.2g}",
+        "verdict": row.verdict + advice if row.comparable else "not comparable",
+    }
+
+
+def _table(lines: Iterable[Mapping[str, str]], columns: Sequence[str], **titles: str) -> Table:
+    """Lay out the chosen columns of some `_cells`. `titles` renames columns, and an absent cell is blank."""
+    rows = [[line.get(column, "") for column in columns] for line in lines]
+    return Table([titles.get(column, column) for column in columns], rows)
+
+
 def comparison_table(base: Result, other: Result, rows: Sequence[MetricComparison]) -> Table:
-    cells = [
-        [
-            row.metric,
-            *(number(side.summary.estimate(row.metric).mean) for side in (base, other)),
-            *_cells(row),
-        ]
-        for row in rows
+    lines = [
+        _cells(other, row.metric, row) | {"base": _cells(base, row.metric, None)["mean"]} for row in rows
     ]
-    return Table(["metric", base.name, other.name, *_COLUMNS], cells)
+    return _table(lines, ["metric", "base", "mean", *_TEST], base=base.name, mean=other.name)
 
 
 def _ranking_table(
@@ -225,40 +248,21 @@ def _ranking_table(
     compared: Mapping[str, MetricComparison],
     unranked: Container[str],
 ) -> Table:
-    rows = []
-    for place, each in enumerate(order, 1):
-        own = each.summary.estimate(metric)
-        numbers = [str(len(each.summary.seeds)), number(own.mean), number(own.std)]
-        blank = ["", "", "", "", "base" if each is base else ABSENT]
-        judged = _cells(compared[each.name]) if each.name in compared else blank
-        params = [f"{key}={brief(new)}" for key, (_, new) in differing_params([base, each]).items()]
-        more = [
-            one.name if one.kind in _NAMED else f"{one.name} {one.kind}" for one in _differences(base, each)
-        ]
-        ranked = own.mean is not None and each.name not in unranked
-        rows.append(
-            [
-                str(place) if ranked else ABSENT,
-                each.name,
-                *numbers,
-                *judged,
-                ", ".join(params),
-                ", ".join(more),
-            ]
+    lines = []
+    for place, result in enumerate(order, 1):
+        line = _cells(result, metric, compared.get(result.name))
+        line.setdefault("verdict", "base" if result is base else ABSENT)
+        line["rank"] = ABSENT if line["mean"] == ABSENT or result.name in unranked else str(place)
+        params = differing_params([base, result])
+        line["params"] = ", ".join(f"{key}={brief(new)}" for key, (_, new) in params.items())
+        line["other differences"] = ", ".join(
+            found.name if found.kind in _NAMED else f"{found.name} {found.kind}"
+            for found in _differences(base, result)
         )
-    header = ["rank", "name", "seeds", "mean", "std", *_COLUMNS, "params", "other differences"]
-    width = len(header) - (not any(row[-1] for row in rows))
-    return Table(header[:width], [row[:width] for row in rows], optional=_LEAST_NEEDED)
-
-
-def _cells(row: MetricComparison) -> list[str]:
-    p_values = (ABSENT if p is None else f"{p:.2g}" for p in (row.p, row.p_adjusted))
-    return [number(row.difference, "+"), interval(row.shown(row.ci95), "+"), *p_values, verdict_cell(row)]
-
-
-def verdict_cell(row: MetricComparison) -> str:
-    advice = f" (needs about {row.seeds_needed} seeds)" if row.seeds_needed else ""
-    return row.verdict + advice if row.comparable else "not comparable"
+        lines.append(line)
+    last = ["other differences"] if any(line["other differences"] for line in lines) else []
+    table = _table(lines, ["rank", "name", "seeds", "mean", "std", *_TEST, "params", *last])
+    return replace(table, optional=_LEAST_NEEDED)
 
 
 def footnotes(
@@ -274,33 +278,29 @@ def footnotes(
 
 
 def study_blocks(summary: Summary, variants: Sequence[Summary]) -> list[Block]:
+    """Put the variants beside the base, for report.md and the summary that the pipeline prints."""
     if not variants:
         return []
-    base, *others = (
-        Result(Revision(each.variant, variant=each.variant), each) for each in (summary, *variants)
-    )
+    base, *others = (Result(Revision(own.variant, variant=own.variant), own) for own in (summary, *variants))
     compared = compare(base, others)
-    rows = {(row.name, row.metric): row for each in compared.values() for row in each}
+    rows = {(row.name, row.metric): row for own in compared.values() for row in own}
     blocks: list[Block] = []
     for metric in all_metrics([base, *others]):
-        cells = []
-        for each in (base, *others):
-            estimate, row = each.summary.estimate(metric), rows.get((each.name, metric))
-            judged = ["", "", ""]
-            if row is not None and not row.comparable:
-                judged[2] = verdict_cell(row)
-            elif row is not None:
-                judged = [number(row.difference, "+"), interval(row.shown(row.ci95), "+"), verdict_cell(row)]
-            cells.append([each.name, number(estimate.mean), number(estimate.std), *judged])
-        header = ["variant", "mean", "std", "difference", "95% interval", "verdict"]
-        blocks += [Heading(f"Variants: {metric}"), Table(header, cells)]
+        lines = []
+        for result in (base, *others):
+            line = _cells(result, metric, row := rows.get((result.name, metric)))
+            lines.append(
+                line | {"difference": "", "95% interval": ""} if row and not row.comparable else line
+            )
+        columns = ["name", "mean", "std", "difference", "95% interval", "verdict"]
+        blocks += [Heading(f"Variants: {metric}"), _table(lines, columns, name="variant")]
     caveats = [
-        f"{each.name}: {note}"
-        for each in others
-        for note in score_caveats(each.summary) + training_caveats(each.summary)
+        f"{result.name}: {note}"
+        for result in others
+        for note in score_caveats(result.summary) + training_caveats(result.summary)
         if note not in score_caveats(summary) + training_caveats(summary)
     ]
     # The warnings already name each variant that was scored on other examples.
-    unlike = {each.name: incomparable_splits(base, each) for each in others}
+    unlike = {result.name: incomparable_splits(base, result) for result in others}
     explained = [row for row in rows.values() if row.metric.partition("/")[0] not in unlike[row.name]]
     return [*blocks, *comparability_warnings(base, others), *caveats, *footnotes(explained, by_name=True)]

@@ -1,4 +1,7 @@
-"""Gathers what the report shows of each result, and fills in the page's template."""
+"""Does `expcore report`: fills in report.html, or draws the curves as a figure for a paper.
+
+The figure is Matplotlib's, since a paper needs a PDF with embedded fonts.
+"""
 
 import base64
 import io
@@ -7,6 +10,7 @@ import math
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import astuple
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -54,14 +58,23 @@ _MOST_IMAGES = 12
 _LONGEST_SIDE = 720
 _SMALL_SIDE = 240  # Smaller images, such as digits, are enlarged by a whole factor.
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
+_MOST_ROWS = 10
+_SHOWN = ["index", "group", "target", "prediction", "loss"]
+
+FIGURE_SUFFIXES = (".svg", ".pdf")
+_PANEL = (3.3, 2.4)  # These inches fill one column of a two-column paper.
+_LINES = ("-", "--", ":")
+# Publishers refuse Type 3 fonts. The salt and the absent dates make the same curves give the same bytes.
+_STYLE = {"font.size": 8, "pdf.fonttype": 42, "svg.hashsalt": "expcore", "text.parse_math": False}
+_METADATA = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
 
 
 def write_report(root: Path, names: Sequence[str], output: Path, *, anyway: bool = False) -> None:
     """Write the page for `names`, or for the workspace and its variants. All are compared with the first."""
     base, *others = results = load_current(root, names, anyway=anyway)
-    sections = [_section(root, index, each) for index, each in enumerate(results)]
+    sections = [_section(root, index, result) for index, result in enumerate(results)]
     compared = compare(base, others, anyway=anyway)
-    caveats = [f"{each.name}: {note}" for each in results for note in score_caveats(each.summary)]
+    caveats = [f"{result.name}: {note}" for result in results for note in score_caveats(result.summary)]
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -118,9 +131,9 @@ def _section(root: Path, index: int, result: Result) -> dict[str, Any]:
 
 
 def _charts(curves: Sequence[Curves]) -> list[Markup]:
-    names = dict.fromkeys(name for each in curves for name in each)
+    names = dict.fromkeys(name for own in curves for name in own)
     return [
-        Markup(chart(name, {index: each[name] for index, each in enumerate(curves) if name in each}))
+        Markup(chart(name, {index: own[name] for index, own in enumerate(curves) if name in own}))
         for name in names
     ]
 
@@ -183,6 +196,7 @@ def _commands(revision: Revision, commit: str | None) -> list[tuple[str, str]]:
 
 
 def _facts(result: Result, commit: str | None, files: RunFiles) -> dict[str, str]:
+    """Return the page's lines of provenance."""
     record = result.summary.record
     environments = [run.environment for run in record.runs]
     runs = []
@@ -193,43 +207,37 @@ def _facts(result: Result, commit: str | None, files: RunFiles) -> dict[str, str
     seconds = sum(run.seconds for run in runs)
 
     def environment(*keys: str) -> str:
-        return _each(", ".join(str(each[key]) for key in keys if each.get(key)) for each in environments)
+        return _distinct(
+            ", ".join(str(found[key]) for key in keys if found.get(key)) for found in environments
+        )
 
     rows = {
         "commit": commit or "not committed",
         "started from": result.revision.baseline or "",
-        "repository": _each(run.git.remote for run in runs if run.git),
+        "repository": _distinct(run.git.remote for run in runs if run.git),
         "seeds": ", ".join(map(str, result.summary.seeds)),
-        "steps": _each(f"{run.steps:,}" for run in record.runs),
+        "steps": _distinct(f"{run.steps:,}" for run in record.runs),
         "data": f"{record.params.get('data.path')} ({record.data[:16]})" if record.data else "",
         "examples": ", ".join(f"{size:,} {split}" for split, size in record.sizes.items() if size),
         "weights (SHA-256)": listing((run.weights[:12] for run in record.runs), 10),
         "first started": min((start.time for run in runs for start in run.starts), default=""),
         "training time": f"{seconds:,.1f} s over all seeds" if seconds else "",
-        "host": _each(run.host for run in runs),
+        "host": _distinct(run.host for run in runs),
         "device": environment("device", "gpu"),
         "CUDA, cuDNN": environment("cuda", "cudnn"),
         "CPU": environment("cpu", "cpu_capability"),
         "threads, processes": environment("threads", "processes"),
         "Python": environment("python", "system"),
-        "packages": _each(
-            ", ".join(f"{name} {version}" for name, version in each.get("packages", {}).items())
-            for each in environments
+        "packages": _distinct(
+            ", ".join(f"{name} {version}" for name, version in found.get("packages", {}).items())
+            for found in environments
         ),
     }
     return {name: value for name, value in rows.items() if value}
 
 
-def _each(values: Iterable[str | None]) -> str:
+def _distinct(values: Iterable[str | None]) -> str:
     return "; ".join(dict.fromkeys(value for value in values if value))
-
-
-FIGURE_SUFFIXES = (".svg", ".pdf")
-_PANEL = (3.3, 2.4)  # These inches fill one column of a two-column paper.
-_LINES = ("-", "--", ":")
-# Publishers refuse Type 3 fonts. The salt and the absent dates make the same curves give the same bytes.
-_STYLE = {"font.size": 8, "pdf.fonttype": 42, "svg.hashsalt": "expcore", "text.parse_math": False}
-_METADATA = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
 
 
 def write_figure(
@@ -238,14 +246,14 @@ def write_figure(
     """Draw a panel for each metric, or by default for the two losses."""
     results = load_current(root, names, anyway=anyway)
     curves = {short_name(result): load_curves(root, result.revision) for result in results}
-    known = list(dict.fromkeys(metric for each in curves.values() for metric in each))
+    known = list(dict.fromkeys(metric for own in curves.values() for metric in own))
     for metric in metrics:
         if metric not in known:
             raise UserError(f"--metric: no history has {metric!r}.{suggestion(metric, known)}")
     if not known:
         raise UserError("Nothing was logged in these runs, so there is no curve to draw.")
-    stale = [short_name(each) for each in results if each.stale]
-    panels = metrics or [each for each in ("train/loss", "val/loss") if each in known] or known[:1]
+    stale = [short_name(result) for result in results if result.stale]
+    panels = metrics or [loss for loss in ("train/loss", "val/loss") if loss in known] or known[:1]
     _draw(curves, panels, f"Stale results: {listing(stale)}" if stale else None, output)
 
 
@@ -264,17 +272,15 @@ def _draw(curves: Mapping[str, Curves], metrics: Sequence[str], mark: str | None
         for place, metric in enumerate(metrics, 1):
             axes = figure.add_subplot(rows, columns, place, xlabel="step", ylabel=printable(metric))
             axes.spines[["top", "right"]].set_visible(False)
-            for index, (name, each) in enumerate(curves.items()):
-                if points := each.get(metric):
+            series = [own.get(metric, []) for own in curves.values()]
+            for index, (name, points) in enumerate(zip(curves, series, strict=True)):
+                if points:
                     lap, colour = divmod(index, len(COLOURS))
-                    steps, style = [point.step for point in points], _LINES[lap % len(_LINES)]
-                    band = [point.low for point in points], [point.high for point in points]
-                    axes.fill_between(steps, *band, color=COLOURS[colour], alpha=0.16, linewidth=0)
-                    means, marker = [point.mean for point in points], "o" if len(points) == 1 else ""
-                    lines[name] = axes.plot(steps, means, marker + style, color=COLOURS[colour], linewidth=1)[
-                        0
-                    ]
-            if is_logarithmic(metric, [point for each in curves.values() for point in each.get(metric, ())]):
+                    steps, means, lows, highs = zip(*map(astuple, points), strict=True)
+                    style = ("o" if len(points) == 1 else "") + _LINES[lap % len(_LINES)]
+                    axes.fill_between(steps, lows, highs, color=COLOURS[colour], alpha=0.16, linewidth=0)
+                    (lines[name],) = axes.plot(steps, means, style, color=COLOURS[colour], linewidth=1)
+            if is_logarithmic(metric, [point for points in series for point in points]):
                 axes.set_yscale("log")
                 axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
                 axes.yaxis.set_minor_formatter(NullFormatter())
@@ -290,11 +296,8 @@ def _draw(curves: Mapping[str, Curves], metrics: Sequence[str], mark: str | None
             figure.savefig(partial, format=suffix[1:], metadata=_METADATA[suffix], bbox_inches="tight")
 
 
-_MOST_ROWS = 10
-_SHOWN = ["index", "group", "target", "prediction", "loss"]
-
-
 def worst_mistakes(evaluated: Files) -> dict[str, Table]:
+    """Map each split to a table of the examples that a run got most wrong."""
     paths = {
         name.removeprefix("examples/").removesuffix(".parquet"): path
         for name, path in evaluated.items()

@@ -1,4 +1,4 @@
-"""Checks results against the params, code and data that they claim to come from."""
+"""Finds what has changed since a result was made: its params, code and data, and the installed packages."""
 
 import re
 from collections import Counter
@@ -9,6 +9,8 @@ from functools import cache
 from importlib.metadata import packages_distributions
 from pathlib import Path
 from typing import Any
+
+from packaging.utils import canonicalize_name
 
 from expcore.config.params import load_params, parse_params
 from expcore.config.schema import OMITTED, Params
@@ -45,11 +47,13 @@ from expcore.util.secrets import HIDDEN, redact_settings
 from expcore.util.text import seed_list
 
 _ALL_CHECKED = 20
+_NAME = re.compile(r"[a-z0-9][a-z0-9-]*")
+_VERSION = re.compile(r"[\w.!+-]+")
 
 
 def load_current(root: Path, names: Sequence[str], *, anyway: bool = False) -> list[Result]:
     """Load the named results, or the workspace's base and variants. Refuse stale ones unless `anyway`."""
-    names = names or [each.name for each in with_variants(root, Revision(WORKSPACE))]
+    names = names or [revision.name for revision in with_variants(root, Revision(WORKSPACE))]
     results = with_staleness(root, load_named(root, names))
     if not anyway:
         require_current(results)
@@ -57,7 +61,7 @@ def load_current(root: Path, names: Sequence[str], *, anyway: bool = False) -> l
 
 
 def require_current(results: Sequence[Result]) -> None:
-    if stale := [each for each in results if each.stale]:
+    if stale := [result for result in results if result.stale]:
         fix = "Check that commit out, run `expcore repro` and commit" if stale[0].revision.commit else ""
         raise UserError(
             f"{stale_notes(stale)[0]} {fix or 'Run `expcore repro`'}, or give --anyway to go on with the "
@@ -66,11 +70,11 @@ def require_current(results: Sequence[Result]) -> None:
 
 
 def stale_notes(results: Sequence[Result]) -> list[str]:
-    """Word each cause once, for all the results that share it."""
+    """Return a sentence for each cause of staleness, naming all the results that share it."""
     names: dict[str, list[str]] = {}
-    for each in results:
-        if each.stale:
-            names.setdefault(listing(each.stale), []).append(each.name)
+    for result in results:
+        if result.stale:
+            names.setdefault(listing(result.stale), []).append(result.name)
     return [f"The results of {listing(own)} are stale ({cause})." for cause, own in names.items()]
 
 
@@ -81,7 +85,7 @@ def with_staleness(root: Path, results: Sequence[Result], *, asks_dvc: bool = Tr
     its params and its Python files. `asks_dvc` covers the stages before prepare-run, and takes DVC's lock.
     """
     workspace = _Workspace(root, asks_dvc)
-    copies = Counter(repr(each.summary.scores) for each in results)
+    copies = Counter(repr(result.summary.scores) for result in results)
 
     def changes(result: Result) -> list[str]:
         if result.revision.commit is None:
@@ -90,7 +94,7 @@ def with_staleness(root: Path, results: Sequence[Result], *, asks_dvc: bool = Tr
         is_unique = result.revision.baseline and copies[repr(result.summary.scores)] == 1
         return [] if is_unique and len(results) > _ALL_CHECKED else _commit_changes(root, result)
 
-    return [replace(each, stale=changes(each)) for each in results]
+    return [replace(result, stale=changes(result)) for result in results]
 
 
 def input_changes(project: Project, summary: Summary, absent: Sequence[str], home: Path) -> list[str]:
@@ -113,7 +117,7 @@ def input_changes(project: Project, summary: Summary, absent: Sequence[str], hom
 
 
 class _Workspace:
-    """Reads the project once, for all its results."""
+    """Checks the workspace's results, and reads the project once for all of them."""
 
     def __init__(self, root: Path, asks_dvc: bool) -> None:
         self._root, self._asks_dvc = root, asks_dvc
@@ -123,7 +127,7 @@ class _Workspace:
 
     def changes(self, result: Result) -> list[str]:
         if not (self._root / PARAMS).exists():
-            return []  # These are results alone, with no project to hold them to.
+            return []  # These are results alone, with no project to check them against.
         try:
             project = (self._base or self._read()).select(result.revision.variant)
             unseen = [f"{line.path}: no dependency" for line, _ in undeclared_lines(project)]
@@ -150,6 +154,7 @@ class _Workspace:
 
 
 def _commit_changes(root: Path, result: Result) -> list[str]:
+    """List how a commit's params and Python files differ from those that made its results."""
     revision, record = result.revision, result.summary.record
     changes = []
     written = written_params(root, revision)
@@ -178,7 +183,7 @@ def changed_defaults(record: ResultRecord, written: Mapping[str, Any]) -> list[s
     return [
         key
         for key, value in OMITTED.items()
-        if record.params.get(key, not value) == value and not any(each.endswith(key) for each in keys)
+        if record.params.get(key, not value) == value and not any(name.endswith(key) for name in keys)
     ]
 
 
@@ -198,14 +203,10 @@ def _without(digests: Mapping[str, str], paths: Sequence[str]) -> dict[str, str]
     return {path: digest for path, digest in digests.items() if not overlaps(path.rstrip("/"), paths)}
 
 
-_NAME = re.compile(r"[a-z0-9][a-z0-9-]*")
-_VERSION = re.compile(r"[\w.!+-]+")
-
-
 def recorded_packages(root: Path, result: Result) -> tuple[dict[str, str], bool]:
     """Return the first seed's versions, and whether they are all that it had installed.
 
-    results/ holds those that the run's code imported itself. Only the run's provenance has the rest.
+    results/ lists those that the run's code imported itself. Only the run's provenance has the rest.
     """
     if not result.summary.record.runs:
         return {}, False
@@ -214,7 +215,7 @@ def recorded_packages(root: Path, result: Result) -> tuple[dict[str, str], bool]
         installed = Provenance.model_validate_json(
             RunFiles(root, result).trained(run.seed)[PROVENANCE].read_bytes()
         ).installed
-    versions = {_normal(name): version for name, version in installed.items()}
+    versions: dict[str, str] = {canonicalize_name(name): version for name, version in installed.items()}
     for module, version in run.environment.get("packages", {}).items():
         name = _distribution(module)
         if _release(versions.get(name, "")) != _release(version):
@@ -224,13 +225,14 @@ def recorded_packages(root: Path, result: Result) -> tuple[dict[str, str], bool]
 
 def package_changes(root: Path, result: Result) -> dict[str, tuple[str, str | None]]:
     """Map each recorded package that is now absent, or of another version, to the two versions."""
-    now = {_normal(name): version for name, version in installed_packages().items()}
+    now = {canonicalize_name(name): version for name, version in installed_packages().items()}
     recorded, _ = recorded_packages(root, result)
     changed = diff(recorded, now, by=lambda version: _release(version or ""))
     return {name: (then, current) for name, (then, current) in changed.items() if name in recorded}
 
 
 def requirements_text(root: Path, result: Result) -> str:
+    """Return a result's package versions as a file for `pip install -r`."""
     versions, is_whole = recorded_packages(root, result)
     if not versions:
         raise UserError(f"{result.name} has no record of its packages. Run `dvc repro`, and commit results/.")
@@ -250,19 +252,15 @@ def requirements_text(root: Path, result: Result) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _normal(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-
 def _release(version: str) -> str:
-    """torch's own `__version__` names its build, such as +cu130, where its metadata may not."""
+    """Drop a build such as +cu130, which torch's `__version__` has and its metadata may lack."""
     return version.partition("+")[0]
 
 
 def _distribution(module: str) -> str:
-    if _normal(module) in map(_normal, installed_packages()):
-        return _normal(module)
-    return _normal(next(iter(_providers().get(module, ())), module))
+    if canonicalize_name(module) in map(canonicalize_name, installed_packages()):
+        return canonicalize_name(module)
+    return canonicalize_name(next(iter(_providers().get(module, ())), module))
 
 
 _providers = cache(packages_distributions)  # This takes about a second.

@@ -25,6 +25,8 @@ POWER = 0.8
 MOST_SEEDS = 1000
 _SMALLEST_P = 1e-100
 _ROUNDING = 1e-12  # A spread below this share of the values is rounding, not seed noise.
+_SHARES = {"accuracy", "acc", "f1", "precision", "recall", "auc", "auroc", "iou", "miou", "dice"}
+_ERRORS = {"loss", "error", "mse", "rmse", "mae", "perplexity"}
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,12 @@ class Estimate:
 
 @dataclass(frozen=True)
 class ExampleNoise:
-    """Holds the variance that the choice of examples gives a difference, in two parts."""
+    """The variance that the choice of examples gives a difference, in two parts."""
 
     lasting: float
-    """More seeds do not reduce this part."""
+    """The part that more seeds do not reduce."""
     per_seed: float
-    """This part is divided by the number of seeds."""
+    """The part that is divided by the number of seeds."""
     freedom: int
 
     def error(self, seeds: int) -> float:
@@ -50,16 +52,16 @@ class ExampleNoise:
 
 @dataclass(frozen=True)
 class Difference:
-    """The value is the other mean minus the base's. Without a spread, there is no interval or p-value."""
+    """The other mean minus the base's. Without a spread, there is no interval or p-value."""
 
     value: float
     paired: bool
     seeds: int
-    """This is the smaller of the two sides' numbers of seeds."""
+    """The smaller of the two sides' numbers of seeds."""
     spread: float = 0.0
-    """This is what the standard error would be with one seed on each side."""
+    """The standard error with one seed on each side."""
     terms: Sequence[tuple[float, float]] = ()
-    """Each source of noise has a standard error here, with its degrees of freedom."""
+    """The standard error and the degrees of freedom of each source of noise."""
     examples: ExampleNoise | None = None
 
     @property
@@ -69,7 +71,7 @@ class Difference:
 
     @cached_property
     def p(self) -> float | None:
-        """This is the level at which the interval just reaches zero."""
+        """The p-value: the level at which the interval just reaches zero."""
         if not self.terms:
             return None
         # It lies between the p-values that the whole error would give with each term's degrees of freedom.
@@ -83,7 +85,7 @@ class Difference:
 
 
 def estimate(values: Iterable[float | None], overlap: float = 0.0) -> Estimate:
-    """Return an empty estimate if any seed failed, since the others' mean would flatter the result."""
+    """Return the mean, its spread and its interval. A failed seed empties them, as they would be biased."""
     given = list(values)
     finite = [value for value in given if value is not None]
     if not finite or len(finite) < len(given):
@@ -109,15 +111,15 @@ def welch(base: Sequence[float], other: Sequence[float], overlap: float = 0.0) -
     if count < 2 or _is_rounding(spread, [*base, *other]):
         return Difference(value, False, count)
     errors = [(_error(_std(side), len(side), overlap), len(side)) for side in (base, other)]
-    error = math.hypot(*(each for each, _ in errors))
-    freedom = 1 / sum((each / error) ** 4 / (size - 1) for each, size in errors)
+    error = math.hypot(*(part for part, _ in errors))
+    freedom = 1 / sum((part / error) ** 4 / (size - 1) for part, size in errors)
     return Difference(value, False, count, spread, [(error, freedom)])
 
 
 def with_examples(
     difference: Difference, base: Sequence[Sequence[float]], other: Sequence[Sequence[float]]
 ) -> Difference:
-    """Add the luck of the examples. Each side has a row for each seed, and a deviation for each block."""
+    """Add the examples' sampling error. Each side has a row for each seed, and a column for each block."""
     if difference.seeds < 2:
         return difference
     count = min(len(base[0]), len(other[0]))
@@ -194,12 +196,8 @@ def _half_width(terms: Iterable[tuple[float, float]], alpha: float) -> float:
     return math.hypot(*(float(stdtrit(freedom, alpha / 2)) * error for error, freedom in terms))
 
 
-_SHARES = {"accuracy", "acc", "f1", "precision", "recall", "auc", "auroc", "iou", "miou", "dice"}
-_ERRORS = {"loss", "error", "mse", "rmse", "mae", "perplexity"}
-
-
 def natural_limits(metric: str, values: Sequence[float]) -> tuple[float, float]:
-    """Go by the metric's name, but only if the seeds' values agree. A log-likelihood loss can be negative."""
+    """Return the range that a metric's name implies, if the values lie in it. A loss can be negative."""
     words = set(re.split(r"[^a-z0-9]+", metric.partition("/")[2].lower()))
     limits = [(0.0, math.inf)] if words & _ERRORS else [(-math.inf, 1.0)] if "r2" in words else []
     if words & _SHARES and not limits:

@@ -1,4 +1,4 @@
-"""Defines the summary that every table, report and comparison shows, and the formats that store it."""
+"""Defines the summary of a configuration's seeds, the formats that store it, and its caveats."""
 
 import csv
 import hashlib
@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from expcore.config.schema import EmaParams, filled_flat
-from expcore.config.values import flatten
+from expcore.config.values import diff, flatten
 from expcore.config.variants import BASE
 from expcore.errors import UserError, listing
 from expcore.plan.run_id import RunId, result_path
@@ -28,6 +28,10 @@ SEEDS = "results/seeds.csv"
 RECORD = "results/record.json"
 TRACE = "results/trace.csv"
 _MOST_FILES = 20
+_DROPPED = {
+    "copies_dropped": "Copies of held-out examples that were dropped from training or validation",
+    "rows_dropped_for_time": "Rows that were dropped for lying outside the period of their group's split",
+}
 
 Scores = Mapping[str, Mapping[int, float | None]]
 """Maps a metric, such as "val/loss", to each seed's value. A value that is not finite is None."""
@@ -35,9 +39,11 @@ Scores = Mapping[str, Mapping[int, float | None]]
 
 @dataclass(frozen=True)
 class SeedRecord:
+    """What record.json keeps of one run."""
+
     seed: int
     weights: str
-    """This is the SHA-256 of model.safetensors."""
+    """The SHA-256 of model.safetensors."""
     steps: int
     best_step: int | None
     environment: Mapping[str, Any]
@@ -45,19 +51,19 @@ class SeedRecord:
     adopted: Sequence[Mapping[str, Any]]
     kernels: Mapping[str, str] = field(default_factory=dict)
     modules: Mapping[str, str] = field(default_factory=dict)
-    """These are the digests of the imported modules that are neither installed nor dependencies."""
+    """The digests of the imported modules that are neither installed nor dependencies."""
     mixed_packages: Mapping[str, str] = field(default_factory=dict)
-    """These are this seed's versions of the imported packages on which the seeds disagree."""
+    """This seed's versions of the imported packages on which the seeds disagree."""
     changed_on_resume: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """This names what changed between the run's starts, under `environment`, `packages` and `modules`."""
+    """What changed between the run's starts, under `environment`, `packages` and `modules`."""
     variables: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
-    """The project's code read these environment variables. A resume can add a second value."""
+    """The environment variables that the project's code read. A resume can add a second value."""
     packages: Mapping[str, str] = field(default_factory=dict)
-    """The code uses these packages, beyond those of `environment`."""
+    """The packages that the code uses, beyond those of `environment`."""
     blocks: Mapping[str, str] | None = None
-    """These are each metric's deviations over blocks of the examples, as text. An older run has none."""
+    """Each metric's deviations over blocks of the examples, as text. An older run has none."""
     adjusted: Mapping[str, int] = field(default_factory=dict)
-    """These count what the reader of a table or of images did to keep the splits apart."""
+    """Counts of what the reader of a table or of images did to keep the splits apart."""
 
     @property
     def software(self) -> dict[str, str]:
@@ -68,7 +74,7 @@ class SeedRecord:
 
 @dataclass(frozen=True)
 class ResultRecord:
-    """Says what produced the scores. It holds nothing that changes between runs of the same inputs."""
+    """What produced the scores, as in record.json. Nothing in it changes between runs of the same inputs."""
 
     goals: Mapping[str, str]
     params: Mapping[str, Any]
@@ -78,16 +84,16 @@ class ResultRecord:
     parameters: Sequence[Mapping[str, Any]]
     runs: Sequence[SeedRecord]
     evaluation_inputs: Mapping[str, str] = field(default_factory=dict)
-    """These are the digests of the files that only evaluation depends on."""
+    """The digests of the files that only evaluation depends on."""
     examples: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    """These are the digests of each held-out split's examples."""
+    """The digests of each held-out split's examples."""
     key_orders: Mapping[str, list[str]] = field(default_factory=dict)
-    """The targets saw these mappings of params.yaml with their keys in this order."""
+    """The order in which the targets saw the keys of params.yaml's mappings."""
 
     @property
     def adopted_other_data(self) -> list[int]:
         """List the seeds whose work began on other data."""
-        return [run.seed for run in self.runs if any(each.get("other_data") for each in run.adopted)]
+        return [run.seed for run in self.runs if any(change.get("other_data") for change in run.adopted)]
 
 
 NO_RECORD = ResultRecord({}, {}, {}, None, {}, (), ())
@@ -97,6 +103,8 @@ _RECORDS = TypeAdapter(ResultRecord)
 
 @dataclass(frozen=True)
 class Summary:
+    """One configuration's scores by seed, with their record. Every table and report is made from these."""
+
     seeds: tuple[int, ...]
     scores: Scores
     record: ResultRecord
@@ -108,7 +116,7 @@ class Summary:
 
     @property
     def overlap(self) -> float:
-        """This is the ratio of test rows to training rows, where the seeds hold out different folds."""
+        """The ratio of test rows to training rows under folds, and otherwise 0."""
         if self.folds and self.record.params.get("data.params.time"):  # Fold i trains on i earlier periods.
             return sum(1 / periods for periods in range(1, self.folds + 1)) / self.folds
         return 1 / (self.folds - 1) if self.folds else 0.0
@@ -168,7 +176,7 @@ def to_csv(header: Sequence[str], rows: Iterable[Sequence[str | float | None]]) 
 
 
 def csv_lines(rows: Iterable[Sequence[str | float | None]]) -> str:
-    """Write numbers at full precision, and text so that no spreadsheet evaluates it."""
+    """Return CSV, with numbers at full precision and text that no spreadsheet will evaluate."""
     text = io.StringIO()
     plain = csv.writer(text, lineterminator="\n")
     # The csv module quotes a carriage return only when it ends lines with one.
@@ -262,13 +270,8 @@ def score_caveats(summary: Summary) -> list[str]:
     return notes
 
 
-_DROPPED = {
-    "copies_dropped": "Copies of held-out examples that were dropped from training or validation",
-    "rows_dropped_for_time": "Rows that were dropped for lying outside the period of their group's split",
-}
-
-
 def training_caveats(summary: Summary) -> list[str]:
+    """List what a reader must know about how the seeds were trained."""
     runs = summary.record.runs
     notes = [
         f"The weights of seed {run.seed} came from more than one version of the inputs, which changed at "
@@ -296,14 +299,8 @@ def mixed_environment(runs: Sequence[SeedRecord]) -> list[str]:
         names = [*changed.get("environment", ()), *changed.get("packages", ())]
         packages = {name.removeprefix("packages.").replace("_", "-") for name in names}
         code += [*sorted(packages & run.software.keys()), *changed.get("modules", ())]
-    return list(
-        dict.fromkeys(
-            [
-                *(f"value of {name}" for name in _mixed_variables(runs)),
-                *(f"version of {name}" for name in code),
-            ]
-        )
-    )
+    variables = [f"value of {name}" for name in _mixed_variables(runs)]
+    return variables + [f"version of {name}" for name in dict.fromkeys(code)]
 
 
 def _ema_caveats(record: ResultRecord) -> list[str]:
@@ -327,7 +324,7 @@ def _ema_caveats(record: ResultRecord) -> list[str]:
 def _software_caveats(runs: Sequence[SeedRecord]) -> list[str]:
     notes = []
     settings = [flatten(run.environment) for run in runs], [run.kernels for run in runs if run.kernels]
-    names = [name for seeds in settings for name in _disagreements(seeds, absence_counts=True)]
+    names = [name for seeds in settings for name in diff(*seeds, by=str)]
     if names:
         notes.append(
             f"The seeds were trained in different environments ({listing(names)}), which {RECORD} lists."
@@ -357,9 +354,10 @@ def _mixed_variables(runs: Sequence[SeedRecord]) -> list[str]:
     return list(dict.fromkeys(_disagreements([run.variables for run in runs]) + within))
 
 
-def _disagreements(seeds: Sequence[Mapping[str, Any]], *, absence_counts: bool = False) -> list[str]:
+def _disagreements(seeds: Sequence[Mapping[str, Any]]) -> list[str]:
+    """List the names that have several values among the seeds that have them."""
     return [
         name
-        for name in dict.fromkeys(name for seed in seeds for name in seed)
-        if len({str(seed.get(name)) for seed in seeds if absence_counts or name in seed}) > 1
+        for name, values in diff(*seeds).items()
+        if len({str(value) for value in values if value is not None}) > 1
     ]

@@ -1,4 +1,4 @@
-"""Places results in rows and columns by their params, and finds the best of each row."""
+"""Does `expcore table`: places results by their params, marks each row's best, and formats the grid."""
 
 import math
 import re
@@ -24,6 +24,19 @@ from expcore.util.text import ABSENT, Table, as_text, counted, escape_markdown, 
 
 NAME = "name"
 Label = tuple[str, ...]
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r"\texttt{\char34}",
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    # After a line break, LaTeX would take these for its arguments.
+    **{character: f"{{{character}}}" for character in "[]*"},
+}
+_TIED = "marks those that the test cannot tell from it."
 
 
 @dataclass(frozen=True)
@@ -36,20 +49,20 @@ class Cell:
 @dataclass(frozen=True)
 class Grid:
     keys: Sequence[str]
-    """These name the parts of each row's label."""
+    """The names of the parts of each row's label."""
     columns: Sequence[str]
     rows: Mapping[Label, Sequence[Cell | None]]
     caption: str
     warnings: Sequence[str]
     marks: Sequence[str] = ()
-    """Each of these says what --anyway has overridden, and shows in every format."""
+    """Notes on what --anyway has overridden, which every format shows."""
 
 
 @dataclass(frozen=True)
 class _JudgedRow:
     cells: Sequence[Cell | None]
     problem: str | None = None
-    """This says why no cell is the best."""
+    """Why no cell is the best."""
     comparisons: Sequence[MetricComparison] = ()
     overridden: Sequence[str] = ()
 
@@ -63,7 +76,10 @@ def make_grid(
     *,
     anyway: bool = False,
 ) -> Grid:
-    """Without `columns`, each metric gets a column, and nothing is tested."""
+    """Place the results by the params `rows` and `columns`.
+
+    Without `columns`, each metric gets a column, and nothing is tested.
+    """
     rows = rows or [NAME]
     if not (metrics := all_metrics(results)):
         raise UserError("These results have no metrics: the data has no validation or test set.")
@@ -71,7 +87,9 @@ def make_grid(
         metrics = [known_metric(metric, results) if metric else _default_metric(results)]
     placed = _place(results, rows, columns)
     headers = list(dict.fromkeys(column for _, column in placed))
-    warnings = [f"{short_name(each)}: {note}" for each in results for note in training_caveats(each.summary)]
+    warnings = [
+        f"{short_name(result)}: {note}" for result in results for note in training_caveats(result.summary)
+    ]
     marks = stale_notes(results)
     tested: list[MetricComparison] = []
     cells: dict[Label, Sequence[Cell | None]] = {}
@@ -83,12 +101,12 @@ def make_grid(
             tested += judged.comparisons
             warnings += [f"Row {', '.join(row)} has no best. {judged.problem}"] if judged.problem else []
             marks += [
-                f"Only --anyway gives row {', '.join(row)} a best, since {each}."
-                for each in judged.overridden[:1]
+                f"Only --anyway gives row {', '.join(row)} a best, since {reason}."
+                for reason in judged.overridden[:1]
             ]
         else:
-            cells[row] = [_cell(placed[row, ()].summary.estimate(each)) for each in metrics]
-    titles = headers if columns else [(each,) for each in metrics]
+            cells[row] = [_cell(placed[row, ()].summary.estimate(name)) for name in metrics]
+    titles = headers if columns else [(name,) for name in metrics]
     if unused := labels.keys() - {*rows, *(part for label in (*cells, *titles) for part in label)}:
         raise UserError(f"--label: nothing in the table reads {min(unused)!r}.")
 
@@ -99,7 +117,9 @@ def make_grid(
     if len(shown) < len(cells):
         raise UserError("--label gives two rows the same label. Give each its own.")
     caption = _caption(results, metrics[0] if columns else None, tested)
-    return Grid(renamed(rows), [", ".join(renamed(each)) for each in titles], shown, caption, warnings, marks)
+    return Grid(
+        renamed(rows), [", ".join(renamed(title)) for title in titles], shown, caption, warnings, marks
+    )
 
 
 def short_name(result: Result) -> str:
@@ -108,16 +128,16 @@ def short_name(result: Result) -> str:
 
 
 def _default_metric(results: Sequence[Result]) -> str:
-    """A paper reports the test split, by the metric that chose the weights."""
+    """Return the metric that chose the weights, on the test split if there is one."""
     metrics, monitor = all_metrics(results), str(results[0].summary.record.params.get("train.monitor"))
     wanted = f"test/{monitor.removeprefix('val/')}"
-    return min(metrics, key=lambda each: (each != wanted, each.startswith("val/"), each != monitor))
+    return min(metrics, key=lambda name: (name != wanted, name.startswith("val/"), name != monitor))
 
 
 def _place(
     results: Sequence[Result], rows: Sequence[str], columns: Sequence[str]
 ) -> dict[tuple[Label, Label], Result]:
-    known = list(dict.fromkeys([NAME, *(key for each in results for key in each.summary.record.params)]))
+    known = list(dict.fromkeys([NAME, *(key for result in results for key in result.summary.record.params)]))
     for option, keys in (("--rows", rows), ("--columns", columns)):
         for key in keys:
             if not any(name == key or name.startswith(f"{key}.") for name in known):
@@ -148,7 +168,7 @@ def _two_in_one_cell(first: Result, second: Result, cell: Sequence[str]) -> User
         return UserError(
             f"{where} They differ in {listing(keys)}. Add that to --rows or --columns, or name fewer results."
         )
-    others = [each.name for each in record_differences(first.summary.record, second.summary.record)]
+    others = [found.name for found in record_differences(first.summary.record, second.summary.record)]
     others += list(differing_params([first, second]))
     differ = (
         f"They differ in {listing(others)}, which is no param." if others else "They have the same params."
@@ -158,35 +178,34 @@ def _two_in_one_cell(first: Result, second: Result, cell: Sequence[str]) -> User
 
 def _judged_row(line: Sequence[Result | None], metric: str, anyway: bool) -> _JudgedRow:
     """Mark the best mean, and each result that the test does not call worse."""
-    cells = [None if each is None else _cell(each.summary.estimate(metric)) for each in line]
-    means = {place: each.summary.estimate(metric).mean for place, each in enumerate(line) if each}
-    scored = {place: result for place, mean in means.items() if mean is not None and (result := line[place])}
+    cells = [None if result is None else _cell(result.summary.estimate(metric)) for result in line]
+    scored = [result for result in line if result and result.summary.estimate(metric).mean is not None]
+    means = {result.name: result.summary.estimate(metric).mean or 0.0 for result in scored}
     if len(scored) < 2:
         return _JudgedRow(cells)
-    goals = {each.summary.goal(metric) for each in scored.values()}
+    goals = {result.summary.goal(metric) for result in scored}
     if len(goals) > 1 or None in goals:
         return _JudgedRow(cells, f"Task.goals does not say one way in which {metric} is better.")
-    sign = 1 if goals == {"max"} else -1
-    top = max(scored, key=lambda place: sign * (means[place] or 0.0))
-    best, others = scored[top], [each for place, each in scored.items() if place != top]
+    best = (max if goals == {"max"} else min)(scored, key=lambda result: means[result.name])
+    others = [result for result in scored if result is not best]
     compared = {
         name: own
         for name, (own,) in compare(best, others, [metric], anyway=anyway, base_is_best=True).items()
     }
-    if refused := [each.note for each in compared.values() if not each.comparable]:
+    if refused := [row.note for row in compared.values() if not row.comparable]:
         return _JudgedRow(cells, refused[0])
-    for place, each in scored.items():
-        if cell := cells[place]:
-            if means[place] == means[top]:
+    for place, (result, cell) in enumerate(zip(line, cells, strict=True)):
+        if result and cell and result.name in means:
+            if means[result.name] == means[best.name]:
                 cells[place] = replace(cell, mark="best")
-            elif compared[each.name].verdict != "worse":
+            elif compared[result.name].verdict != "worse":
                 cells[place] = replace(cell, mark="tied")
-    overridden = [reason for each in others if anyway and (reason := obstacle(best, each))]
+    overridden = [reason for result in others if anyway and (reason := obstacle(best, result))]
     return _JudgedRow(cells, None, list(compared.values()), overridden)
 
 
 def _cell(estimate: Estimate) -> Cell:
-    """The standard deviation gets two significant digits, and the mean ends at the same place."""
+    """Round the standard deviation to two significant digits, and the mean to the same place."""
     mean, std = estimate.mean, estimate.std
     if mean is None:
         return Cell(ABSENT)
@@ -200,7 +219,7 @@ def _cell(estimate: Estimate) -> Cell:
 
 
 def _caption(results: Sequence[Result], metric: str | None, tested: Sequence[MetricComparison]) -> str:
-    counts = sorted({len(each.summary.seeds) for each in results})
+    counts = sorted({len(result.summary.seeds) for result in results})
     seeds = counted(counts[0], "seed") if len(counts) == 1 else f"{counts[0]} to {counts[-1]} seeds"
     caption = f"Mean and standard deviation{f' of {metric}' if metric else ''} over {seeds}."
     if not tested:
@@ -210,26 +229,9 @@ def _caption(results: Sequence[Result], metric: str | None, tested: Sequence[Met
     )
 
 
-_LATEX = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    '"': r"\texttt{\char34}",
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    # After a line break, LaTeX would take these for its arguments.
-    **{character: f"{{{character}}}" for character in "[]*"},
-}
-_TIED = "marks those that the test cannot tell from it."
-
-
 def _text(grid: Grid) -> str:
-    return (
-        as_text([_plain_table(grid), grid.caption + _legend(grid, "* marks the best, and †"), *grid.marks])
-        + "\n"
-    )
+    caption = grid.caption + _legend(grid, "* marks the best, and †")
+    return as_text([_plain_table(grid), caption, *grid.marks]) + "\n"
 
 
 def _csv(grid: Grid) -> str:
@@ -242,7 +244,7 @@ def _markdown(grid: Grid) -> str:
     def shown(cell: Cell | None) -> str:
         return f"**{_with_std(cell)}**" if cell and cell.mark == "best" else _marked(cell)
 
-    header = [escape_markdown(each) for each in (*grid.keys, *grid.columns)]
+    header = [escape_markdown(title) for title in (*grid.keys, *grid.columns)]
     rule = ["---"] * len(grid.keys) + ["---:"] * len(grid.columns)
     rows = [[*map(escape_markdown, label), *map(shown, cells)] for label, cells in grid.rows.items()]
     lines = [f"| {' | '.join(row)} |" for row in (header, rule, *rows)]

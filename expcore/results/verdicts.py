@@ -16,7 +16,6 @@ from expcore.results.statistics import (
     ALPHA,
     MOST_SEEDS,
     Difference,
-    clipped,
     holm,
     paired,
     seeds_needed,
@@ -31,7 +30,7 @@ Verdict = Literal["better", "worse", "inconclusive"]
 
 @dataclass(frozen=True)
 class MetricComparison:
-    """Compares one metric of the result `name` with the base's."""
+    """The comparison of one metric of the result `name` with the base's."""
 
     name: str
     metric: str
@@ -45,18 +44,15 @@ class MetricComparison:
     seeds_needed: int | None = None
     note: str = ""
     comparable: bool = True
-    """This is false where the two results were scored on different data, or made with other software."""
+    """False where the two results were scored on different data, or made with other software."""
     corrected: bool = False
-    """The test is the corrected resampled t, for folds."""
+    """Whether the test is the corrected resampled t, for folds."""
     covers_examples: bool = False
-    """The test takes the held-out examples for a sample, as it does the seeds."""
+    """Whether the test treats the held-out examples as a sample, as it does the seeds."""
     tests: int = 0
-    """Holm's correction ran over this many tests."""
+    """The number of tests that Holm's correction ran over."""
     widest: float = math.inf
-    """No difference of this metric can be larger."""
-
-    def shown(self, bounds: tuple[float, float] | None) -> tuple[float, float] | None:
-        return clipped(bounds, (-self.widest, self.widest))
+    """The largest possible difference of this metric, at which a shown interval is cut off."""
 
     def to_dict(self) -> dict[str, Any]:
         fields = {
@@ -127,7 +123,7 @@ def describe_test(rows: Sequence[MetricComparison], corrected_over: str = "candi
 
 
 def all_metrics(results: Sequence[Result]) -> list[str]:
-    return in_order(metric for each in results for metric in each.summary.scores)
+    return in_order(metric for result in results for metric in result.summary.scores)
 
 
 def known_metric(metric: str, found: Sequence[Result]) -> str:
@@ -140,9 +136,10 @@ def known_metric(metric: str, found: Sequence[Result]) -> str:
 
 
 def warnings(base: Result, others: Sequence[Result], *, anyway: bool = False) -> list[str]:
+    """List what a reader of these results' comparison must know first."""
     notes = stale_notes([base, *others]) + comparability_warnings(base, others, anyway=anyway)
     return notes + [
-        f"{each.name}: {note}" for each in (base, *others) for note in training_caveats(each.summary)
+        f"{result.name}: {note}" for result in (base, *others) for note in training_caveats(result.summary)
     ]
 
 
@@ -151,6 +148,7 @@ def _overlap(base: Result, other: Result) -> float:
 
 
 def _difference(base: Result, other: Result, metric: str) -> Difference | None:
+    """Estimate the other mean minus the base's, paired by seed where both have the same seeds."""
     before, after = (
         {seed: value for seed, value in side.summary.scores.get(metric, {}).items() if value is not None}
         for side in (base, other)
@@ -171,6 +169,7 @@ def _difference(base: Result, other: Result, metric: str) -> Difference | None:
 def _judge(
     base: Result, other: Result, metric: str, gap: Difference | None, p: float | None, tests: int
 ) -> MetricComparison:
+    """Turn a difference and its adjusted p-value into a verdict, with a note if it is inconclusive."""
     goals = {goal for side in (base, other) if (goal := side.summary.goal(metric))}
     goal = next(iter(goals)) if len(goals) == 1 else None
     notes = [note for side in (base, other) if (note := _missing(side, metric))]

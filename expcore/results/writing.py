@@ -1,11 +1,16 @@
-"""Builds the summary from each seed's folders under runs/."""
+"""Builds a summary from the runs' folders, and writes it to results/.
 
-import re
+The same inputs give the same bytes, so no time, host or commit goes in.
+"""
+
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import packages_distributions
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+from packaging.utils import canonicalize_name
 
 from expcore.config.values import flatten
 from expcore.errors import UserError
@@ -50,8 +55,11 @@ from expcore.util.records import read_json, to_json
 from expcore.util.secrets import redact_settings
 from expcore.util.text import Block, Heading, Table, as_markdown, as_text, counted, number
 
+_MOST_CHARTS = 12
+
 
 def collect(root: Path, runs: Sequence[RunId], evaluate: Mapping[str, Any] | None = None) -> Summary:
+    """Read the scores and the records of one configuration's runs."""
     by_seed = {run.seed: read_metrics(root / run.eval_folder / chain.METRICS) for run in runs}
     names = in_order(name for metrics in by_seed.values() for name in metrics)
     scores = {name: {seed: metrics.get(name) for seed, metrics in by_seed.items()} for name in names}
@@ -70,12 +78,12 @@ def _record(root: Path, runs: Sequence[RunId], evaluate: Mapping[str, Any] | Non
     folders = [root / run.train_folder for run in runs]
     task, provenances = TaskRecord.read(folders[0]), [Provenance.read(folder) for folder in folders]
     found = [EvaluationRecord.find(root / run.eval_folder) for run in runs]
-    first, evaluations = provenances[0], [each for each in found if each] if all(found) else []
+    first, evaluations = provenances[0], list(filter(None, found)) if all(found) else []
     assert first.plan is not None
     params = {**first.plan.config, **({} if evaluate is None else {"evaluate": evaluate})}
     with ThreadPoolExecutor() as pool:  # Hashing large weights takes longer than all the rest.
         weights = list(pool.map(weights_digest, folders))
-    mixed = mixed_packages(provenances)
+    mixed = _mixed_packages(provenances)
     return ResultRecord(
         goals=task.goals,
         params=flatten(redact_settings(params)),
@@ -95,20 +103,20 @@ def _record(root: Path, runs: Sequence[RunId], evaluate: Mapping[str, Any] | Non
 def _example_digests(
     runs: Sequence[RunId], evaluations: Sequence[EvaluationRecord], folds: int | None
 ) -> dict[str, dict[str, str]]:
-    """With folds, a split's digest covers the examples of every fold."""
+    """Return the digests of each held-out split's examples. With folds, they cover every fold."""
     if not evaluations or not folds:
         return evaluations[0].examples if evaluations else {}
-    by_fold = {run.seed % folds: each.examples for run, each in zip(runs, evaluations, strict=True)}
+    by_fold = {run.seed % folds: scored.examples for run, scored in zip(runs, evaluations, strict=True)}
     every = [by_fold[fold] for fold in sorted(by_fold)]
-    tests = [{split: kinds for split, kinds in each.items() if split != "val"} for each in every]
-    if len(tests) > 1 and all(tests[0].values()) and all(each == tests[0] for each in tests):
+    tests = [{split: kinds for split, kinds in fold.items() if split != "val"} for fold in every]
+    if len(tests) > 1 and all(tests[0].values()) and all(test == tests[0] for test in tests):
         raise UserError(
             "params.yaml: data.folds is set, but every fold was tested on the same examples, so nothing is "
             "recorded. Make the data function hold out its fold as the test split, or set data.folds to null."
         )
     return {
         split: {
-            kind: combined({"folds": [each.get(split, {}).get(kind) for each in every]}) for kind in kinds
+            kind: combined({"folds": [fold.get(split, {}).get(kind) for fold in every]}) for kind in kinds
         }
         for split, kinds in every[0].items()
     }
@@ -132,31 +140,31 @@ def _seed_record(
         best_step=provenance.best.step if provenance.best else None,
         environment=provenance.environment,
         nondeterministic=sorted(provenance.nondeterministic),
-        adopted=redact_settings([each.model_dump() for each in provenance.adopted]),
+        adopted=redact_settings([change.model_dump() for change in provenance.adopted]),
         kernels=provenance.kernels,
-        modules=outside_modules(provenance),
+        modules=_outside_modules(provenance),
         mixed_packages={name: provenance.installed[name] for name in mixed if name in provenance.installed},
-        changed_on_resume=changed_on_resume(provenance),
+        changed_on_resume=_changed_on_resume(provenance),
         variables={name: variables[name] for name in sorted(variables) if not describes_machine(name)},
         packages=dict(sorted({**(evaluation.packages if evaluation else {}), **provenance.packages}.items())),
         blocks=None
         if blocks is None
-        else {metric: " ".join(f"{each:g}" for each in blocks[metric]) for metric in blocks},
+        else {metric: " ".join(f"{value:g}" for value in blocks[metric]) for metric in blocks},
         adjusted={name: count for name, count in counts if type(count) is int},
     )
 
 
-def outside_modules(provenance: Provenance) -> dict[str, str]:
+def _outside_modules(provenance: Provenance) -> dict[str, str]:
     """Map each imported module that is neither installed nor a dependency to the digest of its source."""
     inputs = provenance.plan.inputs if provenance.plan else {}
     return {
         name: digest[:32]
         for name, digest in provenance.modules.items()
-        if name not in MAIN and not any(_holds(path, name) for path in inputs)
+        if name not in MAIN and not any(_contains(path, name) for path in inputs)
     }
 
 
-def mixed_packages(provenances: Sequence[Provenance]) -> list[str]:
+def _mixed_packages(provenances: Sequence[Provenance]) -> list[str]:
     """List the packages that training imported, and that the runs had in more than one version."""
     versions: dict[str, set[str]] = {}
     for provenance in provenances:
@@ -165,36 +173,32 @@ def mixed_packages(provenances: Sequence[Provenance]) -> list[str]:
     return _imported([name for name, found in versions.items() if len(found) > 1], provenances)
 
 
-def changed_on_resume(provenance: Provenance) -> dict[str, list[str]]:
+def _changed_on_resume(provenance: Provenance) -> dict[str, list[str]]:
     """Name the settings, imported packages and outside modules that changed between a run's starts."""
     found = {
         kind: sorted({name for start in provenance.starts for name in start.replaced.get(kind, ())})
         for kind in ("environment", "packages", "modules")
     }
     found["packages"] = _imported(found["packages"], [provenance])
-    found["modules"] = sorted(outside_modules(provenance).keys() & found["modules"])
+    found["modules"] = sorted(_outside_modules(provenance).keys() & found["modules"])
     return {kind: names for kind, names in found.items() if names}
 
 
-def _holds(path: str, module: str) -> bool:
-    """Tell whether one of the plan's inputs is the module's file, or a package that holds it."""
+def _contains(path: str, module: str) -> bool:
+    """Tell whether one of the plan's inputs is the module's file, or a package that contains it."""
     stem = module.replace(".", "/")
     is_its_file = f"/{path}".endswith((f"/{stem}.py", f"/{stem}/__init__.py"))
     return is_its_file or f"{stem}/".startswith(f"{path}/")
 
 
 def _imported(packages: Sequence[str], provenances: Sequence[Provenance]) -> list[str]:
+    """Keep those of `packages` that a run imported."""
     if not packages:
         return []
-    from importlib.metadata import packages_distributions
-
     providers = packages_distributions()  # This takes about a second, so it waits until a version differs.
-    names = {name for each in provenances for name in each.imported}
+    names = {name for provenance in provenances for name in provenance.imported}
     names |= {package for name in names for package in providers.get(name, ())}
-    return sorted({re.sub(r"[-_.]+", "_", name).lower() for name in names}.intersection(packages))
-
-
-_MOST_CHARTS = 12
+    return sorted({canonicalize_name(name).replace("-", "_") for name in names}.intersection(packages))
 
 
 def write_results(root: Path, summary: Summary, variants: Sequence[Block] = ()) -> str:
@@ -224,16 +228,16 @@ def aggregates(summary: Summary) -> dict[str, dict[str, dict[str, float | None]]
     splits: dict[str, dict[str, dict[str, float | None]]] = {}
     for metric in summary.scores:
         split, _, name = metric.partition("/")
-        each = summary.estimate(metric)
-        splits.setdefault(split, {})[name] = {"mean": each.mean, "std": each.std}
+        estimate = summary.estimate(metric)
+        splits.setdefault(split, {})[name] = {"mean": estimate.mean, "std": estimate.std}
     return splits
 
 
 def _overview(summary: Summary) -> list[Block]:
     estimates = {metric: summary.estimate(metric) for metric in summary.scores}
     rows = [
-        [name, number(each.mean), number(each.std), summary.shown_interval(name)]
-        for name, each in estimates.items()
+        [name, number(estimate.mean), number(estimate.std), summary.shown_interval(name)]
+        for name, estimate in estimates.items()
     ]
     table = [Table(["metric", "mean", "std", "95% interval"], rows)] if rows else []
     caveats = score_caveats(summary) + training_caveats(summary)

@@ -22,7 +22,7 @@ class Table:
     rows: Sequence[Sequence[str]]
     align_right: bool = False  # applies in a terminal, to every column but the first
     optional: Sequence[str] = ()
-    """To fit a terminal, these columns are left out in this order, and then the widest cells are wrapped."""
+    """The columns to leave out, in this order, to fit a terminal. After them, the widest cells wrap."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Heading:
 
 
 Block = Heading | Table | str
-"""A document is a list of blocks, in which a string is a paragraph."""
+"""A part of a document. A string is a paragraph."""
 
 
 def number(value: float | None, sign: str = "", digits: int = 4) -> str:
@@ -47,6 +47,7 @@ def interval(bounds: tuple[float, float] | None, sign: str = "") -> str:
 
 
 def setting(value: Any) -> str:
+    """Show a param's value: a string as it is, and anything else as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 

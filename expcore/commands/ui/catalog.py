@@ -1,4 +1,4 @@
-"""Joins the rows of git and of the disk into one table, and finds each row's files."""
+"""Answers the live page's requests: the table, curves, a run's details and images, and comparisons."""
 
 import math
 from collections import defaultdict
@@ -33,18 +33,41 @@ from expcore.util.secrets import redact, redact_settings
 from expcore.util.text import Block, Heading, Table, format_duration, setting
 
 _MOST_HISTORIES = 512
+_MOST_POINTS = 500
+_MOST_ROWS = 50
+_LOG_BYTES = 2**16
 
 
 class Catalog:
+    """Joins the rows of git and of the disk into one table, and finds each row's files."""
+
     def __init__(self, root: Path, *, anyway: bool = False) -> None:
         self.root, self.anyway = root, anyway
         self._tail = lru_cache(_MOST_HISTORIES)(HistoryTail)
-        self._stored, self._live = (
-            StoredRows(root, anyway=anyway),
-            LiveRows(root, self.history, anyway=anyway),
-        )
+        self._stored = StoredRows(root, anyway=anyway)
+        self._live = LiveRows(root, self.history, anyway=anyway)
         self._rows: dict[str, Row] = {}
         self._files: dict[tuple[str, int, bool], Files] = {}
+
+    def answer(self, path: str, query: Mapping[str, list[str]]) -> Any:
+        """Return an image's bytes, or else what to send as JSON."""
+        names = query.get("row", [])
+        if path == "/api/table":
+            return self.table()
+        if path == "/api/curves":
+            return curves(
+                self, names, float(query.get("from", ["-inf"])[0]), float(query.get("to", ["inf"])[0])
+            )
+        if path == "/api/compare":
+            return comparison(self, [self.row(name) for name in names])
+        if path == "/api/run":
+            return run_details(self, self.row(names[0]), int(query["seed"][0]))
+        if path == "/api/image":
+            images = _images(self, self.row(names[0]), int(query["seed"][0]))
+            if (image := images.get(query["name"][0])) is None:
+                raise UserError("That run has no such image.")
+            return image.read_bytes()
+        raise UserError("There is no such page.")
 
     def history(self, path: Path) -> HistoryTail:
         tail = self._tail(path)
@@ -52,7 +75,7 @@ class Catalog:
         return tail
 
     def table(self) -> dict[str, Any]:
-        """Look again at all there is. A row keeps its name from the queue to its results."""
+        """Read all rows and sweeps anew. A row keeps its name from the queue to its results."""
         rows = {row.name: row for row in self._stored.results()}
         for row in self._live.rows():
             if row.name not in rows:
@@ -77,7 +100,7 @@ class Catalog:
         return self._rows[name]
 
     def files(self, row: Row, seed: int, *, evaluated: bool = False) -> Files:
-        """Return only files that really lie among the runs or in DVC's cache, whatever links there are."""
+        """Return a seed's files, except links that lead out of the runs' folders and DVC's cache."""
         commit = row.result and row.result.revision.commit
         key = f"{commit}:{row.name}", seed, evaluated
         if key in self._files:
@@ -108,30 +131,20 @@ class Catalog:
                 record, trials = SweepRecord.read(sweep.folder), sweep.trials()
                 if record.project != project_name():
                     continue
+                listed = []
                 for trial in trials:
-                    own = self._live.trial_row(sweep, record, trial)
-                    if trial.name not in rows and trial.state != "complete":
-                        rows[trial.name] = own
-                    elif trial.name in rows and trial.state != "complete":
-                        rows[trial.name] = replace(rows[trial.name], status=own.status)
-                listed = [
-                    {
-                        "name": each.name,
-                        "state": each.state,
-                        "value": each.value,
-                        "params": redact_settings(each.params),
-                    }
-                    for each in trials
-                    if each.number is not None
-                ]
+                    if trial.state != "complete":
+                        own = self._live.trial_row(sweep, record, trial)
+                        rows[trial.name] = replace(rows.get(trial.name, own), status=own.status)
+                    if trial.number is not None:
+                        params = redact_settings(trial.params)
+                        listed.append(
+                            {"name": trial.name, "state": trial.state, "value": trial.value, "params": params}
+                        )
                 best = sweep.best()
                 about = {key: record.file[key] for key in ("metric", "space")}
                 sweeps.append({"name": sweep.name, "best": best and best.name, "trials": listed, **about})
         return sweeps
-
-
-_MOST_POINTS = 500
-_MOST_ROWS = 50
 
 
 def curves(catalog: Catalog, names: Sequence[str], low: float, high: float) -> dict[str, dict[str, Any]]:
@@ -143,7 +156,7 @@ def curves(catalog: Catalog, names: Sequence[str], low: float, high: float) -> d
         with suppress(UserError):  # A link may name a row that has since been removed.
             for metric, seeds in _series(catalog, catalog.row(name)).items():
                 found[metric][name] = _points(
-                    {seed: _between(each, low, high) for seed, each in seeds.items()}
+                    {seed: _between(series, low, high) for seed, series in seeds.items()}
                 )
     return found
 
@@ -163,14 +176,14 @@ def _series(catalog: Catalog, row: Row) -> dict[str, dict[str, Series]]:
 
 
 def _between(series: Series, low: float, high: float) -> Series:
-    """One more point on each side lets the line reach the chart's edges."""
+    """Cut a series to a range of steps, plus a point on each side so that the line reaches the edges."""
     steps, values = series
     kept = slice(max(0, int(np.searchsorted(steps, low)) - 1), int(np.searchsorted(steps, high, "right")) + 1)
     return steps[kept], values[kept]
 
 
 def _points(seeds: Mapping[str, Series]) -> list[dict[str, Any]]:
-    """The seeds share their buckets, so that a band can be drawn across them."""
+    """Average long series down, over the same steps for all seeds, so that a band can span them."""
     seeds = {label: series for label, series in seeds.items() if len(series[0])}
     if any(len(steps) > _MOST_POINTS for steps, _ in seeds.values()):
         first = min(steps[0] for steps, _ in seeds.values())
@@ -183,10 +196,8 @@ def _points(seeds: Mapping[str, Series]) -> list[dict[str, Any]]:
     return [{"label": label, "x": steps, "y": values} for label, (steps, values) in seeds.items()]
 
 
-_LOG_BYTES = 2**16
-
-
 def run_details(catalog: Catalog, row: Row, seed: int) -> dict[str, Any]:
+    """Return one run's log, the names of its images, its mistakes, its provenance and its params."""
     trained, evaluated = catalog.files(row, seed), catalog.files(row, seed, evaluated=True)
     log = trained.get(LOG) or row.output
     images = defaultdict(list)
@@ -202,12 +213,6 @@ def run_details(catalog: Catalog, row: Row, seed: int) -> dict[str, Any]:
         "images": images,
         "blocks": _blocks([*mistakes, *_provenance(trained), Heading("Params"), params]),
     }
-
-
-def image(catalog: Catalog, row: Row, seed: int, name: str) -> bytes:
-    if (path := _images(catalog, row, seed).get(name)) is None:
-        raise UserError("That run has no such image.")
-    return path.read_bytes()
 
 
 def comparison(catalog: Catalog, rows: Sequence[Row]) -> list[dict[str, Any]]:
@@ -242,7 +247,7 @@ def _provenance(trained: Files) -> list[Block]:
         facts = {key: record.get(key) for key in ("git", "host", "command", "steps", "best", "weights")}
         facts["time spent"] = format_duration(record.get("seconds", 0))
         facts["starts"] = ", ".join(
-            f"{each['time'][:19]} at step {each['step']}" for each in record["starts"]
+            f"{start['time'][:19]} at step {start['step']}" for start in record["starts"]
         )
         facts |= record.get("environment", {})
         rows = [[key, setting(value)] for key, value in flatten(facts).items() if value is not None]
@@ -252,8 +257,8 @@ def _provenance(trained: Files) -> list[Block]:
 
 def _blocks(blocks: Iterable[Block]) -> list[dict[str, Any]]:
     return [
-        {"kind": "paragraph", "text": each}
-        if isinstance(each, str)
-        else {"kind": type(each).__name__.lower(), **asdict(each)}
-        for each in blocks
+        {"kind": "paragraph", "text": block}
+        if isinstance(block, str)
+        else {"kind": type(block).__name__.lower(), **asdict(block)}
+        for block in blocks
     ]

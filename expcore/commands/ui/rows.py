@@ -1,4 +1,4 @@
-"""Defines a row of the live page's table: a result, or the runs that are on their way to one."""
+"""Lists the rows of the live page's table, from what git has and from what is on disk."""
 
 import time
 from collections import defaultdict, deque
@@ -37,12 +37,20 @@ from expcore.util.history import HistoryTail
 from expcore.util.layout import HISTORY, LOG, STATUS
 from expcore.util.secrets import redact_settings
 
+_BETWEEN_SEEDS = 30  # For this many seconds after one seed has finished, the next is taken to be starting.
+_RATE_WINDOW = 60
+_QUICK_CHECK = 0.5
+
+_Groups = dict[tuple[str, str], dict[Attempt, AttemptRecord]]
+"""The attempts that train the seeds of one result, by its name and its plan's fingerprint."""
 State = Literal["running", "queued", "stopped", "failed", "pruned", "trained", "stale", "finished"]
-"""A row is `trained` when its seeds are, and its results are yet to be written."""
+"""A row's status. `trained` means that its seeds are trained, and its results yet to be written."""
 
 
 @dataclass
 class Row:
+    """A result, or the runs that are on their way to one."""
+
     name: str
     status: State
     params: Mapping[str, Any]
@@ -55,9 +63,9 @@ class Row:
     error: str | None = None
     result: Result | None = None
     folders: Mapping[int, Path] = field(default_factory=dict)
-    """Without a result, each seed's files are in one of these."""
+    """Each seed's folder, while there is no result."""
     output: Path | None = None
-    """A failed trial keeps its pipeline's output here."""
+    """The file with a failed trial's output."""
 
     @staticmethod
     def of(result: Result, updated: float | None, *, anyway: bool = False) -> "Row":
@@ -71,32 +79,21 @@ class Row:
             summary.record.params,
             summary.seeds,
             updated,
-            metrics={metric: each.mean for metric, each in estimates.items()},
-            deviations={metric: each.std for metric, each in estimates.items()},
+            metrics={metric: estimate.mean for metric, estimate in estimates.items()},
+            deviations={metric: estimate.std for metric, estimate in estimates.items()},
             error=stale_notes([result])[0] + advice if result.stale else None,
             result=result,
         )
 
 
 def table_json(rows: Sequence[Row]) -> list[dict[str, Any]]:
-    """Keep only the params that differ. A run in progress says nothing of its evaluation's."""
+    """Return the rows as JSON, with only the params that differ. Only results have those of `evaluate`."""
     known = [row for row in rows if row.params]
     finished = diff(*(row.params for row in known if row.result), by=repr)
     varied = diff(*(row.params for row in known), by=repr)
     differing = [key for key in varied if key in finished or not key.startswith("evaluate.")]
-    shown = (
-        "name",
-        "status",
-        "seeds",
-        "updated",
-        "metrics",
-        "deviations",
-        "progress",
-        "seconds_left",
-        "error",
-    )
     return [
-        {name: getattr(row, name) for name in shown}
+        {name: value for name, value in vars(row).items() if name not in ("result", "folders", "output")}
         | {"params": {key: row.params[key] for key in differing if key in row.params}}
         | {"comparable": row.result is not None}
         for row in rows
@@ -104,7 +101,7 @@ def table_json(rows: Sequence[Row]) -> list[dict[str, Any]]:
 
 
 class StoredRows:
-    """A commit never changes, so each is read once."""
+    """Lists HEAD, every experiment with its variants, and DVC's queue. Each commit is read once."""
 
     def __init__(self, root: Path, *, anyway: bool) -> None:
         self._root, self._anyway = root, anyway
@@ -118,9 +115,9 @@ class StoredRows:
         for name, commit, baseline in sorted(experiment_refs(self._root), key=lambda ref: ref[2] != head):
             unique = f"{name}@{baseline[:7]}" if name in revisions else name
             revisions[unique] = Revision(unique, commit, baseline)
-        if new := [each for each in revisions.values() if each not in self._results]:
+        if new := [revision for revision in revisions.values() if revision not in self._results]:
             self._read(new)
-        return [row for each in revisions.values() for row in self._results[each]]
+        return [row for revision in revisions.values() for row in self._results[revision]]
 
     def queue(self) -> list[Row]:
         rows = []
@@ -128,32 +125,22 @@ class StoredRows:
             for name, commit in queued_experiments(self._root, failed=failed):
                 if commit not in self._queued:
                     self._queued[commit] = self._read_queued(name, commit)
-                error = f"`dvc queue logs {name}` shows why."
-                rows.append(
-                    replace(self._queued[commit], status="failed", error=error)
-                    if failed
-                    else self._queued[commit]
-                )
+                row, error = self._queued[commit], f"`dvc queue logs {name}` shows why."
+                rows.append(replace(row, status="failed", error=error) if failed else row)
         return rows
 
     def _read(self, revisions: Sequence[Revision]) -> None:
-        commits = [str(each.commit) for each in revisions]
-        dates = git_bytes(
-            "log",
-            "--no-walk",
-            "--format=%H %ct",
-            "--stdin",
-            cwd=self._root,
-            stdin="\n".join(commits).encode(),
-        )
+        commits = [str(revision.commit) for revision in revisions]
+        query = "\n".join(commits).encode()
+        dates = git_bytes("log", "--no-walk", "--format=%H %ct", "--stdin", cwd=self._root, stdin=query)
         times = {commit: float(time) for commit, time in map(str.split, (dates or b"").decode().splitlines())}
         owners = {
-            each.select(variant): each
-            for each, variants in zip(revisions, variants_with_results(self._root, commits), strict=True)
+            revision.select(variant): revision
+            for revision, variants in zip(revisions, variants_with_results(self._root, commits), strict=True)
             for variant in (BASE, *variants)
         }
         found = with_staleness(self._root, load_all(self._root, list(owners))[0])
-        self._results |= {each: [] for each in revisions}
+        self._results |= {revision: [] for revision in revisions}
         for result in found:
             self._results[owners[result.revision]].append(
                 Row.of(result, times.get(str(result.revision.commit)), anyway=self._anyway)
@@ -167,21 +154,9 @@ class StoredRows:
         return Row(name, "queued", {})
 
 
-_BETWEEN_SEEDS = 30
-"""For this many seconds after one seed has finished, the next is taken to be starting."""
-_RATE_WINDOW = 60
-_QUICK_CHECK = 0.5
-
-
-@dataclass(frozen=True)
-class _Group:
-    """The attempts of one group train the seeds of one result."""
-
-    name: str
-    fingerprint: str
-
-
 class LiveRows:
+    """Lists the workspace, the attempts and the sweeps' trials."""
+
     def __init__(self, root: Path, history: Callable[[Path], HistoryTail], *, anyway: bool) -> None:
         self._root, self._history, self._anyway = root, history, anyway
         self._checked: tuple[list[Result], list[Result], float] = [], [], 0.0
@@ -189,20 +164,20 @@ class LiveRows:
 
     def rows(self) -> list[Row]:
         """List the workspace first, and then the other attempts from the newest. Names may repeat."""
-        groups: dict[_Group, dict[Attempt, AttemptRecord]] = defaultdict(dict)
+        groups: _Groups = defaultdict(dict)
         for attempt in reversed(all_attempts()):
             with suppress(UserError):  # It may have been removed since it was listed.
                 record = attempt.record
                 name = Revision(record.experiment or WORKSPACE).select(record.run.variant).name
-                groups[_Group(name, record.plan.fingerprint)][attempt] = record
+                groups[name, record.plan.fingerprint][attempt] = record
         rows = self._workspace(groups)
-        for group, attempts in groups.items():
+        for (name, fingerprint), attempts in groups.items():
             newest = next(iter(attempts.values()))
             folders = {record.seed: attempt.folder for attempt, record in attempts.items()}
-            row = self._in_progress(group.name, newest.plan, newest.seeds or (), folders)
+            row = self._in_progress(name, newest.plan, newest.seeds or (), folders)
             # The workspace has moved on from these, so they must not pass for it.
             is_left_over = newest.experiment is None
-            rows.append(replace(row, name=f"{row.name}@{group.fingerprint[:6]}") if is_left_over else row)
+            rows.append(replace(row, name=f"{row.name}@{fingerprint[:6]}") if is_left_over else row)
         return rows
 
     def trial_row(self, sweep: Sweep, record: SweepRecord, trial: Trial) -> Row:
@@ -225,17 +200,17 @@ class LiveRows:
             output=folder / LOG if trial.state == "failed" else None,
         )
 
-    def _workspace(self, groups: dict[_Group, dict[Attempt, AttemptRecord]]) -> list[Row]:
-        """Take the groups of today's plans out of `groups`."""
+    def _workspace(self, groups: _Groups) -> list[Row]:
+        """Return the workspace's rows, and remove the attempts of its current plans from `groups`."""
         revisions, rows = with_variants(self._root, Revision(WORKSPACE)), []
-        results = {each.name: each for each in self._with_staleness(load_all(self._root, revisions)[0])}
+        results = {result.name: result for result in self._with_staleness(load_all(self._root, revisions)[0])}
         seeds: Sequence[int] = ()
         with suppress(UserError):  # It may be in the middle of an edit.
             seeds = load_params(self._root / "params.yaml").seeds
-        is_experiment = {group.fingerprint for group in groups if not group.name.startswith(WORKSPACE)}
+        is_experiment = {fingerprint for name, fingerprint in groups if not name.startswith(WORKSPACE)}
         for revision in revisions:
             result, plan = results.get(revision.name), read_plan(self._root, revision.variant)
-            attempts = groups.pop(_Group(revision.name, plan.fingerprint), {}) if plan else {}
+            attempts = groups.pop((revision.name, plan.fingerprint), {}) if plan else {}
             trained, is_summarized = self._trained(revision.variant, seeds, plan, result)
             folders = trained | {record.seed: attempt.folder for attempt, record in attempts.items()}
             is_pending = attempts or (
@@ -246,11 +221,7 @@ class LiveRows:
             elif result:
                 updated = _modified([self._root / result_path(SEEDS, revision.variant)])
                 rows.append(Row.of(result, updated, anyway=self._anyway))
-            elif (
-                plan
-                and revision.variant != BASE
-                and any(row.status in ("running", "trained") for row in rows)
-            ):
+            elif plan and any(row.status in ("running", "trained") for row in rows):  # The base comes first.
                 rows.append(Row(revision.name, "queued", flatten(plan.config), seeds))
         return rows
 
@@ -299,7 +270,7 @@ class LiveRows:
         if total and rate:
             row.seconds_left = (len(seeds) - sum(shares)) * total / rate
         worst: list[State] = ["running", "failed", "stopped"]
-        if found := [each for each in worst if each in statuses]:
+        if found := [status for status in worst if status in statuses]:
             row.status = found[0]
         elif len(statuses) == len(seeds):
             row.status = "trained"

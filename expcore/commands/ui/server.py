@@ -40,6 +40,8 @@ _HEADERS = {
 
 
 class PageServer(ThreadingHTTPServer):
+    """Listens on loopback. `reading` lets one request at a time use the catalog."""
+
     def __init__(self, root: Path, port: int, *, anyway: bool = False) -> None:
         if (plotly := find_spec("plotly")) is None:
             raise UserError(
@@ -65,29 +67,10 @@ class PageServer(ThreadingHTTPServer):
 
     @cached_property
     def catalog(self) -> "Catalog":
-        """It is imported late, so that the browser loads the page meanwhile."""
+        """The page's data. It is imported late, so that the browser loads the page meanwhile."""
         from expcore.commands.ui.catalog import Catalog
 
         return Catalog(self.root, anyway=self.anyway)
-
-    def answer(self, path: str, query: Mapping[str, list[str]]) -> Any:
-        """Return an image's bytes, or else what to send as JSON."""
-        catalog, names = self.catalog, query.get("row", [])
-        if path == "/api/table":
-            return catalog.table()
-        from expcore.commands.ui import catalog as details
-
-        if path == "/api/curves":
-            return details.curves(
-                catalog, names, float(query.get("from", ["-inf"])[0]), float(query.get("to", ["inf"])[0])
-            )
-        if path == "/api/compare":
-            return details.comparison(catalog, [catalog.row(name) for name in names])
-        if path == "/api/run":
-            return details.run_details(catalog, catalog.row(names[0]), int(query["seed"][0]))
-        if path == "/api/image":
-            return details.image(catalog, catalog.row(names[0]), int(query["seed"][0]), query["name"][0])
-        raise UserError("There is no such page.")
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -110,13 +93,13 @@ class _Handler(BaseHTTPRequestHandler):
             self._answer(url.path, query)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Log no request, since each holds the token."""
+        """Log no request, since each contains the token."""
 
     def _answer(self, path: str, query: Mapping[str, list[str]]) -> None:
         status, answer = HTTPStatus.OK, None
         try:
             with self.server.reading:
-                answer = self.server.answer(path, query)
+                answer = self.server.catalog.answer(path, query)
         except (UserError, OSError) as error:  # A run's files come and go.
             status, answer = HTTPStatus.NOT_FOUND, {"error": redact(str(error))}
         except Exception as error:

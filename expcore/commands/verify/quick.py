@@ -26,8 +26,8 @@ from expcore.results.summary import METRICS, RECORD, SEEDS, SeedRecord, Summary
 from expcore.results.writing import read_metrics
 from expcore.runs.metadata import Provenance, RunStatus
 from expcore.util.atomic import write_bytes, write_text
-from expcore.util.history import TracePoint
-from expcore.util.layout import HISTORY, WEIGHTS, history_lines
+from expcore.util.history import TracePoint, history_lines
+from expcore.util.layout import HISTORY, WEIGHTS
 from expcore.util.paths import overlaps
 from expcore.util.records import read_json
 from expcore.util.text import seed_list
