@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from expcore.errors import Stopped, UserError
 
 if TYPE_CHECKING:
+    from expcore.checkpoint.matching import Fit
     from expcore.checkpoint.warm_start import warm_start
-    from expcore.checkpoint.weights import Fit
     from expcore.config.targets import build
     from expcore.config.values import Config
     from expcore.data import Data
@@ -40,7 +40,7 @@ _HOMES = {
     "Config": "config.values",
     "Data": "data",
     "Experiment": "experiment",
-    "Fit": "checkpoint.weights",
+    "Fit": "checkpoint.matching",
     "Loss": "task",
     "Objective": "task",
     "Run": "runs.run",

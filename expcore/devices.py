@@ -17,13 +17,20 @@ from expcore.errors import UserError
 _NVIDIA_DEVICES = Path("/dev")
 
 
+_BACKWARD_PASSES = (
+    "_scaled_dot_product_flash_attention_backward",
+    "_scaled_dot_product_efficient_attention_backward",
+)
+_WARN, _ERROR = 1, 2
+
+
 def usable_gpus() -> list[int]:
     """List the NVIDIA GPUs that CUDA can start, and that this build of torch has kernels for."""
     return [index for index in range(_gpu_count()) if _has_kernels(index)]
 
 
 def _gpu_count() -> int:
-    """Until CUDA has started, torch asks NVML, which ignores the driver's age and miscounts under MIG."""
+    """Start CUDA and count its GPUs. Before that torch asks NVML, which miscounts with MIG or old drivers."""
     if not torch.cuda.is_available():
         return 0
     try:
@@ -34,7 +41,10 @@ def _gpu_count() -> int:
 
 
 def _has_kernels(index: int) -> bool:
-    """A binary (sm_80) runs on later cards of its generation, and PTX (compute_80) on any later card."""
+    """Tell whether this build of torch can run on the GPU.
+
+    A binary (sm_80) runs on later cards of its generation, and PTX (compute_80) on any later card.
+    """
     builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
     card = torch.cuda.get_device_capability(index)
     return not builds or any(  # ROCm's builds have other names.
@@ -100,7 +110,7 @@ def allowed_gpus(chosen: Sequence[int] | None) -> list[int]:
 def choose_device(
     wanted: str | torch.device, gpus: Sequence[int] | None, *, make_current: bool
 ) -> torch.device:
-    """Training needs `make_current`, since seeding and the saved random state reach only the current GPU."""
+    """Resolve a device. Training needs `make_current`, since only the current GPU is seeded and saved."""
     device = torch.device(device_kind(str(wanted)) if wanted in ("auto", "cpu", "cuda", "mps") else wanted)
     if device.type == "cuda":
         if device.index is None:
@@ -112,7 +122,7 @@ def choose_device(
 
 
 def set_deterministic(mode: bool | str, device: torch.device) -> None:
-    """True warns of an operation that cannot repeat, "strict" fails on one, and False allows it."""
+    """Set how torch treats an operation that cannot repeat: True warns, "strict" fails and False allows."""
     if mode:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.backends.cudnn.benchmark = False
@@ -128,19 +138,19 @@ def set_deterministic(mode: bool | str, device: torch.device) -> None:
 
 
 def set_tf32(allowed: bool | None) -> None:
-    """None keeps torch's default, in which an NVIDIA GPU uses TF32 for convolutions and not for products."""
+    """Allow or forbid TF32. None keeps torch's default: on for convolutions, and off for products."""
     if allowed is not None:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
 
 
 def tf32_in_use() -> str:
-    """From torch 2.9 on, reading `allow_tf32` fails once a user's code has set `fp32_precision`."""
+    """Name the operations that use TF32. From torch 2.9, `allow_tf32` fails once `fp32_precision` is set."""
     backends: Any = torch.backends
     flags = {"matmul": backends.cuda.matmul, "convolutions": getattr(backends.cudnn, "conv", backends.cudnn)}
     used = [
         name
-        for name, each in flags.items()
-        if (each.fp32_precision == "tf32" if hasattr(backends.cudnn, "conv") else each.allow_tf32)
+        for name, flag in flags.items()
+        if (flag.fp32_precision == "tf32" if hasattr(backends.cudnn, "conv") else flag.allow_tf32)
     ]
     return " and ".join(used) or "off"
 
@@ -154,7 +164,7 @@ def autocast(precision: str, device: torch.device) -> Callable[[], AbstractConte
 
 @cache
 def autocast_cache_is_safe() -> bool:
-    """An older torch reuses a weight that it cast under `no_grad`, so the next pass gives it no gradient."""
+    """Tell whether autocast's cache keeps gradients. An older torch reuses a cast made under `no_grad`."""
     with torch.inference_mode(False), torch.autocast("cpu", torch.bfloat16, cache_enabled=True):
         weight = torch.ones(1, 1, device="cpu", requires_grad=True)
         with torch.no_grad():
@@ -169,13 +179,6 @@ def use_channels_last(module: torch.nn.Module) -> None:
             tensor.data = tensor.data.to(memory_format=torch.channels_last)
 
 
-_BACKWARD_PASSES = (
-    "_scaled_dot_product_flash_attention_backward",
-    "_scaled_dot_product_efficient_attention_backward",
-)
-_WARN, _ERROR = 1, 2
-
-
 def use_deterministic_attention() -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)  # It has no deterministic form.
     for name in _BACKWARD_PASSES:
@@ -184,9 +187,10 @@ def use_deterministic_attention() -> None:
 
 @cache
 def run_strictly(name: str) -> torch.library.Library:
-    """Wrap an operator below autograd, where a script's backward pass and a compiled one reach it too.
+    """Make an operator use its deterministic kernel, which torch's warn-only mode does not.
 
-    The wrapper lasts as long as the library that this returns, and so the cache keeps it.
+    The wrapper sits below autograd, where a script's backward pass and a compiled one reach it too. It lasts
+    as long as the returned library, which the cache keeps alive.
     """
     operator, key = getattr(torch.ops.aten, name).default, torch._C.DispatchKey.BackendSelect
 

@@ -12,7 +12,7 @@ class UserError(Exception):
 
 
 class ChildFailed(Exception):
-    """Another process hit a bug. The message holds its traceback, and commands exit with 1."""
+    """Another process hit a bug. The message is its traceback, and commands exit with 1."""
 
 
 class Stopped(SystemExit):
@@ -28,7 +28,7 @@ class Stopped(SystemExit):
 
 def closest(name: object, known: Iterable[object], cutoff: float = 0.6) -> str | None:
     """Return the known name most like `name`, or None if no similarity reaches `cutoff`."""
-    matches = get_close_matches(str(name), [str(each) for each in known], n=1, cutoff=cutoff)
+    matches = get_close_matches(str(name), [str(option) for option in known], n=1, cutoff=cutoff)
     return matches[0] if matches else None
 
 

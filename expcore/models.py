@@ -12,7 +12,7 @@ __all__ = ["CNN", "MLP"]
 
 
 class CNN(nn.Module):
-    """Halves `info["image"]` until it is under 8 pixels, and doubles the channels from `width` each time."""
+    """A convolutional network that halves `info["image"]` to under 8 pixels, doubling `width` each time."""
 
     def __init__(self, info: Mapping[str, Any], width: int = 16, dropout: float = 0.25) -> None:
         super().__init__()
@@ -57,16 +57,16 @@ class MLP(nn.Sequential):
                 'Data(..., info={"features": <number of inputs>, "outputs": <number of classes or values>}).'
             )
         widths: list[Any] = list(hidden) if isinstance(hidden, list | tuple) else [hidden]
-        if not all(type(each) is int and each > 0 for each in widths):
+        if not all(type(size) is int and size > 0 for size in widths):
             raise UserError(f"model.params.hidden is {hidden!r}. Give a list of widths, such as [128, 128].")
         _check_dropout(dropout)
 
         layers: list[nn.Module] = []
-        for each in widths:
+        for size in widths:
             # ReLU and dropout share one index, so that the weights' names do not depend on `dropout`.
             activation = nn.Sequential(nn.ReLU(), nn.Dropout(dropout)) if dropout else nn.ReLU()
-            layers += [nn.Linear(width, each), activation]
-            width = each
+            layers += [nn.Linear(width, size), activation]
+            width = size
         layers.append(nn.Linear(width, outputs))
         if outputs == 1:
             layers.append(nn.Flatten(-2))

@@ -33,7 +33,7 @@ class MuonWithAdamW(Optimizer):
         for name, default in {"lr": 1e-3, "weight_decay": 0.01}.items():
             if name in (muon or {}) and name in (adamw or {}) and shared[name] != default:
                 raise UserError(f"MuonWithAdamW's {name} does nothing, since muon and adamw each give one.")
-        # Each begins with an empty group. At each step it is lent this optimizer's groups and state.
+        # Each begins with an empty group. At each step it is given this optimizer's groups and state.
         self._muon = torch.optim.Muon(
             [{"params": []}], **{**shared, "adjust_lr_fn": "match_rms_adamw", **(muon or {})}
         )
@@ -57,7 +57,7 @@ class MuonWithAdamW(Optimizer):
             loss = closure() if closure else None
         for optimizer in (self._muon, self._adamw):
             optimizer.param_groups = [
-                each for each in self.param_groups if each["muon"] == (optimizer is self._muon)
+                group for group in self.param_groups if group["muon"] == (optimizer is self._muon)
             ]
             optimizer.state = self.state
             optimizer.step()  # type: ignore[no-untyped-call]

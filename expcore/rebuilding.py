@@ -33,7 +33,7 @@ from expcore.util.git import git
 from expcore.util.layout import CONFIG, PROVENANCE, STATUS, TASK, WEIGHTS
 from expcore.util.paths import within
 from expcore.util.randomness import random_state, set_random_state
-from expcore.util.secrets import holds_hidden, without_hidden
+from expcore.util.secrets import contains_hidden, without_hidden
 
 _NOT_THE_USERS = ("expcore", "stages", PIN)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -51,7 +51,7 @@ def rebuild_task(root: Path, revision: Revision, files: Files, device: str | tor
 def rebuild_data(root: Path, revision: Revision, files: Files) -> Data:
     folder = _run_folder(files)
     provenance, config = Provenance.read(folder), load_config(folder / CONFIG)
-    if hidden := [key for key, value in leaves(config) if key.startswith("data.") and holds_hidden(value)]:
+    if hidden := [key for key, value in leaves(config) if key.startswith("data.") and contains_hidden(value)]:
         raise UserError(
             f"{listing(hidden)} was hidden as a secret, so the data of {revision.name} cannot be built."
         )

@@ -110,7 +110,7 @@ def divide_learning_rate(optimizer: Optimizer, by: float, *, floor: float = 0.0)
 
 
 def _set_rate(group: dict[str, Any], rate: float) -> None:
-    # A compiled optimizer holds on to the tensor itself.
+    # A compiled optimizer keeps a reference to the tensor itself.
     if isinstance(group["lr"], Tensor):
         group["lr"].fill_(rate)
     else:

@@ -24,12 +24,12 @@ _SET_BY_LOOP = ("step", "split", "run", "data")
 
 
 class Task(nn.Module):
-    """Subclass this and write `loss`. The other methods have defaults."""
+    """A model together with its loss. Subclass it and write `loss`; the other methods have defaults."""
 
     goals: Mapping[str, str] = {"loss": "min"}
-    """This maps each metric to the direction that is better: "min" or "max"."""
+    """The better direction of each metric: "min" or "max"."""
     step: int = 0
-    """This counts the optimizer steps finished so far."""
+    """The number of optimizer steps finished so far."""
     split: str = "train"
     run: Run
     data: Data

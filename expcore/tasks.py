@@ -38,7 +38,7 @@ class _Supervised(Task):
 
     def _outputs(self, inputs: Tensor) -> Tensor:
         """Run the model in eval mode, a batch at a time, and return its outputs on the CPU."""
-        device = next((each.device for each in self.parameters()), inputs.device)
+        device = next((parameter.device for parameter in self.parameters()), inputs.device)
         with evaluating(self, self.split), torch.no_grad():
             parts = inputs.split(_PREDICTION_BATCH)
             return torch.cat([torch.atleast_1d(self.forward(part.to(device))).cpu() for part in parts])
@@ -92,9 +92,12 @@ class Classification(_Supervised):
         elif ignored is None:
             losses = {"loss": functional.cross_entropy(logits, targets, reduction="none")}
         else:
-            each = functional.cross_entropy(logits, targets, ignore_index=ignored, reduction="none")
+            per_target = functional.cross_entropy(logits, targets, ignore_index=ignored, reduction="none")
             counted = (targets != ignored).reshape(len(targets), -1).sum(1)
-            losses = {"loss": each.reshape(len(targets), -1).sum(1) / counted.clamp(min=1), "weight": counted}
+            losses = {
+                "loss": per_target.reshape(len(targets), -1).sum(1) / counted.clamp(min=1),
+                "weight": counted,
+            }
         predicted, classes = logits.argmax(1), torch.full((len(logits),), len(names) or width)
         if ignored is not None and actual.dim() > 1:  # Each batch may be padded to another length.
             predicted, actual = predicted.flatten(), actual.flatten()
@@ -104,7 +107,7 @@ class Classification(_Supervised):
         rest = dict(outputs)
         predicted, actual = rest.pop("predicted").flatten(), rest.pop("actual").flatten()
         if self.ignore_index is not None:
-            predicted, actual = (each[actual != self.ignore_index] for each in (predicted, actual))
+            predicted, actual = (labels[actual != self.ignore_index] for labels in (predicted, actual))
             if not len(actual):
                 raise UserError(
                     f"Every target of the {self.split} split is the ignore_index, {self.ignore_index}."
@@ -211,7 +214,7 @@ def class_probabilities(task: Classification, inputs: Tensor) -> Tensor:
 
 
 def example_columns(task: Task, outputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Give the saved examples of these two tasks their `target`, `prediction` and `accuracy`."""
+    """Return the `target`, `prediction` and `accuracy` columns of these two tasks' saved examples."""
     if not isinstance(task, _Supervised) or not outputs.keys() >= {"predicted", "actual"}:
         return {}
     target, prediction = outputs["actual"], outputs["predicted"]

@@ -4,76 +4,61 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from expcore.checkpoint.flags import FlagChanges
-from expcore.checkpoint.optimizer_state import Shapes, is_optimizer, shapes_of
-from expcore.checkpoint.staging import storable
-from expcore.checkpoint.states import (
-    Settings,
-    arguments_of,
-    check_storable,
-    frozen_keys,
-    in_restoring_order,
-    replay,
-    restore,
-    restore_optimizer,
-    rewind_rates,
-    settings_of,
-    state_of,
-)
-from expcore.checkpoint.store import CheckpointStore, read_checkpoint, write_checkpoint
-from expcore.checkpoint.unchanged import AsBuilt
-from expcore.checkpoint.weights import checksums
+from expcore.checkpoint import states
+from expcore.checkpoint.states import Settings, Shapes, is_optimizer, state_of
+from expcore.checkpoint.store import CheckpointStore, read_checkpoint, storable, write_checkpoint
+from expcore.checkpoint.weights import AsBuilt, checksum
 from expcore.errors import UserError, suggestion
 from expcore.util.atomic import writing
 from expcore.util.layout import LAST, SNAPSHOTS, saved_checkpoints, step_name, step_of
 from expcore.util.randomness import random_state, restart_rnn_dropout, set_random_state
 
 REVISION = 1
-"""A run notes this as it begins. Raise it with each fix that changes what a run computes."""
+"""The revision of the arithmetic, which a run records as it begins. Raise it when a fix changes results."""
 
 Position = Callable[[], Mapping[str, Any]]
-"""This returns the run's place in its data and its logs, which a checkpoint holds beside the states."""
+"""A function that returns the run's position in its data and its logs, for a checkpoint to store."""
+
+
+Flags = dict[str, bool]
+"""The value of each flag by its path, such as `model.0.weight.requires_grad` or `model.1.training`."""
 
 
 class Checkpointer:
-    """Only the checkpointer of rank 0 `writes`. Those of the other ranks restore."""
+    """Saves and restores the tracked objects. Only rank 0 `writes`; the other ranks only restore."""
 
     def __init__(self, folder: Path, *, resume: bool, writes: bool) -> None:
         self.store = CheckpointStore(folder)
         self.loaded = (self.store.newest(tidy=writes) if resume else None) or {}
-        """The run resumes from this checkpoint. Each state leaves it once it is restored."""
+        """The checkpoint that the run resumes from. Each state is removed from it once restored."""
         self.resumed = bool(self.loaded)
         self.step: int = self.loaded.get("step", 0)
-        """This is the step of the newest checkpoint."""
+        """The step of the newest checkpoint."""
         self.pending: dict[str, Any] = self.loaded.get("states", {})
-        """No object has been tracked for these saved states yet."""
+        """The saved states for which no object has been tracked yet."""
         self.settings: dict[str, Settings] = self.loaded.get("settings", {})
-        """Each optimizer began with these settings."""
+        """The settings that each optimizer began with."""
         self.notes: dict[str, Any] = self.loaded.get("notes", {}) if self.resumed else {"revision": REVISION}
-        """Each checkpoint holds these plain values beside the states."""
+        """Plain values that each checkpoint stores beside the states."""
         self.flags = FlagChanges(self.loaded.get("flags", {}), self.step)
         self.as_built: dict[str, AsBuilt] = {}
-        """Of these tracked objects, only what has changed since they were built is stored."""
+        """The initial state of those tracked objects of which only the changes are stored."""
         self._shapes: dict[str, Shapes] = self.loaded.get("shapes", {})
         self._folder, self._writes = folder, writes
         self._random = self.loaded.get("random")
-        self._tracked: dict[str, Any] = {}
+        self.tracked: dict[str, Any] = {}
         self._rewound: list[Optimizer] = []
 
     @property
-    def tracked(self) -> Mapping[str, Any]:
-        return self._tracked
-
-    @property
     def optimizers(self) -> dict[str, Any]:
-        return {name: thing for name, thing in self._tracked.items() if is_optimizer(thing)}
+        return {name: thing for name, thing in self.tracked.items() if is_optimizer(thing)}
 
     @property
     def is_outdated(self) -> bool:
-        """Tell whether an earlier release, which computed some things otherwise, began this run."""
+        """Tell whether this run began under an earlier release, whose arithmetic differed."""
         return bool(self.notes.get("revision", 0) < REVISION)
 
     def require_current(self, fault: str) -> None:
@@ -86,37 +71,38 @@ class Checkpointer:
 
     def track(self, things: Mapping[str, Any], *, may_be_new: bool = False) -> None:
         # The settings are read first, since restoring one state can change another object's settings.
-        settings = {name: settings_of(thing) for name, thing in things.items() if is_optimizer(thing)}
-        for name, thing in in_restoring_order(things):
-            check_storable(name, thing)
-            arguments = arguments_of(thing)
+        settings = {name: states.settings_of(thing) for name, thing in things.items() if is_optimizer(thing)}
+        for name, thing in states.in_restoring_order(things):
+            storable(state_of(name, thing), name, lambda tensor, _: tensor)  # Fail now, not at a save.
+            arguments = states.arguments_of(thing)
             if name in self.pending:
                 self._keep_new_arguments(name, thing, arguments, settings)
                 self._restore(name, thing, settings.get(name))
-            elif self.resumed and not may_be_new and self._tracked.get(name) is not thing:
+            elif self.resumed and not may_be_new and self.tracked.get(name) is not thing:
                 raise UserError(
                     f"The checkpoint of step {self.step} in {self._folder} has no state named {name!r}, "
                     f"which would start untrained.{suggestion(name, self.pending)}"
                 )
             if arguments:
                 self.notes.setdefault("schedulers", {})[name] = arguments
-            self._tracked[name] = thing
+            self.tracked[name] = thing
             self.flags.track(name, thing)
         self.settings |= settings
         if self._random is not None:
             set_random_state(self._random)
 
     def stored_state(self, name: str) -> dict[str, Any]:
-        state = state_of(name, self._tracked[name])
+        state = state_of(name, self.tracked[name])
         return self.as_built[name].without_unchanged(state) if name in self.as_built else state
 
     def checkpoint(self, step: int, position: Position, *, with_random: bool = False) -> dict[str, Any]:
         """Gather the whole state at `step`. Its tensors are the live ones."""
         return {
             "step": step,
-            "states": self.pending | {name: self.stored_state(name) for name in self._tracked},
+            "states": self.pending | {name: self.stored_state(name) for name in self.tracked},
             "settings": self.settings,
-            "shapes": self._shapes | {name: shapes_of(each) for name, each in self.optimizers.items()},
+            "shapes": self._shapes
+            | {name: states.shapes_of(thing) for name, thing in self.optimizers.items()},
             "flags": self.flags.state_dict(),
             "notes": self.notes,
             **position(),
@@ -144,27 +130,25 @@ class Checkpointer:
             with writing(self._folder):
                 (self._folder / LAST).unlink(missing_ok=True)
             self.step = checkpoint["step"]
-            things = {name: thing for name, thing in self._tracked.items() if name in checkpoint["states"]}
-            self.store.save(checkpoint, frozen_keys(things, checkpoint["states"]))
+            things = {name: thing for name, thing in self.tracked.items() if name in checkpoint["states"]}
+            self.store.save(checkpoint, states.frozen_keys(things, checkpoint["states"]))
 
     def checksums(self) -> dict[str, str]:
-        """Sum up each tracked state in a text that changes whenever the state does."""
+        """Describe each tracked state in a text that changes whenever the state does."""
 
-        def checksum(tensor: Tensor, where: str) -> int:
-            dense = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-            return checksums({where: dense})[where]
+        def summary(tensor: Tensor, _: str) -> int:
+            return checksum(tensor.dequantize() if tensor.is_quantized else tensor.to_dense())
 
         return {
-            name: repr(storable(state_of(name, thing), name, checksum))
-            for name, thing in self._tracked.items()
+            name: repr(storable(state_of(name, thing), name, summary)) for name, thing in self.tracked.items()
         }
 
     def save_part(self, file: str, name: str) -> None:
         """Save the tracked state `name`, as it is now, in a file that later checkpoints refer to."""
         if self._writes:
-            things = {name: self._tracked[name]}
-            states = {name: self.stored_state(name)}
-            self.store.save_part(file, states, frozen_keys(things, states))
+            things = {name: self.tracked[name]}
+            saved = {name: self.stored_state(name)}
+            self.store.save_part(file, saved, states.frozen_keys(things, saved))
 
     def files(self) -> list[Path]:
         """List every file that `load` can read, with the newest last."""
@@ -175,41 +159,41 @@ class Checkpointer:
     def load(self, things: Mapping[str, Any], step: int | None, *, strict: bool) -> int:
         """Restore `things` from the latest checkpoint, or that of `step`, and return its step."""
         checkpoint = self._read(step)
-        states = checkpoint["states"]
+        saved = checkpoint["states"]
         source = f"the checkpoint of step {checkpoint['step']} in {self._folder}"
         shapes = checkpoint.get("shapes", {})
-        for name, thing in in_restoring_order(things):
-            if name not in states:
-                raise UserError(f"No state is named {name!r} in {source}.{suggestion(name, states)}")
-            restore(name, thing, states[name], strict=strict, source=source, shapes=shapes.get(name))
+        for name, thing in states.in_restoring_order(things):
+            if name not in saved:
+                raise UserError(f"No state is named {name!r} in {source}.{suggestion(name, saved)}")
+            states.restore(name, thing, saved[name], strict=strict, source=source, shapes=shapes.get(name))
         return int(checkpoint["step"])
 
     def _keep_new_arguments(
         self, name: str, scheduler: Any, arguments: Mapping[str, Any], settings: Mapping[str, Settings]
     ) -> None:
-        """Have a scheduler with other arguments replayed, since its saved state holds the old ones."""
+        """Mark a scheduler whose arguments changed for replay, since its saved state has the old ones."""
         then = self.notes.get("schedulers", {}).get(name, {})
         if changed := {key: value for key, value in arguments.items() if then.get(key, value) != value}:
-            owner = next((key for key in settings if self._tracked[key] is scheduler.optimizer), None)
+            owner = next((key for key in settings if self.tracked[key] is scheduler.optimizer), None)
             if owner is None:
                 raise UserError(
                     f"{name} has another {min(changed)} than the run began with. To apply that, pass it to "
                     "run.track in the same call as its optimizer."
                 )
             self.pending[name] |= changed
-            rewind_rates(scheduler.optimizer, settings[owner])
+            states.rewind_rates(scheduler.optimizer, settings[owner])
             self._rewound.append(scheduler.optimizer)
 
     def _restore(self, name: str, thing: Any, settings: Settings | None) -> None:
         state, source = self.pending.pop(name), f"the checkpoint in {self._folder}"
         if settings is not None:
             then, shapes = self.settings.get(name, []), self._shapes.get(name)
-            if restore_optimizer(name, thing, state, then, settings, source, shapes):
-                rewind_rates(thing, settings)
+            if states.restore_optimizer(name, thing, state, then, settings, source, shapes):
+                states.rewind_rates(thing, settings)
                 self._rewound.append(thing)
         # A scheduler's saved state would bring back the old learning rate.
-        elif not (getattr(thing, "optimizer", None) in self._rewound and replay(thing, state)):
-            restore(name, thing, state, strict=True, source=source)
+        elif not (getattr(thing, "optimizer", None) in self._rewound and states.replay(thing, state)):
+            states.restore(name, thing, state, strict=True, source=source)
 
     def _read(self, step: int | None) -> dict[str, Any]:
         files = self.files()
@@ -224,3 +208,78 @@ class Checkpointer:
                 return last
             raise UserError(f"{self._folder} has no checkpoint of step {step}. It has: {sorted(steps)}.")
         return read_checkpoint(steps[step])
+
+
+class FlagChanges:
+    """Saves and restores `requires_grad` and `training`, which no state dict contains.
+
+    Only the flags that training has changed are saved, so that the current code decides the others.
+    In a run that has a loop, changes count from the loop's start and are restored there. The code that builds
+    an optimizer, or freezes layers before the loop, then finds what it found the first time. In a run that
+    has none, they count from when an object is tracked.
+    """
+
+    def __init__(self, saved: Mapping[str, Any], step: int) -> None:
+        self.pending: dict[str, Flags] = dict(saved.get("changes", {}))
+        """The saved changes that are not restored yet, by the name of the tracked object."""
+        self._step = step
+        self._saved_in_loop: bool = saved.get("in_loop", False)
+        self._in_loop = False
+        self._things: dict[str, Any] = {}
+        self._first: dict[str, Flags] = {}
+        self._pinned: dict[str, set[str]] = {}
+
+    def track(self, name: str, thing: Any) -> None:
+        if self._things.get(name) is not thing:
+            self._things[name], self._first[name], self._pinned[name] = thing, _read(thing), set()
+        if self._in_loop or not self._saved_in_loop:
+            self._restore(name)
+
+    def begin_loop(self, last: int) -> None:
+        """Restore the flags if this loop, which ends at step `last`, reaches the checkpoint's step."""
+        for name, thing in self._things.items():
+            if self._in_loop:
+                # What an earlier loop changed stays saved, since a resume does not run that loop again.
+                self._pinned[name] |= self._changes(name).keys() | self.pending.get(name, {}).keys()
+            elif self._saved_in_loop or not self._step:
+                self._first[name] = _read(thing)
+            if last >= self._step:
+                self._restore(name)
+        self._in_loop = True
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._saved_in_loop and not self._in_loop:  # Nothing has trained since, as when adopt saves.
+            return {"changes": self.pending, "in_loop": True}
+        changes = {name: flags for name in self._things if (flags := self._changes(name))}
+        return {"changes": changes | self.pending, "in_loop": self._in_loop}
+
+    def _changes(self, name: str) -> Flags:
+        first, pinned = self._first[name], self._pinned[name]
+        flags = _read(self._things[name])
+        return {
+            path: value for path, value in flags.items() if path in pinned or value != first.get(path, True)
+        }
+
+    def _restore(self, name: str) -> None:
+        if saved := self.pending.pop(name, None):
+            for path, (owner, flag) in _owners(self._things[name]).items():
+                if path in saved:
+                    setattr(owner, flag, saved[path])
+
+
+def _read(thing: Any) -> Flags:
+    return {path: getattr(owner, flag) for path, (owner, flag) in _owners(thing).items()}
+
+
+def _owners(thing: Any) -> dict[str, tuple[Any, str]]:
+    """Map each flag's path to the object that has it, and to the attribute's name."""
+    if isinstance(thing, Tensor):
+        return {"requires_grad": (thing, "requires_grad")} if thing.is_leaf else {}
+    if not isinstance(thing, nn.Module):
+        return {}
+    named = {"requires_grad": thing.named_parameters(), "training": thing.named_modules()}
+    return {
+        f"{name}.{flag}".lstrip("."): (owner, flag)
+        for flag, owners in named.items()
+        for name, owner in owners
+    }

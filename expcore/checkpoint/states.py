@@ -1,4 +1,4 @@
-"""Reads the state of each kind of object that a run can track, and restores it."""
+"""Reads and restores the state of each kind of object that a run can track."""
 
 import logging
 import warnings
@@ -9,25 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Adafactor, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from expcore.checkpoint.optimizer_state import (
-    Shapes,
-    is_optimizer,
-    load_optimizer_state,
-    optimizer_state,
-    parameters_of,
-    place_steps,
-)
-from expcore.checkpoint.staging import StateKey, storable
-from expcore.checkpoint.weights import load_weights, plain_state
+from expcore.checkpoint.matching import load_weights
+from expcore.checkpoint.store import StateKey, storable
+from expcore.checkpoint.weights import is_dense, plain_state
 from expcore.errors import UserError
 
 log = logging.getLogger("expcore")
 
 Settings = list[dict[str, Any]]
-"""This holds the settings of each of an optimizer's parameter groups."""
+"""The settings of each of an optimizer's parameter groups."""
+
+
+Shapes = list[list[int] | None]
+"""The shape of each of an optimizer's parameters, or None for a lazy one."""
+
+
+_BASE = "expcore.base_optimizer"
+_TRAIN_MODE = "expcore.train_mode"
 
 
 def state_of(name: str, thing: Any) -> dict[str, Any]:
@@ -49,15 +50,16 @@ def state_of(name: str, thing: Any) -> dict[str, Any]:
     )
 
 
-def check_storable(name: str, thing: Any) -> None:
-    storable(state_of(name, thing), name, lambda tensor, _: tensor)
-
-
 def untracked_parameters(optimizers: Iterable[Any], things: Mapping[str, Any]) -> list[Tensor]:
     """List the tensors that the optimizers train, and that are part of none of the tracked `things`."""
     modules = [thing for thing in things.values() if isinstance(thing, nn.Module)]
     in_modules = {id(parameter) for module in modules for parameter in module.parameters()}
-    trained = (each for optimizer in optimizers for each in parameters_of(optimizer) if each.requires_grad)
+    trained = (
+        parameter
+        for optimizer in optimizers
+        for parameter in parameters_of(optimizer)
+        if parameter.requires_grad
+    )
     others = [parameter for parameter in trained if id(parameter) not in in_modules]
     places: set[int] = set()
     for name, thing in things.items() if others else ():
@@ -66,7 +68,7 @@ def untracked_parameters(optimizers: Iterable[Any], things: Mapping[str, Any]) -
 
 
 def _place(tensor: Tensor) -> int:
-    return tensor.data_ptr() if _dense(tensor) else id(tensor)
+    return tensor.data_ptr() if is_dense(tensor) else id(tensor)
 
 
 def frozen_keys(things: Mapping[str, Any], states: Mapping[str, Mapping[str, Any]]) -> set[StateKey]:
@@ -75,9 +77,11 @@ def frozen_keys(things: Mapping[str, Any], states: Mapping[str, Mapping[str, Any
     for name, thing in things.items():
         if isinstance(thing, nn.Module):
             tensors = chain(thing.parameters(), thing.buffers())
-            addresses = {each.data_ptr() for each in tensors if _dense(each) and not each.requires_grad}
+            addresses = {
+                tensor.data_ptr() for tensor in tensors if is_dense(tensor) and not tensor.requires_grad
+            }
             for key, value in states[name].items():
-                if _dense(value) and value.data_ptr() in addresses:
+                if is_dense(value) and value.data_ptr() in addresses:
                     frozen.add((name, key))
     return frozen
 
@@ -110,7 +114,7 @@ def restore(
             thing.clear()
             thing.update(moved)
         elif is_optimizer(thing):
-            load_optimizer_state(thing, state, shapes)
+            _load_optimizer_state(thing, state, shapes)
         else:
             thing.load_state_dict(state)
     except (KeyError, ValueError) as error:
@@ -120,7 +124,7 @@ def restore(
 
 
 def in_restoring_order(things: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """Modules shape the parameters of optimizers, and optimizers give schedulers their rates."""
+    """Sort modules first, optimizers next and the rest last, since each kind depends on those before."""
     return sorted(
         things.items(), key=lambda item: (not isinstance(item[1], nn.Module), not is_optimizer(item[1]))
     )
@@ -129,7 +133,7 @@ def in_restoring_order(things: Mapping[str, Any]) -> list[tuple[str, Any]]:
 def _in_place_of(saved: Any, live: Any) -> Any:
     """Move each tensor in `saved` to the device of the one that it replaces, or into it if that trains."""
     if isinstance(saved, Tensor) and isinstance(live, Tensor):
-        if live.requires_grad and live.is_leaf and live.shape == saved.shape:  # An optimizer holds this one.
+        if live.requires_grad and live.is_leaf and live.shape == saved.shape:  # An optimizer refers to it.
             live.detach().copy_(saved)
             return live
         return saved.to(live.device)
@@ -139,12 +143,6 @@ def _in_place_of(saved: Any, live: Any) -> Any:
         further = live[-1].detach() if isinstance(live[-1], Tensor) else live[-1]
         return type(saved)(map(_in_place_of, saved, chain(live, repeat(further))))
     return saved
-
-
-def _dense(value: Any) -> bool:
-    if not isinstance(value, Tensor) or is_lazy(value):
-        return False
-    return value.layout == torch.strided and not value.is_quantized
 
 
 def settings_of(optimizer: Optimizer) -> Settings:
@@ -207,3 +205,97 @@ def replay(scheduler: Any, state: Mapping[str, Any]) -> bool:
         for _ in range(state["last_epoch"]):
             scheduler.step()
     return True
+
+
+def is_optimizer(thing: Any) -> bool:
+    """Tell whether `thing` has an optimizer's interface. A wrapper need not subclass torch's Optimizer."""
+    return all(hasattr(thing, name) for name in ("param_groups", "step", "state_dict", "load_state_dict"))
+
+
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def shapes_of(optimizer: Any) -> Shapes:
+    return [None if is_lazy(parameter) else list(parameter.shape) for parameter in parameters_of(optimizer)]
+
+
+def optimizer_state(optimizer: Any) -> dict[str, Any]:
+    """Return the state dict, with the two things that common wrappers leave out of theirs.
+
+    SAM may leave out the state of its `base_optimizer`, and a schedule-free wrapper its `train_mode`.
+    """
+    state = dict(optimizer.state_dict())
+    base = vars(optimizer).get("base_optimizer")
+    shared = getattr(base, "state", None) is getattr(optimizer, "state", None)
+    if is_optimizer(base) and not shared and "base_optimizer" not in state:
+        state[_BASE] = optimizer.base_optimizer.state_dict()
+    if isinstance(mode := vars(optimizer).get("train_mode"), bool):
+        state[_TRAIN_MODE] = mode
+    return state
+
+
+def _load_optimizer_state(optimizer: Any, state: Mapping[str, Any], shapes: Shapes | None) -> None:
+    """Load a state that was saved for parameters of these `shapes`, or raise ValueError."""
+    _require_fit(optimizer, state, shapes)
+    optimizer.load_state_dict({key: value for key, value in state.items() if key not in (_BASE, _TRAIN_MODE)})
+    if _BASE in state:
+        base = optimizer.base_optimizer
+        linked = base.param_groups is optimizer.param_groups
+        base.load_state_dict(state[_BASE])
+        if linked:  # Loading has replaced the list through which a scheduler reaches both.
+            optimizer.param_groups = base.param_groups
+        _match_layouts(base)
+    if _TRAIN_MODE in state:
+        optimizer.train_mode = state[_TRAIN_MODE]
+    _match_layouts(optimizer)
+
+
+def place_steps(optimizer: Any) -> None:
+    """Move a fused optimizer's step counts to the parameters' device. torch goes by the saved settings."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"] if group.get("fused") or group.get("capturable") else ():
+            if isinstance(step := optimizer.state.get(parameter, {}).get("step"), Tensor):
+                optimizer.state[parameter]["step"] = step.to(parameter.device)
+
+
+def _require_fit(optimizer: Any, state: Mapping[str, Any], shapes: Shapes | None) -> None:
+    """Raise ValueError if the state was saved for parameters of other shapes.
+
+    torch checks only the number of parameters, and a fused step would write past a smaller state's end.
+    """
+    saved = [index for group in state.get("param_groups", []) for index in group["params"]]
+    present = shapes_of(optimizer)
+    if len(saved) != len(present):
+        return  # The optimizer refuses this itself.
+    for position, (index, now) in enumerate(zip(saved, present, strict=True)):
+        entry = state.get("state", {}).get(index)
+        # LBFGS keeps the state of all its parameters under the first.
+        if now is None or not (entry or isinstance(optimizer, LBFGS)):
+            continue
+        then = shapes[position] if shapes else None
+        if (then := _implied_shape(optimizer, entry, now) if then is None else then) != now:
+            raise ValueError(
+                f"its parameter {position} has the shape {tuple(now)}, and the saved state is for one of "
+                f"{tuple(then)}. Give it the parameters that it was saved with, in the same order."
+            )
+
+
+def _implied_shape(optimizer: Any, entry: Any, shape: list[int]) -> list[int]:
+    """Infer a parameter's shape from its state in one of torch's optimizers, or else return `shape`."""
+    if isinstance(optimizer, LBFGS) or not type(optimizer).step.__module__.startswith("torch.optim."):
+        return shape
+    if isinstance(optimizer, Adafactor) and "row_var" in entry:
+        return [*entry["row_var"].shape[:-1], entry["col_var"].shape[-1]]
+    tensors = (value for value in entry.values() if isinstance(value, Tensor) and value.dim())
+    return next((list(tensor.shape) for tensor in tensors if list(tensor.shape) != shape), shape)
+
+
+def _match_layouts(optimizer: Any) -> None:
+    """Give each state tensor its parameter's strides, which a fused step assumes without checking."""
+    for parameter, state in getattr(optimizer, "state", {}).items():
+        if not isinstance(parameter, Tensor) or is_lazy(parameter):
+            continue
+        for key, value in state.items():
+            if is_dense(value) and value.shape == parameter.shape and value.stride() != parameter.stride():
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

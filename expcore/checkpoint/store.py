@@ -9,13 +9,16 @@ import threading
 import uuid
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from expcore.checkpoint.staging import StagingBuffers, StateKey, on_cpu, restored
+from expcore.checkpoint.weights import identity_of, is_dense
 from expcore.errors import UserError
 from expcore.util.atomic import replacing, sync_file, writing
 from expcore.util.history import history_lines
@@ -25,6 +28,13 @@ from expcore.util.records import check_format
 FORMAT = 1
 PARTS = "parts"
 _DAMAGE = (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error, pickle.PickleError)
+
+_ARRAY = "__ndarray__"
+_WORTH_SHARING = 2**20  # Fewer frozen bytes than this stay inside each checkpoint.
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+StateKey = tuple[str, str]
+"""The name of a tracked state, and a key in its state dict."""
+
 
 log = logging.getLogger("expcore")
 
@@ -45,7 +55,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def write_checkpoint(path: Path, checkpoint: Mapping[str, Any], needs: Sequence[str] = ()) -> None:
-    """Write one file that holds all its states, now."""
+    """Write a checkpoint as one self-contained file, and wait for that."""
     whole = {**checkpoint, "format": FORMAT, "shared": {}, "needs": list(needs)}
     _write(path, on_cpu(whole, copy=False))  # The file must open on a machine with no GPU.
 
@@ -53,7 +63,7 @@ def write_checkpoint(path: Path, checkpoint: Mapping[str, Any], needs: Sequence[
 class CheckpointStore:
     def __init__(self, run_folder: Path) -> None:
         self.needs: list[str] = []
-        """The next checkpoint refers to these parts."""
+        """The parts that the next checkpoint will refer to."""
         self._run = run_folder
         self._parts = run_folder / CHECKPOINTS / PARTS
         self._staging = StagingBuffers()
@@ -208,3 +218,122 @@ class BackgroundWriter:
         error, self.error = self.error, None
         if error is not None:
             raise error
+
+
+def storable(value: Any, where: str, on_tensor: Callable[[Tensor, str], Any]) -> Any:
+    """Convert `value` to the types that torch loads without running code."""
+    if isinstance(value, Tensor):
+        return on_tensor(value, where)
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return {_ARRAY: on_tensor(torch.from_numpy(value.copy()), where)}
+    if isinstance(value, Mapping):
+        items = {
+            storable(key, where, on_tensor): storable(item, f"{where}.{key}", on_tensor)
+            for key, item in value.items()
+        }
+        return Counter(items) if isinstance(value, Counter) else items
+    for kind in (list, tuple, set):
+        if isinstance(value, kind):
+            return kind(storable(item, f"{where}[{index}]", on_tensor) for index, item in enumerate(value))
+    raise UserError(
+        f"Cannot save {where}: a {type(value).__name__} would have to be pickled. "
+        "Have state_dict() return only tensors, arrays, numbers, text, lists and dicts."
+    )
+
+
+def restored(value: Any) -> Any:
+    """Undo `storable`."""
+    if type(value) is dict and _ARRAY in value:
+        return value[_ARRAY].numpy()
+    if type(value) is dict:
+        return {key: restored(item) for key, item in value.items()}
+    return type(value)(map(restored, value)) if type(value) in (list, tuple) else value
+
+
+def on_cpu(value: Any, *, copy: bool) -> Any:
+    """Return `storable(value)` with its tensors on the CPU."""
+    copier = _once_each(lambda tensor, _: tensor.detach().to("cpu", copy=True))
+    return storable(
+        value,
+        "run",
+        lambda tensor, where: copier(tensor, where) if copy or not tensor.is_cpu else tensor.detach(),
+    )
+
+
+def _once_each(copy: Callable[[Tensor, str], Tensor]) -> Callable[[Tensor, str], Tensor]:
+    """Wrap `copy` so that tied tensors share one copy, and so are written once."""
+    copies: dict[object, tuple[Tensor, Tensor]] = {}
+
+    def cached(tensor: Tensor, where: str) -> Tensor:
+        if (identity := identity_of(tensor)) not in copies:
+            # The original is kept, since a freed tensor's address could be reused.
+            copies[identity] = tensor, copy(tensor, where)
+        return copies[identity][1]
+
+    return cached
+
+
+class StagingBuffers:
+    """Copies states into reused buffers, and leaves out frozen tensors that a part already contains."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, Tensor] = {}
+        self._on_disk: dict[StateKey, tuple[str, Tensor]] = {}
+        self._changing: set[StateKey] = set()
+
+    def remember(self, checkpoint: Mapping[str, Any]) -> None:
+        """Take the frozen tensors of a checkpoint that was just read as already written."""
+        for file, keys in checkpoint["shared"].items():
+            for state, key in keys:
+                self._on_disk[state, key] = file, checkpoint["states"][state][key]
+
+    def files(self) -> set[str]:
+        return {file for file, _ in self._on_disk.values()}
+
+    def stage(
+        self, checkpoint: Mapping[str, Any], frozen: Set[StateKey], new_file: str
+    ) -> tuple[dict[str, Any], dict[StateKey, Tensor]]:
+        """Return the copy, with None for each shared tensor, and the tensors to write to `new_file` first."""
+        states = {name: dict(state) for name, state in checkpoint["states"].items()}
+        for entry, (_, written) in list(self._on_disk.items()):
+            if entry[0] not in states:
+                continue
+            if entry not in frozen or not _same_bits(states[entry[0]][entry[1]], written):
+                del self._on_disk[entry]
+                self._changing.add(entry)
+        unwritten = sorted(frozen - self._on_disk.keys() - self._changing)
+        new = {(state, key): states[state][key] for state, key in unwritten}
+        if sum(tensor.nbytes for tensor in new.values()) < _WORTH_SHARING:
+            new = {}
+        copy = _once_each(self._copy)
+        for entry, tensor in new.items():
+            new[entry] = copy(tensor, "shared")
+            self._buffers.pop("shared", None)
+            self._on_disk[entry] = new_file, new[entry]
+        shared: dict[str, list[StateKey]] = {}
+        for entry, (file, _) in self._on_disk.items():
+            if entry[0] in states:
+                shared.setdefault(file, []).append(entry)
+                states[entry[0]][entry[1]] = None
+        return storable({**checkpoint, "states": states, "shared": shared}, "run", copy), new
+
+    def _copy(self, tensor: Tensor, where: str) -> Tensor:
+        if not is_dense(tensor):
+            return tensor.detach().to("cpu", copy=True)
+        buffer = self._buffers.get(where)
+        if buffer is None or buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
+            buffer = self._buffers[where] = torch.empty_like(tensor, device="cpu", requires_grad=False)
+        return buffer.copy_(tensor.detach())
+
+
+def _same_bits(live: Tensor, written: Tensor) -> bool:
+    if live.shape != written.shape or live.dtype != written.dtype:
+        return False
+    # Comparing them as integers means that NaN equals itself and -0.0 differs from 0.0.
+    whole = {1: torch.int8, 2: torch.int16, 4: torch.int32}.get(live.element_size(), torch.int64)
+    first, second = (tensor.detach().cpu().reshape(-1).view(whole) for tensor in (live, written))
+    return torch.equal(first, second)

@@ -1,34 +1,38 @@
-"""Saves and loads a module's weights, under names that no wrapper changes."""
+"""Names a module's weights, saves them as safetensors, and records which are unchanged since it was built.
 
+Under `train.save: trainable`, a digest replaces each unchanged tensor. A build that multiplies or factors
+matrices, as PiSSA's does, gives other last bits with another thread count or CPU. Its digests therefore also
+contain a few random projections, by which a tensor is recognised up to rounding.
+"""
+
+import hashlib
 import json
 import math
-import re
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 
-from expcore.checkpoint.adapting import dry_run, load_state, name_as_built
-from expcore.checkpoint.master_weights import upcast, were_upcast
-from expcore.checkpoint.tensor_bytes import checksum, raw_bytes
-from expcore.checkpoint.unchanged import filled_in, is_digest
+from expcore.diagnostics import is_profiler_key
 from expcore.errors import UserError, listing
-from expcore.task import Task
 from expcore.util.atomic import replacing
 
 _COMPILED = "_orig_mod"
-_WRAPPERS = ("module", _COMPILED)
-_THOP_KEYS = ("total_ops", "total_params")  # The thop profiler leaves these buffers behind.
+WRAPPERS = ("module", _COMPILED)
+PRUNED_ON_LOAD = "expcore_pruned_on_load"
 _EXTRA_STATE = "expcore.extra_state"
-# Pruning, weight_norm, spectral_norm and parametrize each store a weight under keys of their own.
-_REPARAMETRIZED = re.compile(r"(.*)parametrizations\.(\w+)\.original\d*|(.+)_(?:orig|v)")
+_MARK = "expcore.unchanged:"
+_MATRIX_FUNCTIONS = ("linalg_", "svd", "qr", "matmul", "__matmul__", "mm", "bmm", "addmm", "einsum")
+_PROJECTIONS = 4
+
 _DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -43,56 +47,39 @@ _DTYPES = {
 }
 
 
-@dataclass(frozen=True)
-class Fit:
-    """Says how weights match a module. `unexpected` holds the weights' keys; the rest are plain names."""
-
-    loaded: tuple[str, ...]
-    missing: tuple[str, ...]
-    unexpected: tuple[str, ...]
-    mismatched: tuple[str, ...]
-
-    def faults(self, most: int = 5) -> str:
-        """Describe each kind of mismatch with up to `most` names, or return "" if everything fits."""
-        kinds = {"Missing": self.missing, "Left over": self.unexpected, "Of another shape": self.mismatched}
-        return " ".join(f"{kind}: {listing(names, most)}." for kind, names in kinds.items() if names)
-
-    def parametrization_hint(self) -> str:
-        """Say what to do if a weight is pruned or parametrized on only one side, or else return ""."""
-        missing, unexpected = ({bare_name(key) for key in keys} for keys in (self.missing, self.unexpected))
-        if names := _base_names(unexpected) & missing:
-            return (
-                f"The saved model had a parametrization on {listing(sorted(names))}. Register it when the "
-                "model is built, with a buffer to switch it on if it should start later in training."
-            )
-        if names := _base_names(missing) & unexpected:
-            return (
-                f"This model prunes or parametrizes {listing(sorted(names))}, and the saved one did not. "
-                "Load the weights before you apply that, or keep it applied until training ends."
-            )
-        return ""
-
-
-def _base_names(keys: set[str]) -> set[str]:
-    return {"".join(match.groups("")) for key in keys if (match := _REPARAMETRIZED.fullmatch(key))}
-
-
-def plain_names(module: nn.Module) -> dict[str, str]:
-    """Map each state-dict key to its name without DataParallel, DDP or compile. Skip profiler keys."""
-    return _plain_names(module, module.state_dict())
+def plain_names(module: nn.Module, keys: Iterable[str] | None = None) -> dict[str, str]:
+    """Map keys, by default the state dict's, to their names without DataParallel, DDP or compile."""
+    parallel = {
+        name
+        for name, layer in module.named_modules(remove_duplicate=False)
+        if isinstance(layer, nn.DataParallel | DistributedDataParallel)
+    }
+    names = {}
+    for key in module.state_dict() if keys is None else keys:
+        *path, last = key.split(".")
+        kept = [
+            part
+            for depth, part in enumerate(path)
+            if part != _COMPILED and not (part == "module" and ".".join(path[:depth]) in parallel)
+        ]
+        if not is_profiler_key(key):
+            names[key] = ".".join([*kept, last])
+    return names
 
 
 def plain_state(module: nn.Module) -> dict[str, Any]:
     """Return the state dict under its plain names. The tensors are the module's own, not copies."""
     state = module.state_dict()
-    return {name: state[key] for key, name in _plain_names(module, state).items()}
+    return {name: state[key] for key, name in plain_names(module, state).items()}
 
 
 def plain_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    """Return each parameter once, under the plain name that it was built with."""
+    """Return each parameter once, under its plain name. One that loading pruned keeps its earlier name."""
     parameters = dict(module.named_parameters())
-    names = _plain_names(module, parameters)
-    return {name_as_built(name, parameters[key]): parameters[key] for key, name in names.items()}
+    return {
+        name.removesuffix("_orig") if hasattr(parameters[key], PRUNED_ON_LOAD) else name: parameters[key]
+        for key, name in plain_names(module, parameters).items()
+    }
 
 
 def saved_buffers(module: nn.Module) -> dict[str, Tensor]:
@@ -104,167 +91,7 @@ def saved_buffers(module: nn.Module) -> dict[str, Tensor]:
 def bare_name(key: str) -> str:
     """Strip every part that a wrapper could have added to `key`, when the module is not at hand."""
     *path, last = key.split(".")
-    return ".".join([*(part for part in path if part not in _WRAPPERS), last])
-
-
-def compare_weights(module: nn.Module, weights: Mapping[str, Any]) -> Fit:
-    """Report what `load_weights` would find, without changing the module."""
-    return _match_weights(module, weights)[0]
-
-
-def load_weights(module: nn.Module, weights: Mapping[str, Any], *, strict: bool = True, source: str) -> Fit:
-    """Copy `weights` into `module`, whichever of them is wrapped. `source` names them in messages.
-
-    A tied weight needs only one of its names; a second name with other values is left over. BatchNorm's
-    count of batches may be absent, as it is from old files. Other shapes and keys load if the module's own
-    `load_state_dict` takes them. A pruned weight prunes its layer. Nothing changes unless the checks pass.
-    A task that was built in 16 bits and trained in float32 is upcast first, as training did.
-    """
-    if strict and isinstance(module, Task) and were_upcast(plain_parameters(module), weights):
-        upcast(module)
-    fit, values = _match_weights(module, weights)
-    kind, fix = type(module).__name__, fit.parametrization_hint()
-    if not fit.loaded and (fit.missing or fit.mismatched):
-        fix = fix or "Use weights of this model."
-        raise UserError(f"Nothing in {source} fits {kind}. {fit.faults()} {fix}")
-    if strict and fit.faults():
-        fix = fix or "Use the model that it was saved from."
-        raise UserError(f"{source} does not fit {kind}. {fit.faults()} {fix}")
-    load_state(module, values)
-    return fit
-
-
-def _plain_names(module: nn.Module, state: Mapping[str, Any]) -> dict[str, str]:
-    parallel = {
-        name
-        for name, each in module.named_modules(remove_duplicate=False)
-        if isinstance(each, nn.DataParallel | DistributedDataParallel)
-    }
-    names = {}
-    for key in state:
-        *path, last = key.split(".")
-        kept = [
-            part
-            for depth, part in enumerate(path)
-            if part != _COMPILED and not (part == "module" and ".".join(path[:depth]) in parallel)
-        ]
-        if last not in _THOP_KEYS:
-            names[key] = ".".join([*kept, last])
-    return names
-
-
-def _match_weights(module: nn.Module, weights: Mapping[str, Any]) -> tuple[Fit, dict[str, Any]]:
-    """Return the fit, and the values to load under the module's own keys."""
-    state = module.state_dict(keep_vars=True)
-    names = _plain_names(module, state)
-    offered = [key for key in weights if key.rpartition(".")[2] not in _THOP_KEYS]
-    matches = _match_keys(names, offered)
-    digests = {
-        key: weights[matches[name]]
-        for key, name in names.items()
-        if name in matches and is_digest(weights[matches[name]])
-    }
-    weights = {**weights, **{matches[names[key]]: own for key, own in filled_in(digests, state).items()}}
-    layers = dict(module.named_modules(remove_duplicate=False))
-    values: dict[str, Any] = {}
-    given: dict[int, Tensor] = {}
-    mismatched, absent = [], []
-    doubtful: dict[str, str] = {}  # These may still load: each of the module's keys maps to the weights' key.
-    for key, name in names.items():
-        own, (layer, _, last) = state[key], key.rpartition(".")
-        if name not in matches:
-            if last != "num_batches_tracked":
-                absent.append(key)
-            continue
-        value = weights[matches[name]]
-        if last == "_extra_state" or not isinstance(own, Tensor):
-            values[key] = value
-        elif not _same_shape(own, value, layers.get(layer)):
-            mismatched.append(key)
-            if not is_lazy(own) and own.layout == getattr(value, "layout", None):
-                doubtful[key] = matches[name]
-        elif _same_values(given.setdefault(id(own), value), value):
-            values[key] = value
-        else:
-            del matches[name]
-    absent = [key for key in absent if id(state[key]) not in given]
-    used = set(matches.values())
-    spare = _own_keys(module, [key for key in offered if key not in used])
-    doubtful |= {own: key for own, key in spare.items() if own not in state}
-    extra = {own: weights[key] for own, key in doubtful.items()}
-    if (extra or absent) and (trial := dry_run(module, values | extra)):
-        taken, missed = trial
-        values |= {key: value for key, value in extra.items() if key in taken}
-        used |= {key for own, key in doubtful.items() if own in taken}
-        absent = [key for key in absent if key in missed]
-    return Fit(
-        loaded=tuple(_plain_names(module, values).values()),
-        missing=tuple(names[key] for key in absent),
-        unexpected=tuple(key for key in offered if key not in used),
-        mismatched=tuple(names[key] for key in mismatched if key not in values),
-    ), values
-
-
-def _own_keys(module: nn.Module, keys: list[str]) -> dict[str, str]:
-    """Respell keys that the module lacks with the module's wrappers. Map each new spelling to its key."""
-    paths = {f"{name}.".lstrip("."): None for name, _ in module.named_modules(remove_duplicate=False)}
-    wrapped = {plain: path for path, plain in _plain_names(module, paths).items()}
-    spellings = {}
-    for key in keys:
-        last = key.rpartition(".")[2]
-        path = key.removesuffix(last)
-        spellings[wrapped.get(path, wrapped.get(bare_name(path), path)) + last] = key
-    return spellings
-
-
-def _match_keys(names: Mapping[str, str], keys: list[str]) -> dict[str, str]:
-    """Map each plain name to the key that holds its value."""
-    wanted = set(names.values())
-    # A wrapper around the whole must come off every key at once, or a child named `module` takes its place.
-    spellings = [keys]
-    while keys and all(key.partition(".")[0] in _WRAPPERS for key in spellings[-1]):
-        spellings.append([key.partition(".")[2] for key in spellings[-1]])
-    spellings.append([names.get(key, key) for key in keys])
-    best = max(spellings, key=lambda each: len(wanted.intersection(each)))
-    matches = {name: key for name, key in zip(best, keys, strict=True) if name in wanted}
-    used = set(matches.values())
-    spare = defaultdict(list)
-    for key in sorted(keys, key=len):
-        if key not in used:
-            spare[bare_name(key)].append(key)
-    for name in sorted(wanted - matches.keys(), key=lambda name: (-len(name), name)):
-        alike = spare[bare_name(name)]
-        if found := next((key for key in alike if _is_subsequence(name, key)), None):
-            matches[name] = found
-            alike.remove(found)
-    return matches
-
-
-def _is_subsequence(name: str, key: str) -> bool:
-    parts = iter(key.split("."))
-    return all(part in parts for part in name.split("."))
-
-
-def _same_shape(own: Tensor, value: Any, layer: nn.Module | None) -> bool:
-    if not isinstance(value, Tensor):
-        return False
-    if is_lazy(value):
-        return is_lazy(own)
-    if not is_lazy(own):
-        return own.layout == value.layout and own.shape == value.shape
-    # torch gives a lazy layer any shape that it is offered, though the layer knows its width.
-    if isinstance(layer, nn.LazyLinear):
-        return value.shape[:1] == (layer.out_features,)
-    if isinstance(layer, nn.LazyConv1d | nn.LazyConv2d | nn.LazyConv3d):
-        return value.shape[:1] == (layer.out_channels,)
-    return True
-
-
-def _same_values(first: Tensor, second: Tensor) -> bool:
-    if first is second or is_lazy(first) or first.layout != torch.strided:
-        return True
-    second = second.to(first)
-    return torch.equal(first, second) or torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
+    return ".".join([*(part for part in path if part not in WRAPPERS), last])
 
 
 def require_savable(state: Mapping[str, Any], path: str | Path) -> None:
@@ -293,10 +120,6 @@ def save_weights(path: str | Path, state: Mapping[str, Any]) -> None:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in order:
             file.write(raw_bytes(tensors[name]))
-
-
-def checksums(tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    return {name: checksum(tensor) for name, tensor in tensors.items()}
 
 
 def read_weights(path: str | Path) -> dict[str, Any]:
@@ -342,3 +165,135 @@ def _survives_json(value: Any) -> bool:
     if type(value) is list:
         return all(map(_survives_json, value))
     return value is None or type(value) in (str, int, bool) or (type(value) is float and math.isfinite(value))
+
+
+def is_dense(value: Any) -> bool:
+    """Tell whether `value` is an ordinary tensor: not lazy, sparse or quantized."""
+    is_shaped = isinstance(value, Tensor) and not is_lazy(value)
+    return is_shaped and value.layout == torch.strided and not value.is_quantized
+
+
+def identity_of(value: Any) -> object:
+    """Return a key that is equal for tied tensors, which view the same memory in the same way."""
+    if not is_dense(value):
+        return object()
+    return value.data_ptr(), value.device, value.dtype, value.shape, value.stride()
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    # Tensor.numpy would forbid resizing the storage ever after, and quantization resizes its buffers.
+    return np.from_dlpack(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)).data
+
+
+def checksum(tensor: Tensor) -> int:
+    return zlib.crc32(raw_bytes(tensor))
+
+
+_HALF = (torch.bfloat16, torch.float16)
+
+
+def checksums(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    return {name: checksum(tensor) for name, tensor in tensors.items()}
+
+
+def half_parameters(parameters: Mapping[str, nn.Parameter]) -> list[str]:
+    """Name the trainable parameters that have 16 bits."""
+    return [name for name, tensor in parameters.items() if tensor.requires_grad and tensor.dtype in _HALF]
+
+
+def upcast(task: nn.Module) -> None:
+    """Convert all 16-bit tensors to float32, since most updates round to nothing in 16 bits.
+
+    Frozen tensors are converted too, so that the layers still fit together.
+    """
+    for tensor in [*task.parameters(), *task.buffers()]:
+        if tensor.dtype in _HALF:
+            tensor.data = tensor.data.float()
+
+
+def require_no_half_parameters(task: nn.Module) -> None:
+    if names := half_parameters(dict(task.named_parameters())):
+        raise UserError(
+            f"{listing(names)} began to train in bfloat16 or float16, in which most updates round to "
+            "nothing. Build the layers that are unfrozen later in float32, and use train.precision for speed."
+        )
+
+
+class MatrixWatch(TorchFunctionMode):
+    """Notes whether the code in a `with` block multiplies or factors matrices."""
+
+    seen = False
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        self.seen = self.seen or getattr(function, "__name__", "").startswith(_MATRIX_FUNCTIONS)
+        return function(*args, **(kwargs or {}))
+
+
+class AsBuilt:
+    """Records a newly built state's digests, and checksums that quickly show which tensors changed since."""
+
+    def __init__(self, state: Mapping[str, Any], *, is_rounded: bool) -> None:
+        self._known = {
+            name: (_outline(tensor), " ".join([_digest(tensor), *(_sketch(tensor) if is_rounded else ())]))
+            for name, tensor in state.items()
+            if is_dense(tensor)
+        }
+
+    def without_unchanged(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        kept = dict(state)
+        for name, (outline, digest) in self._known.items():
+            if is_dense(kept.get(name)) and _outline(kept[name]) == outline:
+                kept[name] = digest
+        return kept
+
+
+def is_digest(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(_MARK)
+
+
+def filled_in(digests: Mapping[str, str], own: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Return the module's `own` tensor for each digest, or refuse if one is not what the run had."""
+    if other := [name for name, digest in digests.items() if not _matches(own[name], digest)]:
+        raise UserError(
+            "These weights were saved with train.save: trainable, and the frozen part that is built now is "
+            f"not the one that they were trained with: {listing(other)} differs. Restore that pretrained "
+            "model or file, and pin its revision. If building computes it, use training's number of threads."
+        )
+    return {name: own[name] for name in digests}
+
+
+def _matches(tensor: Any, saved: str) -> bool:
+    digest, *sketch = saved.split()
+    if not is_dense(tensor):
+        return False
+    if _digest(tensor) == digest:
+        return True
+    if not sketch or len(now := _sketch(tensor)) != len(sketch):
+        return False
+    then = np.array(sketch, float)
+    tolerance = (1e-4 if tensor.itemsize >= 4 else 2e-3) * then[0]
+    return bool(np.abs(np.array(now, float) - then).max() <= tolerance)
+
+
+def _sketch(tensor: Tensor) -> list[str]:
+    """Return the norm and the projections. An error moves each projection by about its own norm."""
+    if not tensor.is_floating_point() or tensor.dim() == 0 or tensor.numel() == 0:
+        return []
+    matrix, source = tensor.detach().cpu().double().reshape(len(tensor), -1), np.random.RandomState(0)
+    left, right = (
+        torch.from_numpy(source.choice([-1.0, 1.0], (size, _PROJECTIONS))) for size in matrix.shape
+    )
+    return [f"{value:.7g}" for value in [matrix.norm().item(), *(left * (matrix @ right)).sum(0).tolist()]]
+
+
+def _outline(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, checksum(tensor)
+
+
+def _digest(tensor: Tensor) -> str:
+    digest = hashlib.sha256(f"{tensor.dtype}{list(tensor.shape)}".encode())
+    digest.update(raw_bytes(tensor))
+    return _MARK + digest.hexdigest()[:32]

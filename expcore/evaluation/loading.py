@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from expcore.checkpoint.weights import load_weights, read_weights
+from expcore.checkpoint.matching import load_weights
+from expcore.checkpoint.weights import read_weights
 from expcore.config.params import validate
 from expcore.config.schema import TrainingParams
 from expcore.config.values import leaves, thaw
@@ -30,7 +31,7 @@ from expcore.util.git import git, git_bytes
 from expcore.util.layout import CONFIG, WEIGHTS
 from expcore.util.paths import within_any
 from expcore.util.randomness import random_state, reseed, set_random_state
-from expcore.util.secrets import holds_hidden, recordable_value, without_hidden
+from expcore.util.secrets import contains_hidden, recordable_value, without_hidden
 
 log = logging.getLogger("expcore")
 
@@ -54,7 +55,7 @@ def load_task(folder: Path, device: str | torch.device, home: Path | None, *, an
         )
     run = Run(folder, read_only=True, device=device)
     params = validate(TrainingParams, without_hidden(thaw(run.config)), str(folder / CONFIG))
-    secrets = [key for key, value in leaves(run.config) if holds_hidden(value)]
+    secrets = [key for key, value in leaves(run.config) if contains_hidden(value)]
     if hidden := [key for key in secrets if key.startswith(("model", "task"))]:
         log.warning("%s was hidden as a secret, so its target's own default is used.", listing(hidden))
     provenance = Provenance.read(folder)

@@ -18,7 +18,7 @@ from expcore.devices import autocast
 from expcore.errors import UserError
 from expcore.evaluation.stateful import StatefulMetrics
 from expcore.task import Task, evaluating
-from expcore.util.heap import HeapTrimmer
+from expcore.util.kernels import HeapTrimmer
 from expcore.util.randomness import reseed
 from expcore.util.ranks import Ranks
 

@@ -1,5 +1,6 @@
 """Opens the parts of a run, and closes them with the right status."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -10,8 +11,9 @@ import torch
 from torch.utils.data import IterableDataset
 
 from expcore.checkpoint.checkpointer import Checkpointer
-from expcore.config.schema import RuntimeParams, TrainParams
-from expcore.config.values import Config, flatten, leaves, load_config, thaw
+from expcore.config.schema import RuntimeParams, TrainParams, filled
+from expcore.config.values import Config, differences, flatten, leaves, load_config, thaw
+from expcore.config.yaml12 import to_yaml
 from expcore.data.batches import BatchSource, IndexedSource, StreamSource
 from expcore.data.datasets import Data
 from expcore.data.loader import LoaderOptions
@@ -19,18 +21,17 @@ from expcore.devices import set_deterministic
 from expcore.errors import UserError, listing
 from expcore.runs.folder import claim, record_failure, status_after, write_status
 from expcore.runs.log import NO_LOGGERS, RunLog, show_on_console
-from expcore.runs.loggers import Loggers
+from expcore.runs.loggers import Loggers, TensorBoardLogger, require_tensorboard
 from expcore.runs.metadata import Provenance, RunStatus
 from expcore.runs.provenance import DeclaredPaths, ProvenanceWriter
 from expcore.runs.recorder import RunRecorder
-from expcore.runs.saved_config import SavedConfig, read_config
 from expcore.runs.step_loop import StepLoop
 from expcore.runs.stopping import Stopper
-from expcore.runs.tensorboard import TensorBoardLogger, require_tensorboard
-from expcore.util.layout import CONFIG, LOG, STATUS, newest_checkpoint_step
+from expcore.util.atomic import write_bytes, write_text
+from expcore.util.layout import CONFIG, HISTORY, LOG, STATUS, newest_checkpoint_step
 from expcore.util.randomness import reseed
 from expcore.util.ranks import Ranks
-from expcore.util.secrets import holds_hidden, redact_settings, without_hidden
+from expcore.util.secrets import contains_hidden, redact_settings, without_hidden
 
 Mode = Literal["new", "resume", "replace", "read"]
 
@@ -66,7 +67,7 @@ class RunContext:
         self.provenance: ProvenanceWriter | None = None
         self.saved_config: SavedConfig | None = None
         self.at_close = ExitStack()
-        """What is pushed here ends as the run closes, on every rank."""
+        """Resources to release when the run closes, on every rank."""
         self._resources: ExitStack | None = None
         show_on_console("warning" if ranks.rank > 0 else runtime.verbosity)
         if mode == "read":
@@ -122,7 +123,7 @@ class RunContext:
             self.provenance.save()
 
     def close(self, error: BaseException | None = None) -> None:
-        """Finish what is being written. An error that this meets is raised, unless the run has failed."""
+        """Finish pending writes, and record the status. Raise a write's error unless the run failed."""
         resources, self._resources = self._resources, None
         self.at_close.close()
         self.recorder.refusal = self.recorder.refusal or "is closed"
@@ -132,7 +133,7 @@ class RunContext:
             try:
                 try:
                     if status_after(error) == "finished":
-                        self.loop.copy_at_break()  # A loop that a variable still holds has not been closed.
+                        self.loop.copy_at_break()  # A variable may have kept the loop open.
                         self.loop.save_after_break()
                     if not isinstance(error, KeyboardInterrupt):
                         self.checkpointer.store.writer.wait()
@@ -173,7 +174,7 @@ class RunContext:
             self._resources = resources.pop_all()
 
     def _drop_hidden_settings(self) -> None:
-        if hidden := [key for key, value in leaves(self.config) if holds_hidden(value)]:
+        if hidden := [key for key, value in leaves(self.config) if contains_hidden(value)]:
             self.config = Config(without_hidden(thaw(self.config)))
             self.log.warning(
                 "%s was hidden as a secret when the run was saved, so run.config lacks it. To have it, give "
@@ -197,7 +198,7 @@ class RunContext:
 
 def _choose_seed(given: int | None, configured: Any, earlier: Provenance | None) -> int:
     saved = earlier.seed if earlier else None
-    seed = next((each for each in (given, configured, saved) if each is not None), 0)
+    seed = next((choice for choice in (given, configured, saved) if choice is not None), 0)
     if not isinstance(seed, int):
         raise UserError(f"The seed must be a whole number, not {seed!r}.")
     if saved not in (None, seed):
@@ -205,3 +206,65 @@ def _choose_seed(given: int | None, configured: Any, earlier: Provenance | None)
             f"This run began with seed {saved}, not {seed}. Resume it with that, or start a new run."
         )
     return seed
+
+
+def read_config(folder: Path, overrides: Iterable[str] = ()) -> Config:
+    """Read a run's config.yaml, filling in the keys that were added after an older pipeline run."""
+    config, provenance = load_config(folder / CONFIG), Provenance.find(folder)
+    return load_config(filled(config) if provenance and provenance.plan else config, overrides)
+
+
+class SavedConfig:
+    """Writes config.yaml. A script's changed settings are written only once it saves a further step.
+
+    Create this before the run's files change, since `roll_back` restores them.
+    """
+
+    def __init__(self, folder: Path, config: Config, *, is_script: bool) -> None:
+        self._folder, self._settings = folder, redact_settings(config)
+        path = folder / CONFIG
+        self._changes = differences(read_config(folder), self._settings) if path.exists() else []
+        self._step, self._is_finished = 0, False
+        self._before: dict[str, bytes] = {}
+        if is_script and self._changes:
+            status, saved = RunStatus.read(folder), newest_checkpoint_step(folder)
+            self._step, self._is_finished = saved, status.status == "finished"
+            if self._is_finished and status.step > saved:  # A resume would take its last steps again.
+                self._step = status.step
+                raise self.refusal()
+            names = [name for name in (STATUS, HISTORY) if saved and (folder / name).exists()]
+            self._before = {name: (folder / name).read_bytes() for name in names}
+
+    @property
+    def is_pending(self) -> bool:
+        """Tell whether the new settings still wait for a step to be saved."""
+        return bool(self._before)
+
+    def write(self, provenance: ProvenanceWriter) -> None:
+        if self._changes:
+            logging.getLogger("expcore").warning("Resuming with other settings: %s.", listing(self._changes))
+            provenance.note_changes(self._changes)
+        write_text(self._folder / CONFIG, to_yaml(self._settings))
+        self._before = {}
+
+    def before_checkpoint(self, step: int, provenance: ProvenanceWriter) -> None:
+        if self.is_pending:
+            if step <= self._step:
+                raise self.refusal()
+            self.write(provenance)
+
+    def loop_starts(self, last: int) -> None:
+        if self.is_pending and self._is_finished and last == self._step:
+            raise self.refusal()
+
+    def roll_back(self) -> None:
+        """Restore the status and the history of a run that saved no new step."""
+        for name, content in self._before.items():
+            write_bytes(self._folder / name, content)
+
+    def refusal(self) -> UserError:
+        return UserError(
+            f"{self._folder} was trained up to step {self._step} with other settings "
+            f"({listing(self._changes)}), and these add no step to it. Use another folder, or replace=True. "
+            "To continue it, give it the settings of its config.yaml."
+        )

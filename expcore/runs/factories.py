@@ -23,7 +23,7 @@ _SHARD = ("rank", "world_size")
 
 
 def build_data(params: TrainingParams, seed: int, ranks: Ranks | None = None) -> Data:
-    """The run's seed chooses only its fold. Only a training stream is sharded, and never a held-out split."""
+    """Call the data function. The seed chooses only the fold, and only a training stream is sharded."""
     spec = params.data
     function = resolve(spec.target, "params.yaml: data")
     shards = all(declares(function, name) and name not in spec.params for name in _SHARD)

@@ -47,7 +47,7 @@ def record_failure(folder: Path, error: BaseException, step: int = 0) -> None:
 
 
 def claim(pattern: str, *, resume: bool, replace: bool) -> tuple[Path, BaseFileLock]:
-    """Make the folder or take it over, and lock it."""
+    """Create the run's folder or reopen it, and lock it."""
     timed = "{time}" in pattern
     if timed and (resume or replace):
         raise UserError(f"{pattern} names a new folder each time. To resume or replace, give the run's own.")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from expcore.util.git import git, git_bytes
-from expcore.util.secrets import holds_secret, is_private_file, redact
+from expcore.util.secrets import contains_secret, is_private_file, redact
 
 _LARGEST_NEW_FILE = 2**20
 # With no declared code folder, only these count as new code: the rest may be data or outputs.
@@ -52,7 +52,7 @@ def make_patch(root: Path, paths: Sequence[str] | None) -> tuple[bytes, list[str
         options += [f":(top,literal,exclude){name}" for name in left_out]
         patch = git_bytes("diff", *options, cwd=root, env=env) or b""
     files = re.split(rb"(?m)^(?=diff --git )", patch)
-    leaking = [part for part in files if holds_secret(os.fsdecode(part))]
+    leaking = [part for part in files if contains_secret(os.fsdecode(part))]
     left_out += [os.fsdecode(part.partition(b"\n")[0].rpartition(b" b/")[2]) for part in leaking]
     return b"".join(part for part in files if part not in leaking), left_out
 

@@ -1,4 +1,4 @@
-"""Draws a batch of images as one picture."""
+"""Saves a batch of images as one PNG grid."""
 
 import math
 import sys
@@ -53,10 +53,10 @@ def save_images(
 
 def _batch(images: Any) -> NDArray[Any]:
     if isinstance(images, list | tuple):
-        each = [_batch(image) for image in images]
-        if len({(image.shape[1:], image.dtype == np.uint8) for image in each}) != 1:
+        parts = [_batch(image) for image in images]
+        if len({(image.shape[1:], image.dtype == np.uint8) for image in parts}) != 1:
             raise UserError("An image grid needs one or more images, all of one shape and type.")
-        return np.concatenate(each)
+        return np.concatenate(parts)
     array = _array(images)
     if array.dtype.kind not in "buif":
         raise UserError(f"Cannot draw a {type(images).__name__} of {array.dtype}. Give real numbers.")

@@ -1,4 +1,4 @@
-"""Tells people how a run is going: in its log file, on the console and in a progress bar, with no secrets."""
+"""Writes a run's log file, console messages and progress bar, with secrets hidden."""
 
 import logging
 import sys
@@ -13,7 +13,7 @@ from expcore.util.secrets import redact
 from expcore.util.text import format_duration
 
 NO_LOGGERS = "EXPCORE_NO_LOGGERS"
-"""`expcore verify` sets this variable, since a rerun is nothing for a tracker to show."""
+"""The variable that turns `runtime.loggers` off. `expcore verify` sets it for its reruns."""
 FILE_ONLY = {"file_only": True}
 _LINES = 5
 _LINE_SECONDS = 600
@@ -46,7 +46,7 @@ class _FileHandler(logging.FileHandler):
 def show_on_console(verbosity: str = "info") -> None:
     logger = logging.getLogger("expcore")
     logger.setLevel(logging.DEBUG if verbosity == "debug" else logging.INFO)
-    console = next((each for each in logger.handlers if isinstance(each, _ConsoleHandler)), None)
+    console = next((handler for handler in logger.handlers if isinstance(handler, _ConsoleHandler)), None)
     if console is None:
         console = _ConsoleHandler()
         console.setFormatter(_RedactingFormatter())

@@ -1,4 +1,4 @@
-"""Sends a run's scalars and images to the receivers that `runtime.loggers` names."""
+"""Sends a run's scalars and images to TensorBoard, and to the trackers that `runtime.loggers` names."""
 
 import json
 import logging
@@ -8,13 +8,14 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from expcore.config.schema import Target
 from expcore.config.targets import call
 from expcore.errors import UserError
-from expcore.util.atomic import writing
+from expcore.util.atomic import link_or_copy, writing
 from expcore.util.executed import unwatched
 from expcore.util.layout import LOGGED
 from expcore.util.randomness import random_state, set_random_state
@@ -26,7 +27,7 @@ _PAUSE_SECONDS = 60
 
 
 class Logged(RecordFile):
-    """Says how far the loggers have got. No checkpoint holds that, since a tracker cannot be cut back."""
+    """The last steps sent to the loggers. It is kept outside checkpoints, since a tracker cannot rewind."""
 
     FILE = LOGGED
     id: str
@@ -35,7 +36,7 @@ class Logged(RecordFile):
 
 
 class Loggers:
-    """Marks each step as sent before it sends it, so a kill may lose one step but never repeats one.
+    """Sends each step to the trackers at most once, by marking it as sent first. A kill may lose one.
 
     A tracker may take minutes to fail. So while the run `is_stopping`, the calls wait for its checkpoint.
     """
@@ -58,11 +59,12 @@ class Loggers:
         self._earlier = self._logged.model_copy(deep=True)
         offers = {"name": name, "id": self._logged.id, "config": config, "folder": folder}
         self._receivers = [
-            _Receiver(each, f"runtime.loggers[{index}]", offers, log) for index, each in enumerate(targets)
+            _Receiver(target, f"runtime.loggers[{index}]", offers, log)
+            for index, target in enumerate(targets)
         ]
 
     def catch_up(self, history: Iterable[Mapping[str, Any]]) -> None:
-        """Queue the rows that a checkpoint holds, and that a kill kept from being sent."""
+        """Queue the rows that were saved, but not sent before a kill."""
         if not self._is_new:
             self._queue(history)
 
@@ -109,7 +111,7 @@ class Loggers:
 
 
 class _Receiver:
-    """It starts with its first step, so that what it imports is not recorded as training's."""
+    """Calls one logger. It is built at its first step, so that its imports are not recorded as training's."""
 
     def __init__(self, target: Target, key: str, offers: Mapping[str, Any], log: logging.Logger) -> None:
         self._target, self._key, self._offers, self._log = target, key, offers, log
@@ -133,7 +135,7 @@ class _Receiver:
 
     @contextmanager
     def _surviving(self, pause_after: int) -> Iterator[None]:
-        """A tracker that is down may take seconds to fail, so it is then tried only once a minute."""
+        """Catch a logger's errors and warn once. After repeated failures, retry only once a minute."""
         try:
             yield
         except (Exception, SystemExit) as error:
@@ -153,10 +155,86 @@ class _Receiver:
 
 @contextmanager
 def _apart_from_training() -> Iterator[None]:
-    """A logger's code is no input of the run, and its random draws must not change the run's own."""
+    """Run a logger's code without recording it as an input, or changing the run's random state."""
     state = random_state()
     try:
         with unwatched():
             yield
     finally:
         set_random_state(state)
+
+
+def require_tensorboard() -> None:
+    if find_spec("tensorboard") is None:
+        raise UserError(
+            "runtime.tensorboard is true, but TensorBoard is not installed. "
+            "Run `pip install tensorboard`, or set it to false."
+        )
+
+
+class TensorBoardLogger:
+    """Writes event files. Each checkpoint stores their sizes, so a resume cuts off the steps it repeats."""
+
+    def __init__(self, run_folder: Path, saved: Mapping[str, int] | None, mirror: Path | None) -> None:
+        """Cut the files back to the `saved` sizes. `mirror` gets links to them that outlast the attempt."""
+        self._folder, self._mirror = run_folder / "tensorboard", mirror
+        self._writer: Any = None
+        self._rewound = saved is not None
+        if saved is None:
+            return
+        with writing(self._folder):
+            for path in self._files():
+                if path.name in saved:
+                    os.truncate(path, min(saved[path.name], path.stat().st_size))
+                else:
+                    path.unlink()
+
+    def add_rows(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        for row in rows:
+            writer = self._open(row["step"])
+            for name, value in row.items():
+                if name != "step":
+                    writer.add_scalar(name, value, row["step"])
+
+    def add_image(self, name: str, pixels: Any, step: int) -> None:
+        self._open(step).add_image(name, pixels, step, dataformats="HWC")
+
+    def state_dict(self) -> dict[str, int]:
+        if self._writer is not None:
+            with writing(self._folder):
+                self._writer.flush()
+            self._link_files()
+        return {path.name: path.stat().st_size for path in self._files()}
+
+    def close(self) -> None:
+        if self._writer is not None:
+            with writing(self._folder):
+                self._writer.close()
+            self._link_files()
+
+    def _files(self) -> list[Path]:
+        return sorted(self._folder.glob("events.out.tfevents.*"))
+
+    def _link_files(self) -> None:
+        """Link the event files into the mirror. Without hard links, copy them anew at each checkpoint."""
+        if self._mirror is None:
+            return
+        with writing(self._mirror):
+            self._mirror.mkdir(parents=True, exist_ok=True)
+            for path in self._mirror.iterdir():
+                if not ((self._folder / path.name).exists() and path.samefile(self._folder / path.name)):
+                    path.unlink()
+            for path in self._files():
+                if not (self._mirror / path.name).exists():
+                    link_or_copy(path, self._mirror / path.name)
+
+    def _open(self, step: int) -> Any:
+        if self._writer is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            # With no checkpoint to cut back to, have TensorBoard itself drop the steps that come again.
+            purge = step if self._files() and not self._rewound else None
+            with writing(self._folder):
+                self._writer = SummaryWriter(str(self._folder), purge_step=purge, flush_secs=10)
+            self._link_files()
+        return self._writer

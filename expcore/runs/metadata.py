@@ -20,7 +20,7 @@ class RunStatus(RecordFile):
 
 
 class TaskRecord(RecordFile):
-    """Holds what `load` and the summary need to know of a task without building its data."""
+    """What `load` and the summary need to know of a task without building its data."""
 
     FILE = layout.TASK
     goals: dict[str, str]
@@ -28,11 +28,11 @@ class TaskRecord(RecordFile):
     sizes: dict[str, int]
     total_steps: int
     buffers: dict[str, int] = {}
-    """By these checksums of the buffers as they were built, `adopt` tells an edit from training."""
+    """The checksums of the newly built buffers, by which `adopt` tells an edit from training."""
 
 
 class Plan(RecordFile):
-    """Holds all that can change the weights. It is the first link of the chain of digests."""
+    """Every input that can change the weights. It is the first link of the chain of digests."""
 
     FILE = "plan.json"
     fingerprint: str
@@ -40,7 +40,7 @@ class Plan(RecordFile):
     inputs: dict[str, str]
     data: str
     key_orders: dict[str, list[str]] | None = None
-    """These arguments are mappings. A new order of their keys changes this file, so that DVC retrains."""
+    """The key order of each argument that is a mapping. It is stored so that a new order retrains."""
 
 
 class GitState(Record):
@@ -66,7 +66,7 @@ class Start(Origin):
     seconds: float = 0.0
     changes: list[str] = []
     replaced: dict[str, list[str]] = {}
-    """This names what a resume found changed, under `environment`, `packages` and `modules`."""
+    """The names that a resume found changed, under `environment`, `packages` and `modules`."""
     patch: str | None = None
 
 
@@ -83,7 +83,7 @@ class Best(Record):
 
 
 class Provenance(Origin, RecordFile):
-    """Says who made a run, where and how. No other record holds a time or a host."""
+    """Says who made a run, where and how. No other record has a time or a host."""
 
     FILE = layout.PROVENANCE
     seed: int
@@ -95,21 +95,21 @@ class Provenance(Origin, RecordFile):
     starts: list[Start] = []
     seconds: float = 0.0
     plan: Plan | None = None
-    """A script's run has no plan."""
+    """The run's plan, or None for a script."""
     parameters: list[dict[str, Any]] | None = None
     modules: dict[str, str] = {}
     imported: list[str] = []
-    """These are the top-level modules, other than Python's own, that were imported as training began."""
+    """The top-level modules, other than Python's own, that were imported as training began."""
     environment: dict[str, Any] = {}
     key_orders: dict[str, list[str]] | None = None
-    """The run's targets saw these mappings of params.yaml with their keys in this order."""
+    """The key order in which the run's targets saw each mapping of params.yaml."""
     kernels: dict[str, str] = {}
-    """The math libraries choose their kernels by these, beyond what `environment` holds."""
+    """The CPU features and variables that choose the math libraries' kernels, beyond `environment`."""
     variables: dict[str, list[str | None]] = {}
-    """The project's code read these environment variables. A resume can add a second value."""
+    """The environment variables that the project's code read. A resume can add a second value."""
     packages: dict[str, str] = {}
-    """The code uses these packages, beyond those of `environment`."""
+    """The versions of the packages that the code uses, beyond those of `environment`."""
     steps: int | None = None
     best: Best | None = None
     weights: str | None = None
-    """This is the SHA-256 of model.safetensors. An older run may lack it."""
+    """The SHA-256 of model.safetensors. An older run may lack it."""

@@ -11,8 +11,7 @@ from expcore.checkpoint.checkpointer import Checkpointer
 from expcore.errors import UserError, suggestion
 from expcore.runs.history import History
 from expcore.runs.images import image_grid, save_images
-from expcore.runs.loggers import Loggers
-from expcore.runs.tensorboard import TensorBoardLogger
+from expcore.runs.loggers import Loggers, TensorBoardLogger
 from expcore.util.history import read_history
 from expcore.util.layout import HISTORY, step_name
 from expcore.util.records import read_json, write_json
@@ -28,7 +27,7 @@ class Recorder(Protocol):
 
 
 class RunRecorder:
-    """Writes into the run's folder. Unless it `writes`, as only rank 0 does, it drops what it is given."""
+    """Writes into the run's folder on the rank that `writes`, and discards the values on the others."""
 
     def __init__(
         self,
@@ -40,14 +39,14 @@ class RunRecorder:
         writes: bool,
     ) -> None:
         self._folder, self._muted, self._tensorboard = folder, not writes, tensorboard
-        self._receivers = [each for each in (tensorboard, loggers) if each is not None]
+        self._receivers = [receiver for receiver in (tensorboard, loggers) if receiver is not None]
         sink = self._pass_on if self._receivers else None
         self.history = History(folder / HISTORY, checkpointer.loaded.get("history"), sink) if writes else None
         self._averages = not checkpointer.is_outdated  # One history keeps to one rule.
         if loggers and checkpointer.resumed:
             loggers.catch_up(read_history(folder / HISTORY))
         self.refusal: str | None = None
-        """Once this says why nothing can be written, each attempt to write is an error."""
+        """Why the run cannot be written to, or None while it can."""
 
     def require_writable(self) -> None:
         if self.refusal:

@@ -76,17 +76,17 @@ class Run:
 
     @property
     def step(self) -> int:
-        """Inside a loop, this is the step in progress, counted from 1. Outside, it is the last one done."""
+        """The step in progress, counted from 1. Outside a loop, the last step done."""
         return self._context.loop.step
 
     @property
     def epoch(self) -> int | None:
-        """This is the epoch of that step, counted from 1, once `batches` is in use."""
+        """The epoch of that step, counted from 1. It is None until `batches` is used."""
         return self._context.loop.epoch
 
     @property
     def rank(self) -> int:
-        """This numbers the process. Only rank 0 writes; on the others the same calls do nothing."""
+        """This process's number. Only rank 0 writes; on the others the same calls do nothing."""
         return self._context.ranks.rank
 
     @property
@@ -168,7 +168,7 @@ class Run:
         micro_batches: int | None = None,
         shuffle_buffer: int | None = None,
     ) -> Generator[Any]:
-        """Work as `steps` does, but yield each step's shuffled batch of a dataset or a `Data`, on `device`.
+        """Yield each step's shuffled batch of a dataset or a `Data` on `device`, saving as `steps` does.
 
         In the pipeline the sizes default to those under `train`. With `micro_batches`, a step gets a list
         of (batch, number of examples). A stream needs `steps`, and only `shuffle_buffer` shuffles it.
@@ -188,7 +188,7 @@ class Run:
         source = self._context.batch_source(data, (train or TrainParams(steps=1)).model_copy(update=sizes))
         last = source.last_step(epochs, steps)
         with closing(source.batches(self.step + 1, last)) as batches:
-            items = batches if micro_batches else (each[0].batch for each in batches)
+            items = batches if micro_batches else (parts[0].batch for parts in batches)
             yield from self._loop.iterate(items, last, source)
 
     def close(self) -> None:

@@ -1,16 +1,21 @@
 """Counts a run's steps, seeds each one, and decides when to take a checkpoint or to stop."""
 
+import gc
 import math
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from expcore.checkpoint.staging import on_cpu
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from expcore.checkpoint.states import untracked_parameters
+from expcore.checkpoint.store import on_cpu
 from expcore.data.batches import BatchSource
-from expcore.errors import Stopped, UserError
+from expcore.errors import Stopped, UserError, listing
 from expcore.runs.log import Progress
-from expcore.runs.replay import ReplayGuard
 from expcore.runs.stopping import Stopper
 from expcore.util.randomness import reseed
 
@@ -21,15 +26,15 @@ T = TypeVar("T")
 
 
 class StepLoop:
-    """A script's loop is `iterate`. The Trainer calls the same methods, with its own work between them."""
+    """Counts, seeds and saves steps. A script uses `iterate`, and the Trainer calls the parts of that."""
 
     def __init__(self, context: "RunContext", stopper: Stopper) -> None:
         self.step = context.checkpointer.step
         self.source: BatchSource | None = None
-        """The latest loop takes its batches from here, if it takes any."""
+        """The source of the latest loop's batches, if it takes any."""
         self.started = False
         self.monitor: str | None = None
-        """The progress line shows this metric beside the losses."""
+        """The metric that the progress line shows beside the losses."""
         self.stopped: Stopped | None = None
         self._context, self._stopper = context, stopper
         self._source_state = context.checkpointer.loaded.get("order", {"shift": 0})
@@ -100,7 +105,7 @@ class StepLoop:
             with self._stopper, closing(self._progress):
                 yield
         except GeneratorExit:
-            if context.recorder.refusal is None:  # A variable may hold the loop until after the run's end.
+            if context.recorder.refusal is None:  # A variable may keep the loop until after the run's end.
                 self.copy_at_break()
             raise
         finally:
@@ -140,7 +145,7 @@ class StepLoop:
         return save, stop
 
     def request_save(self, step: int | None, *, keep: bool) -> None:
-        """Save now, or when the current step ends, since a checkpoint holds whole steps only."""
+        """Save now, or when the current step ends, since a checkpoint covers whole steps only."""
         self._save_requested, self._keep_requested = True, self._keep_requested or keep
         if not self._in_step:
             self._at_break = None
@@ -156,7 +161,7 @@ class StepLoop:
         self._save_at = self._next_save_time()
 
     def save_after_break(self, *, resumable: bool = True) -> None:
-        """Write the state that a step left its loop with. Call this only if no error followed.
+        """Write the state that `copy_at_break` kept. Call this only if no error followed.
 
         It becomes a checkpoint if that step asked for one. Otherwise it is last.pt, which can be loaded, but
         from which no resume starts: that would miss the `break`.
@@ -176,11 +181,11 @@ class StepLoop:
         self._save_requested = self._in_step = False
 
     def position(self) -> dict[str, Any]:
-        """Return the run's place in its data and in its logs, which each checkpoint holds."""
+        """Return the run's position in its data and in its logs, for a checkpoint."""
         return {"order": self.source_state(), **self._context.recorder.state_dict()}
 
     def stop_if_asked(self) -> None:
-        """Call this after a save. It raises `Stopped` on all ranks if any was asked to stop."""
+        """Raise `Stopped` on all ranks if any was asked to stop. Call this after a save."""
         if reason := next(filter(None, self._context.ranks.gather(self._stopper.reason)), None):
             self._context.checkpointer.store.writer.wait()
             self.stopped = Stopped(f"Stopped by {reason} after step {self.step}, which is saved.")
@@ -189,3 +194,71 @@ class StepLoop:
     def _next_save_time(self) -> float:
         seconds = self._context.runtime.checkpoint_seconds
         return math.inf if seconds is None else time.monotonic() + seconds
+
+
+if TYPE_CHECKING:
+    from expcore.runs.context import RunContext
+
+
+class ReplayGuard:
+    """Refuses a script's resume if the code before its loop, which runs again, changes the restored state."""
+
+    def __init__(self, context: "RunContext") -> None:
+        self._context, self._step = context, context.checkpointer.step
+        # Only a checkpoint that was saved before any loop has the random state.
+        self._active = context.checkpointer.resumed and context.checkpointer.loaded.get("random") is None
+        self._checksums: dict[str, str] = {}
+        self._hook: RemovableHandle | None = None
+        self._has_warned = False
+
+    def remember_states(self) -> None:
+        """Record the checksums of the tracked states. Call this whenever some have been restored."""
+        if self._active:
+            self._checksums = self._context.checkpointer.checksums()
+
+    def check_states(self) -> None:
+        """Refuse a change that the script has made to a tracked state since it was restored."""
+        if not (self._active and self._checksums):
+            return
+        now = self._context.checkpointer.checksums()
+        if changed := [name for name, checksum in self._checksums.items() if now[name] != checksum]:
+            raise UserError(
+                f"Code outside the loop changed {listing(changed)} after the checkpoint of step {self._step} "
+                "was restored, which holds that change already. Make it before run.track, inside the loop, "
+                "or only `if run.step` is the step at which it belongs."
+            )
+
+    def loop_starts(self, last: int) -> None:
+        """Drop the scalars that were logged again, and stop guarding if this loop reaches the checkpoint."""
+        self.check_states()
+        if self._active and (history := self._context.recorder.history):
+            history.rewind(self._context.checkpointer.loaded["history"])
+        if self._active and last >= self._step:
+            self._active = False
+            self.check_optimizers(self._context.checkpointer.optimizers.values())
+            self._watch_optimizers()
+
+    def check_optimizers(self, optimizers: Iterable[Any]) -> None:
+        """Refuse a resume in which an optimizer trains untracked tensors. In a new run, only warn."""
+        checkpointer = self._context.checkpointer
+        if self._has_warned or not (lost := untracked_parameters(optimizers, checkpointer.tracked)):
+            return
+        problem = f"An optimizer trains {len(lost)} tensors that are not tracked, so"
+        fix = "Pass their module to run.track, as in run.track(model=model)"
+        if checkpointer.resumed:
+            raise UserError(f"{problem} they would resume untrained. {fix}, and start a new run.")
+        self._context.log.warning("%s this run cannot be resumed. %s.", problem, fix)
+        self._has_warned = True
+
+    def end_watch(self) -> None:
+        """Stop checking the optimizers that step. Call this when a step or a loop ends."""
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None
+
+    def _watch_optimizers(self) -> None:
+        """Check each optimizer that steps next, tracked or not. One that a step makes for itself is fine."""
+        existing = [thing for thing in gc.get_objects() if issubclass(type(thing), Optimizer)]
+        self._hook = register_optimizer_step_pre_hook(
+            lambda optimizer, *_: self.check_optimizers(known for known in existing if known is optimizer)
+        )

@@ -1,4 +1,4 @@
-"""Computes a batch's gradient over micro-batches and ranks, checks it, and keeps the ranks in step."""
+"""Computes a batch's gradient over micro-batches and ranks, clips it, and detects divergence."""
 
 import inspect
 import math
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
 from expcore.checkpoint.weights import saved_buffers
@@ -17,16 +18,23 @@ from expcore.devices import autocast
 from expcore.diagnostics import gradient_norm
 from expcore.errors import UserError
 from expcore.runs.context import RunContext
+from expcore.runs.history import fetch
 from expcore.task import Loss, Task
 from expcore.training.optimizers import ObjectiveOptimizer
 from expcore.util.ranks import Ranks
 
 Metrics = dict[str, Any]
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+
+FIRST_SCALE = 2.0**16
+"""The initial fp16 loss scale, which is halved at each skipped update."""
+_LEAST_SCALE = 2.0**-16
+_MOST_PENDING = 256
 
 
 class _LossModule(nn.Module):
-    """DistributedDataParallel wraps this. Only the loss leaves `forward`, as only it gets a gradient."""
+    """Turns a loss function into a module for DDP. `forward` returns only the loss, and keeps the rest."""
 
     def __init__(self, task: Task, loss: Callable[[Any], Loss]) -> None:
         super().__init__()
@@ -43,7 +51,7 @@ class Gradients:
     def __init__(
         self, context: RunContext, task: Task, train: TrainParams, scaler: Any, ddp_loss: Any
     ) -> None:
-        """`ddp_loss` runs under DDP. Without it, an all-reduce follows the backward pass."""
+        """Run `ddp_loss` under DDP if it is given. Otherwise an all-reduce follows the backward pass."""
         self._task, self._ranks, self._device, self._scaler = task, context.ranks, context.device, scaler
         self._batch_size = train.batch_size
         self._autocast = autocast(train.precision, context.device)
@@ -124,7 +132,7 @@ class Gradients:
         self, parameters: list[Tensor], sums: Metrics, weights: dict[str, float], guess: float
     ) -> Metrics:
         has_gradient = {
-            index: each.grad.is_sparse for index, each in enumerate(parameters) if each.grad is not None
+            index: tensor.grad.is_sparse for index, tensor in enumerate(parameters) if tensor.grad is not None
         }
         reports = self._ranks.gather((weights, {} if self._ddp else has_gradient))
         totals: dict[str, float] = {}
@@ -153,8 +161,10 @@ class Gradients:
     def _all_reduce(self, parameters: list[Tensor], sparse: Mapping[int, bool]) -> None:
         gradients = {}
         for index in sorted(sparse):
-            each = parameters[index]
-            gradients[index] = torch.zeros_like(each) if each.grad is None else each.grad.to_dense()
+            parameter = parameters[index]
+            gradients[index] = (
+                torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+            )
         self._ranks.all_reduce(gradients.values())
         for index, gradient in gradients.items():
             parameters[index].grad = gradient.to_sparse(1) if sparse[index] else gradient
@@ -172,11 +182,11 @@ def as_metrics(result: Any) -> Metrics:
 
 
 def clip_gradients(parameters: list[Tensor], limit: float | None, device: torch.device) -> float | Tensor:
-    """Return the total norm before clipping. On a GPU it stays there, so that nothing waits."""
+    """Clip the gradients, and return their earlier norm. On a GPU it stays there, so that nothing waits."""
     on_cpu = device.type == "cpu"
-    gradients = [gradient for each in parameters if (gradient := each.grad) is not None]
-    if on_cpu and all(each.dtype is torch.float32 and not each.is_sparse for each in gradients):
-        norm = math.hypot(*[torch.linalg.vector_norm(each).item() for each in gradients])
+    gradients = [gradient for tensor in parameters if (gradient := tensor.grad) is not None]
+    if on_cpu and all(grad.dtype is torch.float32 and not grad.is_sparse for grad in gradients):
+        norm = math.hypot(*[torch.linalg.vector_norm(grad).item() for grad in gradients])
         if limit is not None and norm > limit:
             for gradient in gradients:
                 gradient.mul_(limit / (norm + 1e-6))
@@ -189,21 +199,21 @@ def clip_gradients(parameters: list[Tensor], limit: float | None, device: torch.
 
 @contextmanager
 def _single_example(task: nn.Module) -> Iterator[None]:
-    """A BatchNorm layer that gets one value per channel uses its running statistics for that pass."""
+    """Make each BatchNorm layer that gets one value per channel use its running statistics."""
 
     def before(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         layer.training = inputs[0].numel() > inputs[0].shape[1]
 
     with ExitStack() as stack:
         for layer in task.modules():
-            if isinstance(layer, _BATCH_NORMS) and layer.training:
+            if isinstance(layer, BATCH_NORMS) and layer.training:
                 stack.callback(layer.train)
                 stack.callback(layer.register_forward_pre_hook(before).remove)
         yield
 
 
 def _is_reentrant(loss: Tensor) -> bool:
-    """Tell whether the loss's graph holds a reentrant activation checkpoint."""
+    """Tell whether the loss's graph contains a reentrant activation checkpoint."""
     nodes, seen = [loss.grad_fn], set()
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
@@ -213,7 +223,7 @@ def _is_reentrant(loss: Tensor) -> bool:
 
 
 class Replicas:
-    """Making this gives every rank the parameters and buffers of rank 0."""
+    """Keeps the task equal on all ranks, starting by broadcasting rank 0's parameters and buffers."""
 
     def __init__(self, task: Task, ranks: Ranks) -> None:
         self._task, self._ranks = task, ranks
@@ -222,16 +232,67 @@ class Replicas:
         ranks.broadcast([*task.parameters(), *buffers.values()])
 
     def sync_buffers(self) -> None:
-        """A checkpoint holds only rank 0's buffers, so the others take those after each step."""
+        """Broadcast rank 0's buffers, since a checkpoint stores only those."""
         if self._ranks.size > 1:
-            self._ranks.broadcast(each for name, each in self._task.named_buffers() if name in self._names)
+            self._ranks.broadcast(
+                buffer for name, buffer in self._task.named_buffers() if name in self._names
+            )
 
     def require_same_weights(self) -> None:
         if self._ranks.size == 1:
             return
-        sums = [each.detach().double().sum().item() for each in self._task.parameters()]
-        if len({repr(each) for each in self._ranks.gather(sums)}) > 1:
+        sums = [parameter.detach().double().sum().item() for parameter in self._task.parameters()]
+        if len({repr(theirs) for theirs in self._ranks.gather(sums)}) > 1:
             raise UserError(
                 "train.loop ended with different weights on each process, so each trained on its share "
                 "alone. Wrap the model in DistributedDataParallel in the loop, or set train.processes to 1."
             )
+
+
+class DivergenceCheck:
+    """Fails a run whose loss or gradient is not finite, or whose fp16 updates are all skipped.
+
+    Values on a GPU are read in blocks, so that a step does not wait for the device.
+    """
+
+    def __init__(self, context: RunContext, scaler: GradScaler | None) -> None:
+        self._context, self._scaler = context, scaler
+        self._pending: list[tuple[int, str, Tensor]] = []
+
+    def observe(self, name: str, value: float | Tensor) -> None:
+        if isinstance(value, Tensor):
+            self._pending.append((self._context.loop.step, name, value))
+            if len(self._pending) >= _MOST_PENDING:
+                self.flush()
+        elif not math.isfinite(value):
+            raise self._error(self._context.loop.step, name, value)
+
+    def flush(self) -> None:
+        """Check the values that are still on the device. Call this before anything is saved."""
+        pending, self._pending = self._pending, []
+        for (step, name, _), value in zip(pending, fetch([entry[2] for entry in pending]), strict=True):
+            if not math.isfinite(value):
+                raise self._error(step, name, value)
+        self._require_scale_above(_LEAST_SCALE)
+
+    def require_an_update(self) -> None:
+        """Refuse a run that ends with every update skipped."""
+        if steps := self._context.loop.step:
+            self._require_scale_above(FIRST_SCALE * 0.5**steps)
+
+    def _require_scale_above(self, least: float) -> None:
+        if self._scaler is not None and (scale := self._scaler.get_scale()) <= least:
+            raise UserError(
+                f"Under fp16 the updates are being skipped, since the gradient is not finite even at a loss "
+                f"scale of {scale:.3g}, by step {self._context.loop.step}. Fix the loss, or set "
+                "train.precision to bf16."
+            )
+
+    def _error(self, step: int, name: str, value: float) -> UserError:
+        fix = "Lower optimizer.params.lr, set train.clip_norm or fix the loss"
+        advice = f"{fix}, and run `dvc repro`."
+        if self._context.checkpointer.step:
+            advice = (
+                f"Checkpoints from before it are kept. {fix}; `expcore adopt` then continues from the last."
+            )
+        return UserError(f"The {name} became {value} at step {step}. {advice}")

@@ -1,7 +1,9 @@
 """Opens a training run, and builds the Trainer's parts from params.yaml."""
 
+import re
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -9,50 +11,42 @@ from typing import Any
 
 import torch
 from torch.amp.grad_scaler import GradScaler
-from torch.nn.parameter import is_lazy
 
-from expcore.checkpoint.master_weights import half_parameters, upcast
-from expcore.checkpoint.unchanged import AsBuilt, MatrixWatch
-from expcore.checkpoint.weights import checksums, plain_state, require_savable, saved_buffers
 from expcore.config.params import HYDRA_HINT
-from expcore.config.schema import Params, Target, TrainingParams, TrainParams
+from expcore.config.schema import Params, Target, TrainingParams
 from expcore.config.targets import call, declares, resolve
 from expcore.config.values import leaves
 from expcore.data.batches import BatchSource
-from expcore.devices import autocast_cache_is_safe, set_tf32, use_channels_last
+from expcore.devices import set_tf32
 from expcore.diagnostics import parameter_table
 from expcore.errors import UserError
 from expcore.runs.context import RunContext
 from expcore.runs.factories import (
     LENGTHS,
-    apply_init,
     build_data,
-    build_task,
     describe_data,
     offers,
     require_same_data,
 )
 from expcore.runs.log import FILE_ONLY
 from expcore.runs.metadata import TaskRecord
-from expcore.runs.run import run_handle
 from expcore.task import Task
-from expcore.training.backward import Gradients, Replicas
+from expcore.training.backward import FIRST_SCALE, DivergenceCheck, Gradients, Replicas
 from expcore.training.compiling import compile_networks
-from expcore.training.determinism import reporting_nondeterminism
-from expcore.training.divergence import FIRST_SCALE, DivergenceCheck
-from expcore.training.dry_run import try_loss, try_monitors
-from expcore.training.ema import Ema, require_useful_average
-from expcore.training.layers import enter_train_mode, sync_batch_norms
 from expcore.training.optimizers import build_optimizers
+from expcore.training.preparing import (
+    convert_layers,
+    prepare_task,
+    try_monitors,
+)
 from expcore.training.schedulers import build_schedulers
 from expcore.training.settings import SettingsCheck
 from expcore.training.trainer import Trainer
-from expcore.training.validation import Validator
-from expcore.util.layout import WEIGHTS
-from expcore.util.randomness import reseed
+from expcore.training.validation import Ema, Validator, require_useful_average
 from expcore.util.ranks import Ranks
 
-_WORTH_A_HINT = 10**6
+# torch names the operation only in the text of a plain UserWarning or RuntimeError. A test pins that text.
+_OPERATION = re.compile(r"(\S.*?) (does not have a deterministic implementation|defaults to a non-determ)")
 
 
 @contextmanager
@@ -64,7 +58,7 @@ def open_training(
     context = RunContext(folder, "resume", device, params.runtime, ranks, **options)
     set_tf32(params.train.tf32)
     try:
-        with reporting_nondeterminism(context), _hinting_at_hydra(params):
+        with _reporting_nondeterminism(context), _hinting_at_hydra(params):
             yield context
     except BaseException as error:
         context.close(error)
@@ -74,7 +68,10 @@ def open_training(
 
 @contextmanager
 def _hinting_at_hydra(params: TrainingParams) -> Iterator[None]:
-    """A target may build such a mapping itself, so it is a mistake only if it is then used as an object."""
+    """Explain a TypeError or AttributeError by a Hydra-style `_target_` in params.yaml, if there is one.
+
+    Such a mapping is not refused earlier, since a target may build it itself.
+    """
     try:
         yield
     except (TypeError, AttributeError) as error:
@@ -86,10 +83,37 @@ def _hinting_at_hydra(params: TrainingParams) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def _reporting_nondeterminism(context: RunContext) -> Iterator[None]:
+    """Warn once of each operation that torch cannot repeat exactly, and name it in the provenance."""
+    show = warnings.showwarning
+
+    def intercept(message: Warning | str, *details: Any) -> None:
+        if not (found := _OPERATION.match(str(message))):
+            show(message, *details)
+        elif context.provenance and found[1] not in context.provenance.record.nondeterministic:
+            context.provenance.record.nondeterministic.append(found[1])
+            context.log.warning(
+                "%s is not deterministic on this device, so this run may not repeat exactly.", found[1]
+            )
+
+    with warnings.catch_warnings():
+        warnings.showwarning = intercept  # type: ignore[assignment]
+        try:
+            yield
+        except RuntimeError as error:
+            if found := _OPERATION.match(str(error)):
+                raise UserError(
+                    f"train.deterministic is strict, and {found[1]} cannot repeat exactly on this device. "
+                    "Replace that operation, or set train.deterministic to true."
+                ) from error
+            raise
+
+
 def build_trainer(
     context: RunContext, params: TrainingParams, max_eval_batches: int | None = None
 ) -> Trainer:
-    """Build a trainer that stands at the run's newest checkpoint, or at its beginning."""
+    """Build a trainer, and restore it from the run's newest checkpoint if there is one."""
     data = build_data(params, context.seed, context.ranks)
     if context.checkpointer.resumed:
         require_same_data(data, TaskRecord.read(context.folder), params)
@@ -114,9 +138,9 @@ def build_parts(
         require_useful_average(train, total_steps)
     in_use = SettingsCheck(context, params, trial=trial)
     context.config = in_use.watched(context.config)
-    task, weighted, buffers = _build_task(context, params, batches, total_steps)
+    task, weighted, buffers = prepare_task(context, params, batches, total_steps)
     before_restoring(task)
-    _convert_layers(context, task, train)
+    convert_layers(context, task, train)
     if train.compile:
         compile_networks(task, lambda: in_use.use(["train.compile"]))
     validator = Validator(context, task, train, max_eval_batches)
@@ -132,7 +156,9 @@ def build_parts(
     scaler = GradScaler(context.device.type, FIRST_SCALE) if built_in and train.precision == "fp16" else None
     schedulers = build_schedulers(optimizers, params, batches, task)
     # DDP needs one backward pass, a fixed set of trainable parameters, and weights that are known beforehand.
-    fits_ddp = len(optimizers) == 1 and not weighted and all(each.requires_grad for each in task.parameters())
+    fits_ddp = (
+        len(optimizers) == 1 and not weighted and all(tensor.requires_grad for tensor in task.parameters())
+    )
     ddp_loss = optimizers[0].loss if fits_ddp and context.ranks.size > 1 else None
     own_loop = _own_loop(train.loop, offered, in_use) if train.loop else None
     _describe_task(context, task, params, total_steps, buffers)
@@ -155,46 +181,6 @@ def build_parts(
     )
 
 
-def _build_task(
-    context: RunContext, params: TrainingParams, batches: BatchSource, total_steps: int
-) -> tuple[Task, bool, dict[str, int]]:
-    """Return the task with its first weights, whether its loss gives a weight, and its buffers' checksums."""
-    train, checkpointer, matrices = params.train, context.checkpointer, MatrixWatch()
-    saves_all = train.save == "all"
-    reseed(context.seed, "build", device=context.device)
-    with nullcontext() if saves_all else matrices:
-        task = build_task(params, batches.data.info, total_steps)
-    task.to(context.device)
-    task.run, task.data, task.step = run_handle(context, train), batches.data, 0
-    switched_back = checkpointer.flags.pending.get("task", {})
-    if spared := [name for name in enter_train_mode(task) if switched_back.get(f"{name}.training", True)]:
-        checkpointer.require_current(f"put the frozen {spared[0]} in train mode")
-    if train.precision != "fp32" and not autocast_cache_is_safe():
-        checkpointer.require_current("could lose gradients under this torch's autocast")
-    lazy = {name for name, value in plain_state(task).items() if is_lazy(value)}
-    # `load` gives the warm start to the task as it is built, and the digests must come out the same.
-    if is_half := bool(half_parameters(dict(task.named_parameters()))):
-        checkpointer.require_current("trained 16-bit weights without float32 copies")
-        context.log.info("The model was built in 16 bits, and is trained and saved in float32.")
-        if not saves_all:
-            apply_init(task, train, context.seed)
-        upcast(task)
-    weighted = try_loss(context, task, train, batches)
-    require_savable(plain_state(task), WEIGHTS)  # It is better to fail now than after the last step.
-    buffers = checksums(saved_buffers(task))
-    if saves_all:
-        if not checkpointer.resumed:
-            apply_init(task, train, context.seed)
-        _hint_at_saving_less(context, task)
-    else:
-        if not is_half:
-            apply_init(task, train, context.seed)
-        # `load` runs no batch, so it could not rebuild a lazy layer.
-        built = {name: value for name, value in plain_state(task).items() if name not in lazy}
-        checkpointer.as_built["task"] = AsBuilt(built, is_rounded=matrices.seen)
-    return task, weighted, buffers
-
-
 def _own_loop(spec: Target, offered: dict[str, Any], in_use: SettingsCheck) -> Callable[..., Any]:
     loop = resolve(spec.target, "params.yaml: train.loop")  # The plan is checked once all code is imported.
     if any(declares(loop, name) and name not in spec.params for name in LENGTHS):
@@ -213,22 +199,3 @@ def _describe_task(
         context.log.info("Parameters:\n%s", table, extra=FILE_ONLY)
         context.provenance.record.parameters = [asdict(row) for row in table.rows]
         context.provenance.note_environment(context.device, params.train.processes, params.training())
-
-
-def _hint_at_saving_less(context: RunContext, task: Task) -> None:
-    frozen = sum(each.nbytes for each in task.parameters() if not each.requires_grad)
-    if frozen >= max(_WORTH_A_HINT, 0.8 * sum(each.nbytes for each in task.parameters())):
-        context.log.info(
-            "Most of the model is frozen, and each run stores those %.0f MB twice. With train.save: "
-            "trainable it stores only what training changes.",
-            frozen / 1e6,
-        )
-
-
-def _convert_layers(context: RunContext, task: Task, train: TrainParams) -> None:
-    if train.sync_batchnorm and context.ranks.size > 1:
-        if context.device.type != "cuda":
-            raise UserError("params.yaml: train.sync_batchnorm needs CUDA GPUs. Set it to false.")
-        sync_batch_norms(task)
-    if train.memory_format == "channels_last":
-        use_channels_last(task)

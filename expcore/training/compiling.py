@@ -1,4 +1,4 @@
-"""Compiles a task's networks so that which code runs never depends on where a process began."""
+"""Compiles a task's networks in such a way that a resumed run executes the same kernels."""
 
 import logging
 import sys
@@ -33,7 +33,7 @@ def _first_call(
 
 
 def _networks(module: nn.Module) -> Iterator[nn.Module]:
-    """A container, such as a ModuleList, is never called. Its members are."""
+    """Yield the module's children, replacing a container that is never called by its members."""
     for child in module.children():
         if type(child).forward is nn.Module.forward:
             yield from _networks(child)
@@ -50,7 +50,10 @@ def _caller(network: nn.Module) -> Callable[..., Any]:
 
 @cache
 def _configure() -> None:
-    """Past its limit torch runs a new shape uncompiled, with other last bits. A resume counts anew."""
+    """Lift torch's limit on recompiles, and warn of many graphs instead.
+
+    Past the limit a new shape runs uncompiled, with other last bits, and a resume would restart the count.
+    """
     from torch._dynamo import config
     from torch._dynamo.callback import callback_handler
 

@@ -83,7 +83,7 @@ class Scheduler:
         self._loss_sum, self._loss_count = 0.0, 0  # These cover the steps since the last tick.
 
     def step(self, *, ends_epoch: bool, validation: Mapping[str, float] | None, loss: Any) -> None:
-        """Call this after each training step. The scheduler moves if its interval has ended."""
+        """Step the scheduler if its interval has ended. Call this after each training step."""
         if self.watches_loss:
             if loss is not None:
                 self._loss_sum, self._loss_count = self._loss_sum + float(loss), self._loss_count + 1
@@ -110,14 +110,14 @@ class Scheduler:
                 raise_refusal("scheduler", self._spec, error)
 
     def replay(self, batches: BatchSource, step: int, history: Mapping[int, Mapping[str, float]]) -> None:
-        """Move a new scheduler to where it stands after `step`. Shifted epochs begin before step 1."""
+        """Advance a new scheduler to its state after `step`. Shifted epochs begin before step 1."""
         first = 1 if self._interval == "step" else min(1, 1 - batches.shift)
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            for each in range(first, step + 1):
-                row = history.get(each, {})
+            for past in range(first, step + 1):
+                row = history.get(past, {})
                 validation = row if any(name.startswith("val/") for name in row) else None
                 self.step(
-                    ends_epoch=batches.ends_epoch(each), validation=validation, loss=row.get(TRAIN_LOSS)
+                    ends_epoch=batches.ends_epoch(past), validation=validation, loss=row.get(TRAIN_LOSS)
                 )
 
     def state_dict(self) -> dict[str, Any]:
@@ -144,7 +144,9 @@ def build_schedulers(
     if params.scheduler is None or not optimizers:
         return []
     schedulers = [Scheduler(objective.optimizer, params, batches, task) for objective in optimizers]
-    if unused := [key for key in params.optimizer.params if all(key in each.replaced for each in schedulers)]:
+    if unused := [
+        key for key in params.optimizer.params if all(key in built.replaced for built in schedulers)
+    ]:
         raise UserError(
             f"params.yaml sets optimizer.params.{unused[0]}, which {params.scheduler.target} replaces with "
             "values of its own. Remove it, and set those under scheduler.params."
@@ -170,9 +172,11 @@ def _argument(scheduler: Any) -> str | None:
     if not callable(getattr(scheduler, "step", None)):
         return None
     required = (
-        each.name
-        for each in inspect.signature(scheduler.step).parameters.values()
-        if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD and each.name != "self"
+        argument.name
+        for argument in inspect.signature(scheduler.step).parameters.values()
+        if argument.default is argument.empty
+        and argument.kind is argument.POSITIONAL_OR_KEYWORD
+        and argument.name != "self"
     )
     return next(required, None)
 

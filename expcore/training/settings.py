@@ -53,7 +53,7 @@ class SettingsCheck:
         self._postponed = {f"train.{key}" for key in late if key not in _OF_EACH_STEP}
         self._first_step = context.loop.step
         self.due = False
-        """This is true until the first step of the latest loop has been checked."""
+        """Whether the first step of the latest loop still has to be checked."""
         if params.train.loop is None:
             self.use(f"train.{key}" for key in _OF_EACH_STEP)
             self.use(key for key in self._asked if key.startswith(("scheduler.", "optimizer.target")))
@@ -69,7 +69,7 @@ class SettingsCheck:
         self.use(_LENGTH)
 
     def loop_starts(self, last: int, source: BatchSource | None, total_steps: int, *, has_val: bool) -> None:
-        """Note what a loop up to step `last` applies. If it reaches the run's end, no setting can wait."""
+        """Mark the settings that a loop up to step `last` applies. In the last loop, check nearly all now."""
         train, self.due = self._train, True
         is_indexed = isinstance(source, IndexedSource)
         planned = source.last_step(train.epochs, train.steps) if source and is_indexed else total_steps
@@ -100,7 +100,9 @@ class SettingsCheck:
         if target := self._asked.get("optimizer.target"):
             tracked = self._context.checkpointer.optimizers.values()
             if any(
-                kind.__name__ == target.rpartition(".")[2] for each in tracked for kind in type(each).__mro__
+                kind.__name__ == target.rpartition(".")[2]
+                for optimizer in tracked
+                for kind in type(optimizer).__mro__
             ):
                 self.use(["optimizer.target"])
 

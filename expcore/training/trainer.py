@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
-from expcore.checkpoint.master_weights import require_no_half_parameters
 from expcore.checkpoint.store import write_checkpoint
-from expcore.checkpoint.weights import save_weights
+from expcore.checkpoint.weights import require_no_half_parameters, save_weights
 from expcore.config.schema import TRAIN_LOSS, TrainParams
 from expcore.data.batches import BatchSource
 from expcore.data.loader import MicroBatch
@@ -22,14 +21,11 @@ from expcore.runs.context import RunContext
 from expcore.runs.metadata import Best
 from expcore.runs.run import run_handle
 from expcore.task import Task
-from expcore.training.backward import Gradients, Metrics, Replicas, clip_gradients
-from expcore.training.divergence import DivergenceCheck
-from expcore.training.ema import Ema
-from expcore.training.optimizer_modes import in_eval_mode
-from expcore.training.optimizers import ObjectiveOptimizer, parameter_names
+from expcore.training.backward import DivergenceCheck, Gradients, Metrics, Replicas, clip_gradients
+from expcore.training.optimizers import ObjectiveOptimizer, in_eval_mode, parameter_names
 from expcore.training.schedulers import Scheduler
 from expcore.training.settings import SettingsCheck
-from expcore.training.validation import Validator
+from expcore.training.validation import Ema, Validator
 from expcore.util.layout import LAST, SNAPSHOTS, WEIGHTS, step_name
 
 T = TypeVar("T")
@@ -37,7 +33,7 @@ T = TypeVar("T")
 
 @dataclass
 class Trainer:
-    """`build_trainer` makes these parts. A user's own loop comes with no optimizers or schedulers."""
+    """Trains a task with the parts from `build_trainer`. A user's own loop has no optimizers here."""
 
     context: RunContext
     settings: TrainParams
@@ -54,13 +50,13 @@ class Trainer:
     in_use: SettingsCheck
     own_loop: Callable[..., Any] | None = None
     trial: bool = False
-    """A trial takes a few tiny steps, which say nothing of how a whole run would end."""
+    """Whether this is a trial of a few tiny steps, which skips the checks of a finished run."""
     on_step_start: Sequence[Callable[["Trainer", Any], None]] = ()
-    """Each of these is called with the trainer and the step's batch."""
+    """Callbacks that get the trainer and the batch as each step begins."""
     on_validation: Sequence[Callable[[int, dict[str, float]], None]] = ()
-    """Each of these is called with the step and its validation metrics."""
+    """Callbacks that get the step and its metrics after each validation."""
     should_stop: bool = False
-    """Setting this ends training after the current step, as early stopping does."""
+    """Whether to end training after the current step. Early stopping sets it."""
 
     def train(self) -> None:
         """Take the steps that are left."""
@@ -71,7 +67,7 @@ class Trainer:
             loop.save_after_break(resumable=False)  # A resume from there would miss the `break`.
             return
         last = self.batches.last_step(self.settings.epochs, self.settings.steps)
-        logs_every_loss = any(each.watches_loss for each in self.schedulers)  # adopt replays them.
+        logs_every_loss = any(scheduler.watches_loss for scheduler in self.schedulers)  # adopt replays them.
         with self._running(last, self.batches), closing(self.batches.batches(loop.step + 1, last)) as batches:
             while loop.step < last and not self.should_stop:
                 micro_batches = next(batches)
@@ -86,7 +82,7 @@ class Trainer:
                 self.after_step(last, metrics.get(TRAIN_LOSS))
 
     def iterate(self, items: Iterator[T], last: int, source: BatchSource | None) -> Generator[T]:
-        """Serve `run.batches` and `run.steps` in a user's own loop, whose body takes `train_step`'s place."""
+        """Yield the items of `run.batches` or `run.steps` to a user's loop, which replaces `train_step`."""
         loop = self.context.loop
         with self._running(last, source):
             while loop.step < last and not self.should_stop:
@@ -119,7 +115,7 @@ class Trainer:
                 objective.step_with(partial(self._closure, objective, micro_batches))
             elif self.scaler is None:
                 objective.optimizer.step()
-            elif any(each.grad is not None for each in objective.parameters):
+            elif any(parameter.grad is not None for parameter in objective.parameters):
                 self.scaler.step(objective.optimizer)
         if several:
             row[TRAIN_LOSS] = sum(losses)
@@ -134,7 +130,7 @@ class Trainer:
     def loss_backward_clip(
         self, objective: ObjectiveOptimizer, micro_batches: Sequence[MicroBatch]
     ) -> tuple[Metrics, float | Tensor]:
-        """Return the batch's metrics, and the gradient's norm before it was clipped."""
+        """Compute and clip the gradient. Return the batch's metrics, and the norm before clipping."""
         metrics = self.gradients.compute(objective, micro_batches)
         if not metrics:
             return metrics, 0.0
@@ -145,7 +141,7 @@ class Trainer:
         return metrics, clip_gradients(objective.parameters, self.settings.clip_norm, self.context.device)
 
     def after_step(self, last: int, loss: float | Tensor | None = None) -> None:
-        """Do all that follows the update, in the built-in loop and in a user's own."""
+        """Average, validate, step the schedulers, save and stop, each if it is due."""
         loop, settings = self.context.loop, self.settings
         step = vars(self.task)["step"] = loop.step  # Module.__setattr__ is slow.
         if self.in_use.due:
@@ -215,11 +211,11 @@ class Trainer:
         context.log.info("Trained %d steps, and kept the weights of %s.", step, kept)
 
     def states(self) -> dict[str, Any]:
-        """Name each part that a checkpoint holds beside the task."""
+        """Return the parts that a checkpoint stores beside the task, by name."""
         pairs = zip(self.optimizers, self.schedulers, strict=False)
         states = {
-            **{f"optimizer/{each.name}": each.optimizer for each in self.optimizers},
-            **{f"scheduler/{each.name}": scheduler for each, scheduler in pairs},
+            **{f"optimizer/{objective.name}": objective.optimizer for objective in self.optimizers},
+            **{f"scheduler/{objective.name}": scheduler for objective, scheduler in pairs},
             "scaler": self.scaler,
             "optimized": parameter_names(self.task, self.optimizers) or None,
             "selection": self.validator.selection,
@@ -229,7 +225,7 @@ class Trainer:
 
     @property
     def ema_updated(self) -> bool:
-        """Until its first update, the EMA holds the untrained weights."""
+        """Tell whether the EMA has been updated. Until then it equals the untrained weights."""
         loop, ema = self.context.loop, self.settings.ema
         return ema is not None and loop.started and loop.step >= ema.every
 

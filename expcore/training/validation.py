@@ -1,12 +1,17 @@
-"""Scores the validation split, keeps the best weights, and counts the patience for early stopping."""
+"""Chooses the weights that a run keeps: scores the validation split, tracks the best, and averages (EMA)."""
 
 import math
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from expcore.config.schema import TrainParams
+import torch
+from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from expcore.checkpoint.weights import plain_parameters
+from expcore.config.schema import EmaParams, TrainParams
 from expcore.data.workers import KeptWorkers
 from expcore.errors import UserError, suggestion
 from expcore.evaluation.scoring import CONFUSION, Scorer
@@ -14,7 +19,7 @@ from expcore.runs.context import RunContext
 from expcore.task import Task
 
 NO_SELECTION = {"value": None, "step": None, "waited": 0, "validated": None}
-"""A selection holds the best value, its step, the validations since then, and the latest one's step."""
+"""The selection before any validation: best value, its step, validations since, and the latest's step."""
 
 
 class Validator:
@@ -22,15 +27,9 @@ class Validator:
         self._context, self._task, self._train = context, task, train
         batch_size = -(-train.batch_size // (train.processes * train.micro_batches))
         options, ranks = context.loader_options(train), context.ranks
+        workers = context.at_close.enter_context(closing(KeptWorkers()))
         self._scorer = Scorer(
-            task,
-            context.seed,
-            batch_size,
-            train.precision,
-            options,
-            ranks,
-            max_batches,
-            workers=context.at_close.enter_context(closing(KeptWorkers())),
+            task, context.seed, batch_size, train.precision, options, ranks, max_batches, workers=workers
         )
         self.selection: dict[str, Any] = dict(NO_SELECTION)
 
@@ -39,7 +38,7 @@ class Validator:
         return self._train.patience is not None and self.selection["waited"] >= self._train.patience
 
     def validate(self) -> dict[str, float]:
-        """Log the metrics of the weights that the task holds, and keep those weights if they are the best."""
+        """Score and log the task's current weights, and save them if they are the best so far."""
         loop, monitor = self._context.loop, self._train.monitor
         metrics = self.measure()
         self._context.recorder.set_scalars(metrics, loop.step, loop.epoch)
@@ -104,3 +103,73 @@ def _require_reported(key: str, monitor: str, metrics: Mapping[str, float]) -> N
             f"params.yaml: {key} is {monitor}, which the task does not report.{suggestion(monitor, metrics)} "
             "Or set it to null."
         )
+
+
+def require_useful_average(train: TrainParams, total_steps: int) -> None:
+    """Refuse an EMA that would never be updated, or would mostly consist of the initial weights."""
+    if train.ema is None:
+        return
+    updates = total_steps // train.ema.every
+    if not updates:
+        raise UserError(
+            f"params.yaml: train.ema.every is {train.ema.every}, and the run has only {total_steps} steps, "
+            "so nothing would be averaged. Lower it, or set train.ema to null."
+        )
+    if not train.ema.warmup and train.init is None and (share := train.ema.decay**updates) > 0.5:
+        raise UserError(
+            f"params.yaml: after all {total_steps} steps, the initial weights would still make up "
+            f"{share:.0%} of the EMA, which is what is scored. Set train.ema.warmup to true, or lower "
+            "train.ema.decay."
+        )
+
+
+class Ema:
+    """Keeps an exponential moving average of the trainable parameters, without buffers or frozen ones."""
+
+    def __init__(self, task: nn.Module, params: EmaParams) -> None:
+        self._parameters = plain_parameters(task)
+        self._params = params
+        self._averages: dict[str, Tensor] = {}
+        self._add_trainable()
+
+    def update(self, step: int) -> None:
+        if step % self._params.every == 0:
+            blend = get_ema_multi_avg_fn(self._params.decay_at(step))
+            self._add_trainable()
+            kinds: dict[torch.dtype, list[str]] = {}
+            for name, average in self._averages.items():
+                kinds.setdefault(average.dtype, []).append(name)
+            for dtype, names in kinds.items():
+                live = [self._parameters[name].detach().to(dtype) for name in names]
+                blend([self._averages[name] for name in names], live, 0)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Swap the averages into the task for the length of the block."""
+        own = {name: self._parameters[name].data for name in self._averages}
+        for name, average in self._averages.items():
+            self._parameters[name].data = average.to(own[name].dtype)
+        try:
+            yield
+        finally:
+            for name, data in own.items():
+                self._parameters[name].data = data
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return dict(self._averages)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._averages = {}
+        for name, saved in state.items():
+            self._averages[name] = _at_least_fp32(self._parameters[name]).copy_(saved)
+
+    def _add_trainable(self) -> None:
+        # A layer that is unfrozen later joins then.
+        for name, parameter in self._parameters.items():
+            if parameter.requires_grad and name not in self._averages:
+                self._averages[name] = _at_least_fp32(parameter)
+
+
+def _at_least_fp32(parameter: Tensor) -> Tensor:
+    # In 16 bits, a step of a thousandth rounds to nothing.
+    return parameter.detach().to(torch.promote_types(parameter.dtype, torch.float32), copy=True)

@@ -1,8 +1,10 @@
-"""Chooses the CPU kernels of torch, NumPy and their maths libraries, which decide a result's last bits.
+"""Tunes the native libraries under torch and NumPy: their CPU kernels, and the C library's heap.
 
-Each library reads its variable once, as it is loaded or first used, so this module imports none of them.
+The kernels decide a result's last bits. Each library reads its variable once, as it is loaded or first used,
+so this module imports none of them.
 """
 
+import ctypes
 import os
 import platform
 import sys
@@ -10,6 +12,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+
+import psutil
 
 _AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -27,12 +31,15 @@ _PORTABLE = {**_AVX2, "MKL_CBWR": "COMPATIBLE"}
 _VARIABLES = (*_PORTABLE, "NVIDIA_TF32_OVERRIDE")
 _AVX512_FLAGS = {"avx512f", "avx512vl", "avx512bw", "avx512dq"}
 
+_KEPT_BYTES = 2**28
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+
 ANY_CPU = "any x86-64 with AVX2"
-"""A portable run's results name this in place of the CPU."""
+"""The name that a portable run's results give in place of the CPU's."""
 
 
 def use_portable_kernels() -> str | None:
-    """Set the variables that give the same bits on every CPU with AVX2, or return why they cannot hold."""
+    """Set the variables that give the same bits on every CPU with AVX2, or return why that is impossible."""
     if instruction_set() not in ("AVX2", "AVX512"):
         return "it needs Linux on an x86-64 CPU with AVX2"
     if not _is_set(_PORTABLE) and (loaded := sorted({"numpy", "torch"} & sys.modules.keys())):
@@ -51,7 +58,7 @@ def is_portable() -> bool:
 
 
 def describe_kernels() -> dict[str, str]:
-    """A cloud gives several generations of CPU one name, so this holds the CPU's family and model too."""
+    """Describe what chooses the kernels, with the CPU's family and model, since clouds reuse CPU names."""
     model = " ".join(_cpu_info()[name] for name in ("cpu family", "model", "CPU part") if name in _cpu_info())
     variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
     return {"cpu_model": model, "instructions": instruction_set(), **variables}
@@ -96,3 +103,34 @@ def _cpu_info() -> dict[str, str]:
         lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
         return {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
     return {}
+
+
+def keep_freed_memory() -> None:
+    """Make glibc keep freed memory, so that each step need not fault its activations in again.
+
+    Any malloc setting of the user's own turns this off.
+    """
+    tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
+    if sys.platform == "linux" and not tuned and not any(name.startswith("MALLOC_") for name in os.environ):
+        with suppress(AttributeError, OSError):  # another C library
+            mallopt = ctypes.CDLL(None).mallopt
+            if mallopt(_M_MMAP_THRESHOLD, 2**25):  # the most that it allows
+                mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+
+
+class HeapTrimmer:
+    """Bounds the memory of a loop that keeps a small result from each batch.
+
+    Those results can land between the freed activations. glibc then neither reuses the gaps nor returns them,
+    and the process grows by one activation for each batch.
+    """
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._resident = self._process.memory_info().rss
+
+    def trim_if_grown(self) -> None:
+        if sys.platform == "linux" and self._process.memory_info().rss > self._resident + _KEPT_BYTES:
+            with suppress(AttributeError, OSError):  # another C library
+                ctypes.CDLL(None).malloc_trim(0)
+            self._resident = self._process.memory_info().rss

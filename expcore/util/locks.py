@@ -27,7 +27,7 @@ def try_lock(path: Path, seconds: float = 0) -> BaseFileLock | None:
 
 @contextmanager
 def holding(path: Path) -> Iterator[None]:
-    """Wait for the lock for as long as it takes."""
+    """Wait for the lock without a time limit, and release it after the block."""
     lock = try_lock(path, -1)
     assert lock is not None
     try:

@@ -54,10 +54,10 @@ def set_random_state(state: dict[str, Any]) -> None:
 
 
 def restart_rnn_dropout() -> None:
-    """Have cuDNN's RNN dropout draw a new state from the CUDA generator, as it does after a resume.
+    """Make cuDNN's RNN dropout derive a new state from the CUDA generator, as it does after a resume.
 
-    That state lies outside `get_rng_state`. torch draws it anew whenever the generator is seeded or set, even
-    to the value that it has. So a step, which is seeded, needs no more than that.
+    That state lies outside `get_rng_state`. torch renews it whenever the generator is seeded or set, even to
+    its current value. So a step, which is seeded, does not need this.
     """
     if torch.cuda.is_initialized():
         torch.cuda.set_rng_state(torch.cuda.get_rng_state())

@@ -14,7 +14,7 @@ from expcore.errors import UserError
 T = TypeVar("T")
 
 SLOW_START = timedelta(days=1)
-"""A machine may take this long to join a run, or to load its data and its model."""
+"""The time that a machine may take to join a run, or to load its data and its model."""
 _BUCKET_BYTES = 32 * 2**20
 
 
@@ -23,7 +23,7 @@ class Ranks:
     rank: int = 0
     size: int = 1
     control: Any = None
-    """This gloo group lets the ranks agree on a flag without waiting for a GPU."""
+    """A gloo group through which the ranks agree on a flag without waiting for a GPU."""
 
     @staticmethod
     def current() -> "Ranks":
@@ -75,5 +75,5 @@ class Ranks:
         for bucket in (bucket for same_type in buckets.values() for bucket in same_type):
             flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
             exchange(flat)
-            for tensor, part in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
+            for tensor, part in zip(bucket, flat.split([member.numel() for member in bucket]), strict=True):
                 tensor.copy_(part.view(tensor.shape))

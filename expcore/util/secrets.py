@@ -73,22 +73,22 @@ def is_private_file(name: str) -> bool:
     return any(fnmatch(name, pattern) for pattern in _PRIVATE_FILES)
 
 
-def holds_secret(source: str) -> bool:
+def contains_secret(source: str) -> bool:
     return bool(_WRITTEN_OUT.search(source)) or _hide_values(source) != source
 
 
-def holds_hidden(value: Any) -> bool:
+def contains_hidden(value: Any) -> bool:
     """Say whether stored text was hidden, wholly or in part. Text with its own `***` looks the same."""
     return isinstance(value, str) and HIDDEN in value
 
 
 def without_hidden(value: Any) -> Any:
-    """Leave out of stored settings each one that was hidden, so that no code takes `***` for its value."""
+    """Drop the hidden values from stored settings, so that no code takes `***` for a value."""
     if isinstance(value, dict):
         hidden = [
             key
             for key, item in value.items()
-            if any(map(holds_hidden, item if isinstance(item, list) else [item]))
+            if any(map(contains_hidden, item if isinstance(item, list) else [item]))
         ]
         return {key: without_hidden(item) for key, item in value.items() if key not in hidden}
     return [without_hidden(item) for item in value] if isinstance(value, list) else value

@@ -10,7 +10,8 @@ from torch.nn.utils import parametrizations, prune
 
 import expcore
 from expcore import UserError, warm_start
-from expcore.checkpoint.weights import checksums, compare_weights, load_weights, read_weights, save_weights
+from expcore.checkpoint.matching import compare_weights, load_weights
+from expcore.checkpoint.weights import checksums, read_weights, save_weights
 from expcore.runs.images import image_grid
 from tests import zoo
 from tests.training.driving import outcome, train_in, weights

@@ -10,7 +10,8 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import prune
 
-from expcore.checkpoint.weights import load_weights, plain_names, plain_state, read_weights, save_weights
+from expcore.checkpoint.matching import load_weights
+from expcore.checkpoint.weights import plain_names, plain_state, read_weights, save_weights
 from expcore.errors import UserError
 
 

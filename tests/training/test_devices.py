@@ -1,13 +1,10 @@
 """What can be seen of the GPU code on a CPU."""
 
 import copy
-import errno
-import fcntl
 import gc
 import multiprocessing
 import os
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -15,8 +12,8 @@ import pytest
 import torch
 from torch import nn
 
-from expcore import Run, devices, locks
-from expcore.checkpoint.optimizer_state import place_steps
+from expcore import Run, devices
+from expcore.checkpoint.states import place_steps
 from expcore.data.loader import BatchReader, move, unexpanded
 from expcore.data.workers import Workers
 from expcore.models import MLP
@@ -268,23 +265,6 @@ def test_spawned_validation_workers_start_once(tmp_path, monkeypatch):
     assert outcome(tmp_path / "spawned") == outcome(tmp_path / "plain")
     assert len(set((tmp_path / "readers").read_text().split()) - {str(os.getpid())}) == 1
     assert set(multiprocessing.active_children()) == others
-
-
-def test_without_flock_a_lock_holds_while_its_owner_lives_and_no_longer(tmp_path, monkeypatch):
-    def unsupported(*_):
-        raise OSError(errno.ENOSYS, "Function not implemented")
-
-    monkeypatch.setattr(fcntl, "flock", unsupported)
-    monkeypatch.setattr(locks, "_LEASE_SECONDS", 0.6)
-    path, marker = tmp_path / "run.lock", tmp_path / "run.lock.lease"
-    lock = locks.try_lock(path)
-    assert locks.try_lock(path, 1.0) is None
-    left = marker.read_bytes()  # It names a process that lives, as one on another machine may seem to.
-    lock.release()
-    assert not locks.is_locked(path)
-    marker.write_bytes(left)
-    os.utime(marker, (time.time() - 60,) * 2)
-    assert not locks.is_locked(path)
 
 
 def test_the_gpu_check_fails_without_a_gpu(monkeypatch):

@@ -4,7 +4,7 @@ from torch import nn
 
 from expcore.config.schema import EmaParams
 from expcore.runs.metadata import Plan
-from expcore.training.ema import Ema
+from expcore.training.validation import Ema
 from tests.training.driving import interrupted, outcome, train_in
 
 

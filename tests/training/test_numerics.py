@@ -12,7 +12,7 @@ import expcore
 from expcore import Data, Task, UserError
 from expcore.checkpoint.store import read_checkpoint, write_checkpoint
 from expcore.devices import autocast
-from expcore.training.layers import enter_train_mode, sync_batch_norms
+from expcore.training.preparing import enter_train_mode, sync_batch_norms
 from expcore.util.layout import saved_checkpoints
 from tests import zoo
 from tests.training.driving import column, interrupted, outcome, train_in, weights

@@ -6,7 +6,14 @@ import pytest
 
 import expcore
 from expcore import Run
-from expcore.util.secrets import HIDDEN, holds_hidden, holds_secret, redact, redact_command, redact_settings
+from expcore.util.secrets import (
+    HIDDEN,
+    contains_hidden,
+    contains_secret,
+    redact,
+    redact_command,
+    redact_settings,
+)
 from tests.harness import Workspace
 
 # The values are made up, and joined here so that no scanner takes this file for a leak.
@@ -73,7 +80,7 @@ def test_ordinary_settings_stay(name, value):
     for settings in ({name: value}, {section: {last: value}}):
         assert redact_settings(settings) == settings
     assert HIDDEN not in redact_command(["run", f"--{name}", value, f"{name}={value}"])
-    assert not holds_secret(f"{name} = {value!r}")
+    assert not contains_secret(f"{name} = {value!r}")
 
 
 @pytest.mark.parametrize(
@@ -93,31 +100,31 @@ def test_ordinary_settings_stay(name, value):
     ],
 )
 def test_a_key_is_found_in_source_and_hidden_in_messages(line):
-    assert holds_secret(line)
+    assert contains_secret(line)
     assert not any(value in redact(line) for value in (SHORT, HEX, MIXED))
 
 
 def test_a_quoted_password_keeps_a_source_file_out():
-    assert holds_secret('connect(user="me", password="hunter2!")')
-    assert not holds_secret('connect(user="me", password=os.environ["DB_PASSWORD"])')
+    assert contains_secret('connect(user="me", password="hunter2!")')
+    assert not contains_secret('connect(user="me", password=os.environ["DB_PASSWORD"])')
 
 
 def test_ordinary_source_files_hold_no_secret():
-    assert not holds_secret("wandb_key = read_key_from_v2_store()")
+    assert not contains_secret("wandb_key = read_key_from_v2_store()")
     sources = Path(expcore.__file__).parent.rglob("*.py")
-    assert [path.name for path in sources if holds_secret(path.read_text("utf-8"))] == []
+    assert [path.name for path in sources if contains_secret(path.read_text("utf-8"))] == []
 
 
 @pytest.mark.parametrize("unit", ["a", "a-", "key=", "sk-", "eyJ-", "a=1/"])
 def test_a_long_line_takes_little_time(unit):
     start = time.process_time()
-    holds_secret(unit * 50_000)
+    contains_secret(unit * 50_000)
     assert time.process_time() - start < 2
 
 
-def test_holds_hidden_sees_whole_and_partial_values():
+def test_contains_hidden_sees_whole_and_partial_values():
     stored = redact_settings({"api_key": "a", "url": "s3://me:pw@bucket", "glob": "**/*.png", "size": 3})
-    assert [key for key, value in stored.items() if holds_hidden(value)] == ["api_key", "url"]
+    assert [key for key, value in stored.items() if contains_hidden(value)] == ["api_key", "url"]
 
 
 def test_a_script_leaks_nothing_from_its_options_or_new_files(tmp_path, monkeypatch):

@@ -12,8 +12,8 @@ import torch
 
 from expcore.checkpoint import weights
 from expcore.checkpoint.checkpointer import REVISION
-from expcore.checkpoint.optimizer_state import optimizer_state
-from expcore.checkpoint.states import Settings, restore_optimizer
+from expcore.checkpoint.matching import compare_weights, load_weights
+from expcore.checkpoint.states import Settings, optimizer_state, restore_optimizer
 from expcore.checkpoint.store import PARTS, CheckpointStore, read_checkpoint, write_checkpoint
 from expcore.config.schema import Target, TrainingParams
 from expcore.config.targets import build
@@ -23,8 +23,7 @@ from expcore.runs.factories import build_data, build_task
 from expcore.runs.metadata import TaskRecord
 from expcore.task import Task
 from expcore.training.build import build_parts
-from expcore.training.optimizer_modes import with_modes
-from expcore.training.optimizers import ObjectiveOptimizer
+from expcore.training.optimizers import ObjectiveOptimizer, with_modes
 from expcore.training.trainer import Trainer
 from expcore.training.validation import NO_SELECTION
 from expcore.util.history import read_history
@@ -91,7 +90,7 @@ def _refit_task(context: RunContext, params: TrainingParams, task: Task) -> None
     """Refuse weights that do not fit, and let an edit to a constant buffer, such as class weights, stand."""
     saved, store = context.checkpointer.pending["task"], context.checkpointer.store
     record = TaskRecord.read(context.folder)
-    if faults := weights.compare_weights(task, saved).faults():
+    if faults := compare_weights(task, saved).faults():
         raise UserError(f"Its weights do not fit {type(task).__name__}. {faults} {_WARM_START}")
     built, first = weights.saved_buffers(task), record.buffers
     now = weights.checksums(built)
@@ -197,10 +196,10 @@ def _score_best_again(trainer: Trainer) -> None:
             key: each.clone() if hasattr(each, "clone") else each
             for key, each in weights.plain_state(task).items()
         }
-        weights.load_weights(task, validator.best_weights(), source="its best weights")
+        load_weights(task, validator.best_weights(), source="its best weights")
         task.step = selection["step"]
         value = validator.measure()[monitor]
-        weights.load_weights(task, latest, source="its latest weights")
+        load_weights(task, latest, source="its latest weights")
     if math.isfinite(value):
         selection["value"] = value
     else:
