@@ -8,22 +8,23 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from expcore.dvc.checkout import folder_until_exit
 from expcore.errors import UserError, suggestion
-from expcore.results.revisions import WORKSPACE
-from expcore.results.run_files import Files, RunFiles
+from expcore.results.revisions import WORKSPACE, Files, RunFiles, copy_files
 from expcore.results.staleness import load_current, stale_notes
-from expcore.util.layout import HISTORY, examples_file
+from expcore.util.layout import CONFIG, HISTORY, PROVENANCE, STATUS, TASK, WEIGHTS, examples_file
 from expcore.util.text import seed_list, unguard
 
 if TYPE_CHECKING:
     import torch
 
     from expcore.data import Data
+    from expcore.evaluation.loading import Source
     from expcore.task import Task
 
 
 class _Params(dict[str, Any]):
-    """Holds nested params. A dotted key, such as "optimizer.params.lr", reaches into them too."""
+    """Nested params. A dotted key, such as "optimizer.params.lr", reaches into them too."""
 
     def __missing__(self, key: str) -> Any:
         section, dot, rest = key.partition(".")
@@ -37,19 +38,22 @@ class Experiment:
 
     It looks for the project in the working directory and above. Only `load` and `data` import torch.
     With `current`, stale results are refused.
+
+        best = expcore.Experiment("lower-lr")
+        best.metrics()["test/accuracy"].mean(), best.load(seed=0)
     """
 
     def __init__(self, name: str = WORKSPACE, *, current: bool = False) -> None:
         here = Path.cwd()
-        root = next((each for each in (here, *here.parents) if (each / "dvc.yaml").exists()), None)
+        root = next((folder for folder in (here, *here.parents) if (folder / "dvc.yaml").exists()), None)
         if root is None:
             raise UserError("There is no dvc.yaml in this folder or above it. Go to the project's folder.")
-        self._root, (self._result,) = root, load_current(root, [name], anyway=not current)
-        self._files = RunFiles(root, self._result)
-        self.name, self.seeds = name, list(self._result.summary.seeds)
+        self._root, self.result = root, load_current(root, [name], anyway=not current)[0]
+        self._files = RunFiles(root, self.result)
+        self.name, self.seeds = name, list(self.result.summary.seeds)
         self.params: dict[str, Any] = _Params(seeds=list(self.seeds))
-        """These are the params that made the results, with defaults filled in and secrets hidden."""
-        for key, value in self._result.summary.record.params.items():
+        """The params that made the results, with defaults filled in and secrets hidden."""
+        for key, value in self.result.summary.record.params.items():
             *sections, last = key.split(".")
             node = self.params
             for section in sections:
@@ -57,9 +61,9 @@ class Experiment:
             node[last] = value
             if last == "target":
                 node.setdefault("params", {})
-        self.stale = list(self._result.stale)
-        """This lists what has changed since the results were made. All that they give is still their own."""
-        for note in stale_notes([self._result]):
+        self.stale = list(self.result.stale)
+        """What has changed since the results were made. The methods still give those results' own values."""
+        for note in stale_notes([self.result]):
             logging.getLogger("expcore").warning("%s", note)
 
     def __repr__(self) -> str:
@@ -67,10 +71,8 @@ class Experiment:
 
     def metrics(self) -> pd.DataFrame:
         """Return a row for each seed, as in seeds.csv."""
-        scores = self._result.summary.scores
-        values = {
-            name: pd.array([each[seed] for seed in self.seeds], "float64") for name, each in scores.items()
-        }
+        scores = self.result.summary.scores
+        values = {name: pd.array([scores[name][seed] for seed in self.seeds], "float64") for name in scores}
         return pd.DataFrame({"seed": self.seeds, **values})
 
     def history(self) -> pd.DataFrame:
@@ -101,15 +103,33 @@ class Experiment:
 
         It runs that revision's code, so load only revisions that you trust.
         """
-        from expcore.rebuilding import rebuild_task
+        from expcore.evaluation.loading import load_task
 
-        return rebuild_task(self._root, self._result.revision, self._trained(seed), device)
+        return load_task(self._folder(seed, WEIGHTS), device, self._source())
 
     def data(self, seed: int | None = None) -> Data:
         """Return the very splits that a seed, by default the first, was trained and scored on."""
-        from expcore.rebuilding import rebuild_data
+        from expcore.evaluation.loading import load_data
 
-        return rebuild_data(self._root, self._result.revision, self._trained(seed))
+        return load_data(self._folder(seed), self._source())
+
+    def _source(self) -> Source:
+        from expcore.evaluation.loading import Source
+
+        revision = self.result.revision
+        how = f"`dvc exp apply {self.name}`" if revision.baseline else "`git checkout` and `dvc checkout`"
+        rerun = "Run `dvc repro`, or name a commit or an experiment."
+        fix = f"Restore it with {how}." if revision.commit else rerun
+        return Source(self._root, self.name, revision.commit, fix)
+
+    def _folder(self, seed: int | None, *more: str) -> Path:
+        """Return a seed's folder in the workspace, or a copy of its records and `more` from the cache."""
+        files, names = self._trained(seed), (STATUS, CONFIG, TASK, PROVENANCE, *more)
+        if files[PROVENANCE].name == PROVENANCE:
+            return files[PROVENANCE].parent
+        if absent := [name for name in names if name not in files]:
+            raise UserError(f"DVC's cache lacks the run's {absent[0]}. Fetch it with `dvc pull`.")
+        return copy_files({name: files[name] for name in names}, folder_until_exit())
 
     def _trained(self, seed: int | None) -> Files:
         seed = self.seeds[0] if seed is None else seed
@@ -119,16 +139,13 @@ class Experiment:
 
     def _found(self, files: Files, seed: int) -> Files:
         if not files:
-            fetch = (
-                "`dvc exp pull`"
-                if self._result.revision.baseline
-                else "`dvc pull`, or `dvc fetch --all-commits`"
-            )
+            is_experiment = self.result.revision.baseline
+            fetch = "`dvc exp pull`" if is_experiment else "`dvc pull`, or `dvc fetch --all-commits`"
             raise UserError(f"Seed {seed} of {self.name} is not on this machine. Fetch its run with {fetch}.")
         return files
 
 
 def _with_seeds(frames: dict[int, pd.DataFrame]) -> pd.DataFrame:
-    """A column of the user's own that is named seed gives way."""
+    """Join the seeds' frames, renaming any existing `seed` column."""
     renamed = {seed: frame.rename(columns={"seed": "seed_"}) for seed, frame in frames.items()}
     return pd.concat(renamed, names=["seed", None]).reset_index(level="seed").reset_index(drop=True)

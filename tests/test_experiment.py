@@ -101,6 +101,17 @@ def test_edited_code_or_data_never_passes_for_the_runs(space):
     assert len(Experiment("HEAD~1").data().train) == 1258
 
 
+def test_changed_data_that_git_lacks_is_refused_with_no_checkout(space, monkeypatch):
+    space.git("rm", "-q", "--cached", "data/digits.csv")
+    space.git("commit", "-qm", "Keep the data out of git")
+    space.append("data/digits.csv", "0," * 64 + "1\n")
+    monkeypatch.setattr(
+        "expcore.evaluation.loading.check_out_until_exit", lambda *_: pytest.fail("checked out")
+    )
+    with pytest.raises(UserError, match=r"data/digits\.csv has changed"):
+        Experiment().data()
+
+
 def test_runs_that_a_checkout_left_behind_are_not_taken_for_its_results(space):
     expected = Experiment("first").history()
     space.git("checkout", "-q", "first")

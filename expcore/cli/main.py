@@ -206,7 +206,7 @@ def attempts(
 
     Example: expcore attempts 3fa1c9e07b52-0
     """
-    from expcore.commands.housekeeping import list_attempts
+    from expcore.commands.attempts import list_attempts
 
     typer.echo(list_attempts(name, as_json=as_json), nl=False)
 
@@ -227,7 +227,7 @@ def adopt(
 
     Example: expcore adopt && dvc repro
     """
-    from expcore.commands.adopt import adoption
+    from expcore.commands import adopt as adoption
 
     adoption.adopt(names or [], anyway=anyway)
 
@@ -242,7 +242,7 @@ def clean(
 
     Example: expcore clean --yes
     """
-    from expcore.commands import housekeeping
+    from expcore.commands import attempts as housekeeping
 
     def confirm() -> bool:
         with suppress(typer.Abort):

@@ -243,9 +243,9 @@ def export(
 
     Example: expcore export HEAD --seed 0 -o digits-model
     """
-    from expcore.commands.export import exporting
+    from expcore.commands import export as exporting
 
-    written = exporting.export(project_folder(), name, seed, output, onnx=onnx, anyway=anyway)
+    written = exporting.export(name, seed, output, onnx=onnx, anyway=anyway)
     print(f"Wrote {', '.join(written)} in {output}")
 
 
@@ -265,7 +265,7 @@ def predict(
 
     Example: expcore predict new-photos -o predictions.csv
     """
-    from expcore.commands.export import predicting
+    from expcore.commands import predict as predicting
 
     count = predicting.predict(name, seed, source, output, batch_size, device, decimal, anyway=anyway)
     print(f"Wrote {text.counted(count, 'prediction')} to {output}")

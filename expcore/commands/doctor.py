@@ -10,14 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from expcore.config.params import override_traps
-from expcore.dvc.internals import (
-    DVC,
-    RWLOCKS,
-    abandoned_queue_tasks,
-    dvc_root,
-    is_dvc,
-    rwlock_holders,
-)
+from expcore.dvc.internals import DVC, abandoned_queue_tasks, dvc_root, is_initialized, is_running
 from expcore.dvc.pipeline import require_tracked_keys
 from expcore.dvc.repair import find_damage, repair_damage
 from expcore.errors import UserError, listing
@@ -26,6 +19,7 @@ from expcore.plan import health
 from expcore.plan.declaring import declare_inputs, require_declared, require_no_left_over
 from expcore.plan.inputs import Inputs
 from expcore.plan.project import Project
+from expcore.results.revisions import commit_of
 from expcore.util.git import git
 
 
@@ -63,7 +57,7 @@ def find_devices() -> tuple[list[str], list[str]]:
         fix = "Install it again with `pip install --force-reinstall torch`."
         return [], [f"torch does not import ({error}). {fix}"]
     try:
-        configurations = [each.params for each in Project.here().configurations]
+        configurations = [project.params for project in Project.here().configurations]
     except UserError:
         return devices.list_devices(), []
     try:
@@ -101,12 +95,12 @@ def _project_problems(project: Project) -> list[str]:
         if not (project.root / path).exists()
     ]
     if not found:
-        require_declared(project, [Inputs(each) for each in project.configurations])
+        require_declared(project, list(map(Inputs, project.configurations)))
     return found
 
 
 def _tracking_problems(project: Project) -> list[str]:
-    if git("rev-parse", "--verify", "--quiet", "HEAD", cwd=project.root) is None:
+    if commit_of(project.root, "HEAD") is None:
         return []  # Nothing is tracked yet, and _git_problems says so.
     missed = health.missed_code(health.untracked(project, project.root)[0])
     return missed + health.submodules(project) + health.raw_data(project)
@@ -134,15 +128,14 @@ def _prefix_of(python: str) -> Path | None:
 
 
 def _dvc_problems(root: Path) -> list[str]:
-    top = dvc_root(root)
-    found = [] if (top / ".dvc").is_dir() else ["DVC is not set up here. Run `expcore init`."]
+    found = [] if is_initialized(root) else ["DVC is not set up here. Run `expcore init`."]
     found += map(str, find_damage(root))
     if not _unusable_repository(root) and (tasks := abandoned_queue_tasks(root)):
         found.append(
             f"A kill has left the queue waiting for {listing(tasks)}, so `dvc exp run --run-all` would never "
             f"return. Run `dvc queue kill {' '.join(tasks)}`. Queued again, each continues where it was."
         )
-    return found + _accented_cache(top)
+    return found + _accented_cache(dvc_root(root))
 
 
 def _git_problems(root: Path) -> list[str]:
@@ -153,15 +146,15 @@ def _git_problems(root: Path) -> list[str]:
             "git finds no repository here, and DVC needs one. See `git status`, or run `git init`."
         ]
     found = health.no_identity(root) + health.shallow_clone(root) + _unusable_repository(root)
-    if git("rev-parse", "--verify", "--quiet", "HEAD", cwd=root) is None:
+    if commit_of(root, "HEAD") is None:
         found += ["There is no commit yet, and `dvc exp run` needs one. Run `git add -A` and `git commit`."]
-    if not any(map(is_dvc, rwlock_holders(dvc_root(root) / RWLOCKS[0]) or ())):
+    if not is_running(root):
         found += health.stashed_edits(root) + health.detached_head(root) + health.undone_staging(root)
     return found
 
 
 def _unusable_repository(root: Path) -> list[str]:
-    """DVC reads git's files with libraries that know neither of these formats."""
+    """Report sha256 object names and reftables, which DVC's git libraries cannot read."""
     found = []
     if git("rev-parse", "--show-object-format", cwd=root) == "sha256":
         found.append(
@@ -171,10 +164,8 @@ def _unusable_repository(root: Path) -> list[str]:
         )
     # git before 2.45 cannot open such a repository, but can still read its config file.
     config = git("rev-parse", "--git-path", "config", cwd=root) or str(dvc_root(root) / ".git/config")
-    if (
-        git("config", "--file", str(root / config), "extensions.refstorage", cwd=Path(root.anchor))
-        == "reftable"
-    ):
+    storage = git("config", "--file", str(root / config), "extensions.refstorage", cwd=Path(root.anchor))
+    if storage == "reftable":
         found.append(
             "This repository keeps its refs in a reftable, which DVC cannot use. Run `git refs migrate "
             "--ref-format=files`, which needs git 2.46."
@@ -187,7 +178,7 @@ def _dvc(*args: str) -> subprocess.CompletedProcess[bytes]:
 
 
 def _unreadable_pipeline() -> list[str]:
-    """`dvc repro` reads every dvc.yaml of the repository, a stray one too."""
+    """Report a dvc.yaml that DVC cannot read. `dvc repro` reads all in the repository, a stray one too."""
     asked = _dvc("stage", "list", "--all", "--fail")
     said = asked.stderr.decode(errors="replace").strip()
     if asked.returncode == 0:
@@ -196,10 +187,10 @@ def _unreadable_pipeline() -> list[str]:
 
 
 def _accented_cache(top: Path) -> list[str]:
-    """DVC writes the cache's path into an experiment's copy as ASCII."""
-    if str(top).isascii() or not (top / ".dvc").is_dir() or _dvc("cache", "dir").stdout.isascii():
+    """Report a cache whose path is not ASCII, which DVC cannot write into an experiment's copy."""
+    if str(top).isascii() or not is_initialized(top) or _dvc("cache", "dir").stdout.isascii():
         return []
     return [
         "The path of DVC's cache is not plain ASCII, so queued and --temp experiments fail. Choose a FOLDER "
-        "whose path is, run `dvc cache dir --local FOLDER`, and move what .dvc/cache holds there."
+        "whose path is, run `dvc cache dir --local FOLDER`, and move the content of .dvc/cache there."
     ]

@@ -5,12 +5,11 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from expcore.commands.own_packages import own_packages
 from expcore.dvc.internals import dvc_root
 from expcore.errors import UserError, listing
 from expcore.plan.packages import PIN, Release, installed_release, pin_text
 from expcore.util.atomic import write_bytes, write_text, writing
-from expcore.util.git import git
+from expcore.util.git import git, git_names
 
 WORKFLOW = ".github/workflows/reproduce.yml"
 # pyproject.toml puts the same paths into the wheel.
@@ -34,6 +33,8 @@ _LIBRARY_DEPENDENCY = b"      - expcore\n"
 _CODE_DEPENDENCY = b"      - ${code}\n"
 _REQUIREMENTS = f"# Add the packages that your code needs. A change here does not retrain.\n-r {PIN}\n"
 _LINE_LISTS = (".dvc/.gitignore", ".dvcignore", ".gitattributes", ".gitignore", "requirements.txt")
+_OWN_FOLDERS = {"project", "stages", "slurm", "runs", "results"}
+_NOT_CODE = {"tests", "test", "docs", "notebooks", "build", "dist", "setup.py", "conftest.py", "noxfile.py"}
 _MERGE_HINTS = {
     ".dvc/config": "to keep DVC offline, set core.analytics and core.check_update to false with `dvc config`",
     "data/README.md": "if you keep data/digits.csv, add the credit that its licence asks for",
@@ -47,11 +48,12 @@ _MERGE_HINTS = {
 class InitResult:
     written: list[str]
     kept: dict[str, str]
-    """This maps each existing file with other content to what the user should merge into it."""
+    """What the user should merge into each existing file that has other content."""
     notes: list[str]
 
 
 def template_files(release: Release) -> dict[str, bytes]:
+    """Return the content of each file of a new project that pins `release`."""
     packaged = Path(__file__).with_name("template")
     source = packaged if packaged.is_dir() else Path(__file__).parents[2]
     files = {}
@@ -85,12 +87,12 @@ def init_project(folder: Path) -> InitResult:
     top = _repository(root)
     if (above := dvc_root(root)) != root and above.is_relative_to(top):
         files = {name: content for name, content in files.items() if not name.startswith(".dvc/")}
-    if packages := [] if (root / "dvc.yaml").exists() else own_packages(root):
+    if packages := [] if (root / "dvc.yaml").exists() else _own_packages(root):
         lines = "".join(f"      - {name}\n" for name in packages)
         files["dvc.yaml"] = files["dvc.yaml"].replace(_CODE_DEPENDENCY, _CODE_DEPENDENCY + lines.encode())
     written, kept = [], {}
     for name, content in files.items():
-        blocker = next((each for each in Path(name).parents if _is_in_the_way(root / each)), None)
+        blocker = next((part for part in Path(name).parents if _is_in_the_way(root / part)), None)
         if blocker is not None:
             kept[blocker.as_posix()] = "expcore needs a folder of this name: move it, and run this again"
         elif not os.path.lexists(root / name):
@@ -125,7 +127,7 @@ def move_pin(folder: Path) -> list[str]:
 
 
 def _repository(root: Path) -> Path:
-    """Return the top of the git repository that will hold the project, and create one if needed."""
+    """Return the top of the git repository that will contain the project, and create one if needed."""
     top = git("rev-parse", "--show-toplevel", cwd=root)
     if top and Path(top).resolve() == root:
         return root
@@ -142,6 +144,7 @@ def _is_in_the_way(path: Path) -> bool:
 
 
 def _merge_hint(path: Path, name: str, content: bytes) -> str | None:
+    """Say what an existing file lacks of expcore's `content`, or return None if nothing."""
     try:
         present = path.read_bytes()
     except OSError:
@@ -164,3 +167,20 @@ def _pin_notes(release: Release) -> list[str]:
             f"{PIN} names a path on this machine. For CI and other people, put a URL that they can reach."
         ]
     return []
+
+
+def _own_packages(root: Path) -> list[str]:
+    """List the top-level packages and modules that the repository has already.
+
+    A package named data usually lies beside the data itself, so its Python files are listed one by one.
+    """
+    found = set()
+    for name in git_names("ls-files", "-z", "--cached", "--others", "--exclude-standard", "*.py", cwd=root):
+        top = name.partition("/")[0]
+        is_environment = any(
+            (root / top / mark).exists() for mark in ("pyvenv.cfg", "conda-meta", "dvc.yaml")
+        )
+        is_importable = all(part.isidentifier() for part in name.removesuffix(".py").split("/"))
+        if is_importable and not is_environment and (root / name).is_file() and not top.startswith("test_"):
+            found.add(name if top == "data" else top)
+    return sorted(found - _OWN_FOLDERS - _NOT_CODE)

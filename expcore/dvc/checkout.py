@@ -1,11 +1,14 @@
 """Checks a commit out into a scratch folder, where its pipeline can run apart from the workspace."""
 
+import atexit
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT, Popen
 
@@ -36,6 +39,19 @@ def check_out(root: Path, commit: str, scratch: Path) -> tuple[Path, dict[str, s
     if not (project / "dvc.yaml").exists():
         raise UserError(f"Commit {commit[:7]} has no dvc.yaml in this folder. Commit the whole project.")
     return project, environment
+
+
+@cache
+def check_out_until_exit(root: Path, commit: str) -> Path:
+    """Return the project's folder in a checkout of `commit` that lasts as long as this process."""
+    return check_out(root, commit, folder_until_exit())[0]
+
+
+def folder_until_exit() -> Path:
+    """Make a temporary folder that lasts as long as this process, whose tasks and datasets may read it."""
+    folder = Path(tempfile.mkdtemp(prefix="expcore-experiment-")).resolve()
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 def rev_parse(repository: Path, *question: str) -> str:

@@ -40,8 +40,9 @@ def fetch_inputs(
     and data that cannot be had is no error.
     """
     project, settings = checkout.project, _settings(checkout.workspace)
-    top = internals.dvc_root(project)
-    if not (top / ".dvc").is_dir() or not top.is_relative_to(checkout.scratch):
+    if not internals.is_initialized(project) or not internals.dvc_root(project).is_relative_to(
+        checkout.scratch
+    ):
         raise UserError("The revision has no .dvc folder. Commit .dvc/config.")
     # The checkout lacks the paths and logins of the workspace's remotes.
     borrow_settings(project, settings, checkout.scratch / "cache")

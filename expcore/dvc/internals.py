@@ -44,6 +44,11 @@ def dvc_root(start: Path) -> Path:
     return next((folder for folder in (start, *start.parents) if (folder / ".dvc").is_dir()), start)
 
 
+def is_initialized(start: Path) -> bool:
+    """Tell whether a folder lies in a DVC repository."""
+    return (dvc_root(start) / ".dvc").is_dir()
+
+
 def main_root(start: Path) -> Path:
     """Find the top of the user's own repository, from it or from an experiment's copy of it."""
     return Path(os.environ.get(ROOT) or dvc_root(start))
@@ -276,6 +281,11 @@ def abandoned_queue_tasks(root: Path) -> list[str]:
         idle = [rev for rev, process in processes.items() if process is None or not is_dvc(process.pid)]
         # A worker has no such process while it sets an experiment up, or collects it.
         return [rev[:7] for rev in idle] if idle and not any(queue.worker_status().values()) else []
+
+
+def is_running(root: Path) -> bool:
+    """Tell whether a live dvc process has locked files of this repository."""
+    return any(map(is_dvc, rwlock_holders(dvc_root(root) / RWLOCKS[0]) or ()))
 
 
 def is_dvc(pid: int) -> bool:

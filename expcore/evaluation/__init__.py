@@ -1,1 +1,1 @@
-"""Scoring a task on a split, and loading a finished run."""
+"""Scores a task on a split, and loads a finished run."""

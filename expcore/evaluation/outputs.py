@@ -1,25 +1,32 @@
-"""Scores a finished run's selected weights on every held-out split."""
+"""Writes a finished run's evaluation: the metrics, outputs and digests of every held-out split."""
 
+import hashlib
+import json
+import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePath
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import torch
+from pyarrow import parquet
+from torch import Tensor
+from torch.utils.data import IterableDataset, TensorDataset
 
 from expcore.config.schema import Params
 from expcore.config.targets import call
-from expcore.data.datasets import Data, check_split_name
+from expcore.data.datasets import Data, HeldOutRows, Split, check_split_name
+from expcore.data.streams import chunks
+from expcore.data.tables.arrays import array_of, text_of
 from expcore.devices import set_deterministic, set_tf32, use_channels_last
 from expcore.errors import UserError
-from expcore.evaluation.blocks import block_deviations
 from expcore.evaluation.loading import restore_task
-from expcore.evaluation.per_example import write_examples
-from expcore.evaluation.scoring import CONFUSION, Scorer, as_floats
-from expcore.evaluation.split_digests import example_digests
+from expcore.evaluation.scoring import CONFUSION, Scorer, Scores, as_floats, block_deviations, groups_of
 from expcore.plan.chain import METRICS
 from expcore.runs.context import RunContext
 from expcore.runs.factories import build_data, offers, require_same_data
@@ -28,18 +35,22 @@ from expcore.runs.metadata import TaskRecord
 from expcore.runs.recorder import file_name, save_stats
 from expcore.runs.run import Run, run_handle
 from expcore.task import Task, evaluating
-from expcore.util.atomic import writing
+from expcore.tasks import example_columns
+from expcore.util.atomic import replacing, writing
 from expcore.util.layout import examples_file
-from expcore.util.randomness import reseed
+from expcore.util.randomness import random_state, reseed, set_random_state
 from expcore.util.ranks import Ranks
 from expcore.util.records import write_json
 
+log = logging.getLogger("expcore")
+
 ARTIFACTS = "artifacts"
+_CHUNK = 256
 
 
 @dataclass(frozen=True)
 class _ArtifactRecorder:
-    """A task that logs as it validates must not write into the trained run, which is DVC's output."""
+    """Sends what a task logs to `folder`, and not into the trained run, which is DVC's output."""
 
     folder: Path
 
@@ -48,7 +59,7 @@ class _ArtifactRecorder:
         return self.folder / name
 
     def log_scalars(self, values: Mapping[str, Any], step: int, epoch: int | None) -> None:
-        """Scalars are dropped, since the history is complete."""
+        """Drop the scalars, since the history is complete."""
 
     def log_images(self, name: str, images: Any, step: int, **options: Any) -> None:
         save_images(self.folder / f"{file_name(name)}.png", images, **options)
@@ -61,9 +72,9 @@ class _ArtifactRecorder:
 class Evaluation:
     metrics: dict[str, dict[str, Any]]
     examples: dict[str, dict[str, str]]
-    """These are the digests of each held-out split. A trial on a few batches has none."""
+    """The digests of each held-out split. A trial on a few batches has none."""
     blocks: dict[str, list[float]]
-    """These say how each metric varies over blocks of the examples."""
+    """How each metric varies over blocks of the examples."""
 
 
 def write_evaluation(
@@ -139,6 +150,7 @@ def write_evaluation(
 
 
 def _add(metrics: dict[str, dict[str, Any]], more: object, source: str) -> None:
+    """Add the metrics that `evaluate.target` returned."""
     if not isinstance(more, Mapping) or not all(isinstance(values, Mapping) for values in more.values()):
         raise UserError(f'{source} must return metrics by split, such as {{"test": {{"top5": 0.9}}}}.')
     for split, values in more.items():
@@ -151,6 +163,7 @@ def _add(metrics: dict[str, dict[str, Any]], more: object, source: str) -> None:
 
 
 def _take_confusions(metrics: dict[str, dict[str, Any]], data: Data) -> dict[str, Any]:
+    """Remove each split's confusion matrix from `metrics`, and return them with their labels."""
     matrices = {}
     for split, values in metrics.items():
         if isinstance(values.get(CONFUSION), list):
@@ -158,3 +171,86 @@ def _take_confusions(metrics: dict[str, dict[str, Any]], data: Data) -> dict[str
             labels = names if isinstance(names, list) and len(names) == len(counts) else range(len(counts))
             matrices[split] = {"labels": [str(label) for label in labels], "counts": counts}
     return matrices
+
+
+def write_examples(path: Path, task: Task, examples: Split, scores: Scores) -> None:
+    """Save the outputs of `Task.evaluate` that have one value for each example, as a Parquet file."""
+    columns = example_columns(task, scores.per_example) | scores.per_example
+    arrays = {"index": array_of(np.arange(scores.examples))}
+    if groups := groups_of(examples, scores.examples):
+        arrays["group"] = text_of(list(map(str, groups)))
+    for name, values in columns.items():
+        if (array := _array(values)) is not None:
+            arrays.setdefault(name, array)
+    about = {"format": 1, "classes": task.data.info.get("classes")}
+    table = pa.Table.from_arrays(list(arrays.values()), list(arrays), metadata={"expcore": json.dumps(about)})
+    with replacing(path, sync=False) as partial:
+        parquet.write_table(table, partial)
+
+
+def _array(values: Tensor | list[Any]) -> pa.Array | None:
+    if isinstance(values, list):
+        return text_of(values) if all(isinstance(value, str) for value in values) else None
+    if values.is_complex():
+        return None
+    return array_of((values.to(torch.int8) if values.dtype == torch.bool else values).contiguous().numpy())
+
+
+def example_digests(data: Data) -> dict[str, dict[str, str]]:
+    """Hash each held-out split, so that compare can tell whether two results share it.
+
+    A split gets a digest of `all` its examples, and a table's also one of its `rows` as the file has them.
+    """
+    found: dict[str, dict[str, str]] = {}
+    state = random_state()
+    for split, examples in data.held_out().items():
+        try:
+            found[split] = {"rows": examples.digest} if isinstance(examples, HeldOutRows) else {}
+            found[split]["all"] = _digest(examples)
+        except Exception as error:  # An example can be any object, and the metrics do not need its digest.
+            log.debug("The examples of %s have no digest: %r", split, error)
+    set_random_state(state)
+    return found
+
+
+def _digest(examples: Split) -> str:
+    digest = hashlib.sha256()
+    for chunk in _chunks(examples):
+        for part in _parts(chunk):
+            digest.update(len(part).to_bytes(8) + part)
+    return digest.hexdigest()[:32]
+
+
+def _chunks(examples: Split) -> Iterator[Any]:
+    """Yield all the examples, seeded so that a random transform gives every run the same."""
+    if isinstance(examples, IterableDataset):
+        yield from (example for _, chunk in chunks(examples, _CHUNK, 0, "examples") for example in chunk)
+    elif isinstance(examples, TensorDataset) and type(examples).__getitem__ is TensorDataset.__getitem__:
+        yield examples.tensors
+    else:
+        reseed(0, "examples")
+        yield from (examples[index] for index in range(len(examples)))
+
+
+def _parts(value: Any) -> Iterator[bytes]:
+    """Yield a value's content. Pickle would add memory addresses, and a tensor's whole storage."""
+    if isinstance(value, torch.Tensor):
+        dense = value.detach().cpu().to_dense()
+        yield from _parts((dense.float() if dense.dtype == torch.bfloat16 else dense).numpy())
+    elif isinstance(value, str | PurePath):
+        # A temporary experiment has the same files in another folder.
+        yield str(value).removeprefix(str(Path.cwd())).encode(errors="surrogatepass")
+    elif hasattr(value, "__array_interface__"):
+        array = np.asarray(value)
+        yield f"{array.dtype}{array.shape}".encode()
+        yield from _parts(array.tolist()) if array.dtype.hasobject else [array.tobytes()]
+    elif value is None or isinstance(value, int | float | bytes):
+        yield repr(value).encode()
+    elif isinstance(value, Mapping):
+        yield from _parts([(name, value[name]) for name in sorted(value, key=str)])
+    elif isinstance(value, list | tuple):
+        yield f"[{len(value)}]".encode()
+        for item in value:
+            yield from _parts(item)
+    else:
+        yield from _parts(vars(value))

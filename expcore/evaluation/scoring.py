@@ -1,14 +1,20 @@
-"""Scores a task on a split, counting each example once."""
+"""Scores a task on a split, counting each example once, and measures how each metric varies over it."""
 
-from collections.abc import Generator, Mapping
+import logging
+import math
+import sys
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.data import IterableDataset
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.utils.data import IterableDataset, Subset
 
 from expcore.data.datasets import Split
 from expcore.data.loader import BatchReader, LoaderOptions, MicroBatch, load_batches, moved
@@ -16,23 +22,26 @@ from expcore.data.streams import chunks
 from expcore.data.workers import KeptWorkers
 from expcore.devices import autocast
 from expcore.errors import UserError
-from expcore.evaluation.stateful import StatefulMetrics
 from expcore.task import Task, evaluating
 from expcore.util.kernels import HeapTrimmer
 from expcore.util.randomness import reseed
 from expcore.util.ranks import Ranks
 
+log = logging.getLogger("expcore")
+
 CONFUSION = "confusion"
+_JACKKNIFE_BLOCKS = 100
+_SCORED_BLOCKS = 20  # This divides the other, so that the finer blocks can be joined into these.
 
 
 @dataclass(frozen=True)
 class Scores:
     metrics: dict[str, Any]
-    """These are floats, and the confusion matrix if the task has one."""
+    """Floats, and the confusion matrix if the task has one."""
     per_example: dict[str, Any]
-    """These outputs of `Task.evaluate` have one value of its own for each example."""
+    """The outputs of `Task.evaluate` that have one value for each example."""
     row_shapes: dict[str, torch.Size] | None
-    """If the metrics follow from `per_example` alone, these are the shapes in which they take its rows."""
+    """The shapes in which the metrics take the rows of `per_example`, if they follow from those alone."""
     examples: int
 
 
@@ -45,6 +54,8 @@ class _Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Scorer:
+    """Runs `Task.evaluate` over a split's batches, and `Task.metrics` on the joined outputs."""
+
     task: Task
     seed: int
     batch_size: int
@@ -52,7 +63,7 @@ class Scorer:
     options: LoaderOptions
     ranks: Ranks
     max_batches: int | None = None
-    """`score` stops after this many batches, if the metrics can be computed from so few."""
+    """The batches after which `score` stops, if the metrics can be computed from so few."""
     keeps_examples: bool = False
     workers: KeptWorkers | None = None
 
@@ -63,13 +74,10 @@ class Scorer:
         return self.score_batches(split, examples, None)
 
     def score_batches(self, split: str, examples: Split, most: int | None) -> Scores:
-        ranks = self.ranks
+        """Score the first `most` batches of a split, or all of them."""
         # A stream may turn out to have any number of batches.
-        count = (
-            0
-            if isinstance(examples, IterableDataset)
-            else len(range(0, len(examples), self.batch_size)[:most])
-        )
+        size = 0 if isinstance(examples, IterableDataset) else len(examples)
+        ranks, count = self.ranks, len(range(0, size, self.batch_size)[:most])
         with evaluating(self.task, split), StatefulMetrics(self.task) as stateful:
             if stateful and count < ranks.size:
                 # torchmetrics cannot join the state of a rank that had no batch, so each scores them all.
@@ -77,15 +85,15 @@ class Scorer:
                 ranks = Ranks()
             # Whole batches go to the ranks, with randomness keyed by the batch, so their number is no matter.
             by_rank = ranks.gather(self._outputs(split, self._batches(split, examples, most, ranks)))
-            batches = sorted((each for own in by_rank for each in own), key=lambda each: each.start)
-            if not (total := sum(each.examples for each in batches)):
+            batches = sorted((batch for own in by_rank for batch in own), key=lambda batch: batch.start)
+            if not (total := sum(batch.examples for batch in batches)):
                 raise UserError(
                     f"The {split} stream gave no example. Its __iter__ must start from the beginning each "
                     "time."
                 )
-            outputs = _joined([each.outputs for each in batches])
+            outputs = _joined([batch.outputs for batch in batches])
             per_example = _per_example(batches, outputs) if self.keeps_examples else {}
-            shapes = {name: each.shape[1:] for name, each in outputs.items() if isinstance(each, Tensor)}
+            shapes = {name: rows.shape[1:] for name, rows in outputs.items() if isinstance(rows, Tensor)}
             is_whole = per_example.keys() == outputs.keys() and not stateful
             del by_rank, batches
             stateful.release_unused()
@@ -104,14 +112,11 @@ class Scorer:
         if isinstance(examples, IterableDataset):
             with closing(chunks(examples, size, self.seed, f"stream/{split}")) as found:
                 for start, chunk in islice(found, ranks.rank, most, ranks.size):
-                    job = start, list(range(len(chunk)))
-                    yield (
-                        start,
-                        moved(
-                            BatchReader(chunk, collate, self.seed, name).read(job, self.options.device),
-                            self.options,
-                        ),
+                    reader, job = (
+                        BatchReader(chunk, collate, self.seed, name),
+                        (start, list(range(len(chunk)))),
                     )
+                    yield start, moved(reader.read(job, self.options.device), self.options)
             return
         starts = range(0, len(examples), size)[:most][ranks.rank :: ranks.size]
         jobs = ((start, torch.arange(start, min(start + size, len(examples)))) for start in starts)
@@ -139,6 +144,7 @@ class Scorer:
 
 
 def as_floats(metrics: object, source: str) -> dict[str, Any]:
+    """Turn each metric into a float, and a confusion matrix into lists. Errors name `source`."""
     if not isinstance(metrics, Mapping):
         raise UserError(f"{source} must give a dict of metrics, not a {type(metrics).__name__}.")
     found: dict[str, Any] = {}
@@ -160,8 +166,9 @@ def as_floats(metrics: object, source: str) -> dict[str, Any]:
 
 
 def _rows(name: str, value: Any, count: int) -> Any:
-    if isinstance(value, list | tuple) and not all(isinstance(each, int | float) for each in value):
-        return [_own_copy(each) if isinstance(each, Tensor) else each for each in value]  # text, for instance
+    """Turn one output of a batch of `count` examples into rows on the CPU."""
+    if isinstance(value, list | tuple) and not all(isinstance(item, int | float) for item in value):
+        return [_own_copy(item) if isinstance(item, Tensor) else item for item in value]  # text, for instance
     rows = _own_copy(torch.as_tensor(value))
     if rows.dtype in (torch.float16, torch.bfloat16):
         rows = rows.float()
@@ -171,12 +178,12 @@ def _rows(name: str, value: Any, count: int) -> Any:
 
 
 def _own_copy(tensor: Tensor) -> Tensor:
-    """A slice would keep the whole tensor behind it in memory, and a buffer may be written again."""
+    """Copy to the CPU. A slice would keep its whole tensor in memory, and a buffer may be written again."""
     return tensor.detach().to("cpu", copy=True)
 
 
 def _has_one_each(rows: Any, count: int) -> bool:
-    """A single number has been expanded, with no stride. For a batch of one, it is that example's too."""
+    """Tell whether each example has its own value. An expanded single number has no stride."""
     if not isinstance(rows, Tensor):
         return len(rows) == count
     return len(rows) == rows.numel() == count and (count == 1 or rows.stride(0) != 0)
@@ -185,11 +192,11 @@ def _has_one_each(rows: Any, count: int) -> bool:
 def _per_example(batches: list[_Batch], joined: Mapping[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, values in joined.items():
-        if not all(name in each.outputs and name not in each.not_per_example for each in batches):
+        if not all(name in batch.outputs and name not in batch.not_per_example for batch in batches):
             continue
         if not isinstance(values, Tensor):
             found[name] = list(values)
-        elif not _repeats_means([each.outputs[name] for each in batches]):
+        elif not _repeats_means([batch.outputs[name] for batch in batches]):
             found[name] = values.flatten().clone()  # `Task.metrics` may change its own in place.
     return found
 
@@ -215,3 +222,113 @@ def _joined(batches: list[dict[str, Any]]) -> dict[str, Any]:
         else:
             joined[name] = torch.cat(parts)
     return joined
+
+
+class StatefulMetrics:
+    """Empties a task's torchmetrics for a `with` block, since they add up whatever they are shown."""
+
+    def __init__(self, task: nn.Module) -> None:
+        kind = getattr(sys.modules.get("torchmetrics"), "Metric", ())
+        self._metrics: list[Any] = [module for module in task.modules() if isinstance(module, kind)]
+        self._saved: dict[Any, tuple[Any, dict[str, Any]]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._metrics)
+
+    def __enter__(self) -> "StatefulMetrics":
+        for metric in self._metrics:  # `reset` empties a list in place.
+            state = {key: list(part) if type(part) is list else part for key, part in vars(metric).items()}
+            self._saved[id(metric)] = metric, state
+        for metric in self._metrics:
+            metric.reset()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for metric, state in self._saved.values():
+            vars(metric).update(state)
+
+    def keep_local(self) -> None:
+        """Stop `compute` from adding up the states of all ranks."""
+        for metric in self._metrics:
+            metric.distributed_available_fn = lambda: False
+
+    def release_unused(self) -> None:
+        """Give its state back for good to each metric that saw no batch, such as the best value so far."""
+        for metric in self._metrics:
+            if not any(getattr(part, "update_called", False) for part in metric.modules()):
+                vars(metric).update(self._saved.pop(id(metric))[1])
+
+
+def block_deviations(
+    scorer: Scorer, split: str, examples: Split, scores: Scores, fresh_task: Callable[[], Task]
+) -> dict[str, list[float]]:
+    """Measure how much each metric owes to the choice of examples, as a deviation for each block of them.
+
+    The blocks are the same for every run, and a group stays in one. The deviations are scaled so that the
+    variance of their mean is the metric's. Where the task gives one number for each example, they are
+    jackknife pseudo-values over 100 blocks. Other metrics may be slow, so each of 20 blocks is scored by
+    itself: from its outputs if they are per example, and otherwise by one more pass with `fresh_task()`,
+    which gives the task as it was when it was scored.
+    """
+    units = shuffled_units(scores.examples, groups_of(examples, scores.examples))
+    if units.max() == 0:
+        return {}
+    outputs, from_outputs = scores.per_example.values(), partial(_metrics_of, scorer.task, split, scores)
+    try:
+        if scores.row_shapes is not None and all(isinstance(values, Tensor) for values in outputs):
+            blocks = units % _JACKKNIFE_BLOCKS
+            rows = [from_outputs(np.flatnonzero(blocks != block)) for block in np.unique(blocks)]
+            weights = np.full(len(rows), 1.0 - len(rows))
+        else:
+            blocks = units % _SCORED_BLOCKS
+            parts = [np.flatnonzero(blocks == block) for block in np.unique(blocks)]
+            if scores.row_shapes is not None:
+                rows, sizes = list(map(from_outputs, parts)), list(map(len, parts))
+            else:
+                alone = replace(scorer, task=fresh_task(), options=replace(scorer.options, workers=0))
+                scored = [alone.score(split, part) for part in _splits(examples, parts, scorer.seed, split)]
+                rows, sizes = [part.metrics for part in scored], [part.examples for part in scored]
+            weights = np.array(sizes) / np.mean(sizes)
+    except Exception as error:  # A metric may be undefined on a part of the split, as an AUC on one class is.
+        log.info("The metrics of %s cannot be computed on a part of its examples: %r", split, error)
+        return {}
+    found = {}
+    for name, whole in scores.metrics.items():
+        values = [row.get(name) for row in rows]
+        if all(isinstance(value, float) and math.isfinite(value) for value in (whole, *values)):
+            deviations = weights * (np.array(values) - np.average(np.array(values), weights=weights))
+            found[f"{split}/{name}"] = [float(f"{value + 0.0:.3g}") for value in deviations]
+    return found
+
+
+def groups_of(examples: Split, size: int) -> list[Any] | None:
+    """Return each example's group, where the split has a list of them in `groups`."""
+    groups = getattr(examples, "groups", None)
+    return groups if isinstance(groups, list) and len(groups) == size else None
+
+
+def shuffled_units(size: int, groups: list[Any] | None = None) -> NDArray[np.int64]:
+    """Number the examples, or their groups, in a fixed random order. A split's own may follow its labels."""
+    units = np.unique(groups, return_inverse=True)[1] if groups else np.arange(size)
+    return np.asarray(np.random.RandomState(0).permutation(units.max() + 1)[units])
+
+
+def _metrics_of(task: Task, split: str, scores: Scores, chosen: NDArray[np.int64]) -> dict[str, Any]:
+    """Compute the metrics from the outputs of some of the examples."""
+    shapes = scores.row_shapes or {}
+    outputs: dict[str, Any] = {
+        name: values[chosen].view(-1, *shapes[name]) if name in shapes else [values[row] for row in chosen]
+        for name, values in scores.per_example.items()
+    }
+    with evaluating(task, split), torch.enable_grad():
+        metrics = task.metrics(outputs)
+    return as_floats({name: metrics[name] for name in metrics if name != CONFUSION}, "Task.metrics")
+
+
+def _splits(examples: Any, parts: Sequence[NDArray[np.int64]], seed: int, split: str) -> Iterator[Any]:
+    """Yield each block as a split. A stream cannot skip, so its blocks are runs of examples."""
+    if isinstance(examples, IterableDataset):
+        with closing(chunks(examples, max(map(len, parts)), seed, f"stream/{split}")) as found:
+            yield from (chunk for _, chunk in found)
+    else:
+        yield from (Subset(examples, part.tolist()) for part in parts)

@@ -39,8 +39,7 @@ from expcore.results.plots import (
     load_curves,
     parse_confusions,
 )
-from expcore.results.revisions import Result, Revision, commit_of, read_file, split_name
-from expcore.results.run_files import Files, RunFiles
+from expcore.results.revisions import Files, Result, Revision, RunFiles, commit_of, read_file, split_name
 from expcore.results.staleness import load_current
 from expcore.results.summary import in_order, parameters_table, score_caveats, seeds_table
 from expcore.results.table import short_name

@@ -1,32 +1,44 @@
-"""Finds commits and DVC experiments, and reads their results straight from git, which is faster than DVC."""
+"""Finds commits and DVC experiments, their results, and the files of the runs that made those.
+
+Results are read straight from git, which is faster than DVC.
+"""
 
 import io
+import json
 import os
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 from expcore.config.variants import BASE, NAME
 from expcore.config.yaml12 import parse_yaml
-from expcore.dvc.internals import experiment_refs
+from expcore.dvc.internals import LOCK, cached_files, experiment_refs
 from expcore.errors import UserError, listing, suggestion
-from expcore.plan.run_id import VARIANT_RESULTS, result_path
+from expcore.plan.chain import METRICS, EvaluationRecord, file_sha256
+from expcore.plan.run_id import VARIANT_RESULTS, RunId, result_path
 from expcore.results.summary import RECORD, SEEDS, Summary, parse_summary
 from expcore.util.git import git, git_bytes
+from expcore.util.layout import PROVENANCE, WEIGHTS
 
 WORKSPACE = "workspace"
+
+Files = dict[str, Path]
+"""Maps each path within a run's folder to a file with its content."""
 
 
 @dataclass(frozen=True)
 class Revision:
+    """One configuration of the workspace, of a commit or of a DVC experiment."""
+
     name: str
     commit: str | None = None
-    """The workspace has no commit."""
+    """None for the workspace."""
     baseline: str | None = None
-    """This is the commit that an experiment started from."""
+    """The commit that an experiment started from."""
     variant: str = BASE
 
     def select(self, variant: str) -> "Revision":
@@ -39,7 +51,7 @@ class Result:
     revision: Revision
     summary: Summary
     stale: Sequence[str] = ()
-    """`staleness.with_staleness` lists here what has changed since the result was made."""
+    """What has changed since the result was made. `staleness.with_staleness` fills it in."""
 
     @property
     def name(self) -> str:
@@ -57,6 +69,7 @@ def split_name(name: str) -> tuple[str, str | None]:
 
 
 def resolve(root: Path, name: str) -> Revision:
+    """Find the revision and the variant that a name such as `HEAD:wide` stands for."""
     revision, variant = split_name(name)
     return replace(_resolve(root, revision), name=name, variant=variant or BASE)
 
@@ -85,6 +98,7 @@ def with_variants(root: Path, revision: Revision) -> list[Revision]:
 
 
 def written_params(root: Path, revision: Revision) -> dict[Any, Any]:
+    """Return a revision's params.yaml with no defaults filled in, or nothing if it cannot be read."""
     with suppress(UserError):
         if isinstance(params := _parse_params(read_file(root, revision, "params.yaml") or b""), dict):
             return params
@@ -93,7 +107,7 @@ def written_params(root: Path, revision: Revision) -> dict[Any, Any]:
 
 @lru_cache(maxsize=8)
 def _parse_params(content: bytes) -> Any:
-    """Each variant of a revision asks for the same file."""
+    """Parse params.yaml once, though each variant of a revision asks for it."""
     return parse_yaml(content, "params.yaml")
 
 
@@ -107,8 +121,8 @@ def _resolve(root: Path, name: str) -> Revision:
         return Revision(name, commit)
     if name == "HEAD":
         raise UserError("This repository has no commit yet. Run `dvc repro` and commit the project.")
-    known = [Revision(*each) for each in experiment_refs(root)]
-    named = [each for each in known if each.name == name]
+    known = [Revision(*ref) for ref in experiment_refs(root)]
+    named = [found for found in known if found.name == name]
     if not named and name in variant_names(root, Revision(WORKSPACE)):
         raise UserError(
             f"{name} is a variant. Name it with its revision: {WORKSPACE}:{name}, or HEAD:{name}."
@@ -117,13 +131,13 @@ def _resolve(root: Path, name: str) -> Revision:
         raise UserError(
             f"No commit or DVC experiment is named {name!r}. An experiment that failed or is still queued "
             "has no results, and `dvc exp pull REMOTE NAME` fetches one that was made elsewhere."
-            f"{suggestion(name, dict.fromkeys(each.name for each in known))}"
+            f"{suggestion(name, dict.fromkeys(found.name for found in known))}"
         )
     if len(named) > 1:
         head = commit_of(root, "HEAD")
-        named = [each for each in named if each.baseline == head] or named
+        named = [found for found in named if found.baseline == head] or named
     if len(named) > 1:
-        commits = listing(str(each.commit)[:10] for each in named)
+        commits = listing(str(found.commit)[:10] for found in named)
         raise UserError(f"Experiments on several commits are named {name!r}. Give one of these: {commits}.")
     return named[0]
 
@@ -137,19 +151,17 @@ def read_files(root: Path, revisions: Sequence[Revision], path: str) -> list[byt
 
     A path in results/ stands for that of each revision's variant.
     """
-    paths = [
-        (each, result_path(path, each.variant) if path.startswith("results/") else path) for each in revisions
-    ]
-    blobs = iter(_read_blobs(root, [f"{each.commit}:./{own}" for each, own in paths if each.commit]))
-    return [next(blobs) if each.commit else _workspace_file(root / own) for each, own in paths]
+    is_result = path.startswith("results/")
+    paths = [(side.commit, result_path(path, side.variant) if is_result else path) for side in revisions]
+    blobs = iter(_read_blobs(root, [f"{commit}:./{own}" for commit, own in paths if commit]))
+    return [next(blobs) if commit else _workspace_file(root / own) for commit, own in paths]
 
 
 def read_paths(root: Path, revision: Revision, paths: Sequence[str]) -> list[bytes | None]:
     """Read several files of one commit, through one git process. An absent file is None."""
     inside = [path for path in paths if not path.startswith(("/", "../"))]
-    found = dict(
-        zip(inside, _read_blobs(root, [f"{revision.commit}:./{path}" for path in inside]), strict=True)
-    )
+    blobs = _read_blobs(root, [f"{revision.commit}:./{path}" for path in inside])
+    found = dict(zip(inside, blobs, strict=True))
     return [found.get(path) for path in paths]
 
 
@@ -187,23 +199,88 @@ def load_all(root: Path, revisions: Sequence[Revision]) -> tuple[list[Result], l
     found, problems = [], []
     files = zip(read_files(root, revisions, SEEDS), read_files(root, revisions, RECORD), strict=True)
     for revision, (seeds, record) in zip(revisions, files, strict=True):
-        if (
-            seeds is None
-            and revision.variant != BASE
-            and revision.variant not in (known := variant_names(root, revision))
-        ):
-            name = split_name(revision.name)[0]
-            problems.append(
-                f"{name} has no variant {revision.variant!r}.{suggestion(revision.variant, known)}"
-            )
-            continue
-        if seeds is None:
+        if seeds is not None:
+            try:
+                found.append(Result(revision, parse_summary(seeds, record, revision.name, revision.variant)))
+            except UserError as error:
+                problems.append(str(error))
+        elif revision.variant != BASE and revision.variant not in (known := variant_names(root, revision)):
+            name, hint = split_name(revision.name)[0], suggestion(revision.variant, known)
+            problems.append(f"{name} has no variant {revision.variant!r}.{hint}")
+        else:
             path = result_path(SEEDS, revision.variant)
             fix = "Run `dvc repro`" + (" and commit results/." if revision.commit else ".")
             problems.append(f"{revision.name} has no {path}: its pipeline failed or has not run. {fix}")
-            continue
-        try:
-            found.append(Result(revision, parse_summary(seeds, record, revision.name, revision.variant)))
-        except UserError as error:
-            problems.append(str(error))
     return found, problems
+
+
+def files_in(folder: Path) -> Files:
+    """List the files under a folder."""
+    return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def files_in_cache(root: Path, lock: bytes | None, folder: Path) -> Files:
+    """List where DVC's cache keeps each file of an output `folder` in a dvc.lock. Some may be absent."""
+    return {
+        Path(name).relative_to(folder).as_posix(): path for name, path in cached_files(root, lock, folder)
+    }
+
+
+def copy_files(files: Files, folder: Path) -> Path:
+    """Copy files into `folder` under their own names, and return it."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(content, folder / name)
+    return folder
+
+
+class RunFiles:
+    """Finds the files under runs/ that made a result, in the workspace or in DVC's cache.
+
+    A checkout or a later run can leave other runs than those of results/, so each is checked.
+    """
+
+    def __init__(self, root: Path, result: Result) -> None:
+        self._root, self._result = root, result
+
+    def trained(self, seed: int) -> Files:
+        """Return the files of a seed's training, or none if this machine lacks them."""
+        for files in self._candidates(self._run(seed).train_folder):
+            with suppress(KeyError, ValueError, OSError):
+                recorded = json.loads(files[PROVENANCE].read_bytes()).get("weights")
+                if self._is_recorded(seed, recorded or file_sha256(files[WEIGHTS])):
+                    return files
+        return {}
+
+    def evaluated(self, seed: int) -> Files:
+        """Return the files of a seed's evaluation, or none if this machine lacks them."""
+        scores = {name: values.get(seed) for name, values in self._result.summary.scores.items()}
+        for files in self._candidates(self._run(seed).eval_folder):
+            with suppress(KeyError, ValueError, OSError):
+                splits = json.loads(files[METRICS].read_bytes())
+                found = {f"{split}/{name}": splits[split][name] for split in splits for name in splits[split]}
+                record = files.get(EvaluationRecord.FILE)
+                same_weights = not record or self._is_recorded(
+                    seed, json.loads(record.read_bytes())["weights"]
+                )
+                if same_weights and all(found.get(name) == value for name, value in scores.items()):
+                    return files
+        return {}
+
+    def _run(self, seed: int) -> RunId:
+        return RunId(variant=self._result.revision.variant, seed=seed)
+
+    def _is_recorded(self, seed: int, weights: str) -> bool:
+        run = self._result.summary.run(seed)
+        return run is None or run.weights == weights
+
+    def _candidates(self, folder: Path) -> Iterator[Files]:
+        # Another revision's run may have the same weights and metrics, but other images and provenance.
+        if self._result.revision.commit is None:
+            yield files_in(self._root / folder)
+        cached = files_in_cache(self._root, self._lock, folder)
+        yield {name: path for name, path in cached.items() if path.is_file()}
+
+    @cached_property
+    def _lock(self) -> bytes | None:
+        return read_file(self._root, self._result.revision, LOCK)

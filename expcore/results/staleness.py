@@ -31,12 +31,12 @@ from expcore.results.revisions import (
     WORKSPACE,
     Result,
     Revision,
+    RunFiles,
     load_named,
     read_paths,
     with_variants,
     written_params,
 )
-from expcore.results.run_files import RunFiles
 from expcore.results.summary import ResultRecord, Summary, folded
 from expcore.runs.metadata import Provenance
 from expcore.runs.modules import installed_packages

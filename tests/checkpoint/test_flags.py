@@ -8,7 +8,7 @@ from torch import nn
 
 from expcore import Run, Stopped
 from expcore.checkpoint.weights import read_weights
-from expcore.commands.adopt.adoption import adopt
+from expcore.commands.adopt import adopt
 from tests import zoo
 from tests.training.driving import interrupted, outcome, train_in
 

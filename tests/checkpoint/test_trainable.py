@@ -7,7 +7,7 @@ import torch
 
 from expcore import UserError, load, warm_start
 from expcore.checkpoint.weights import read_weights, save_weights
-from expcore.commands.adopt.adoption import adopt
+from expcore.commands.adopt import adopt
 from tests.training.driving import train_in
 
 ADAPTER = """

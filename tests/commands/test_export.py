@@ -17,10 +17,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from expcore import Task, UserError, load
-from expcore.commands.export.card_rows import encode_row
-from expcore.commands.export.exporting import export
-from expcore.commands.export.predicting import predict
-from expcore.commands.export.program import write_program
+from expcore.commands.export import export, write_program
+from expcore.commands.model_card import encode_row
+from expcore.commands.predict import predict
 from expcore.data import images, table, table_inputs
 from tests.data.test_image_folders import write_images, write_kind
 
@@ -54,7 +53,7 @@ def test_images_are_exported_and_predicted(project):
     project.stages()
     commit = project.commit()
     with project.entered():
-        export(project.root, "workspace", None, Path("out"), onnx=False)
+        export("workspace", None, Path("out"), onnx=False)
         assert predict("workspace", 0, Path("data/pets"), Path("scores.csv"), 5, "cpu") == 24
         task, test = load("runs/train/0"), images("data/pets", size=8).test
     with torch.no_grad():
@@ -89,14 +88,14 @@ def test_a_table_is_exported_and_predicted_in_the_labels_own_units(project):
     project.set({"task.target": "expcore.tasks.Regression"})
     project.stages()
     with project.entered():
-        export(project.root, "workspace", 0, Path("out"), onnx=False)
+        export("workspace", 0, Path("out"), onnx=False)
         predict("workspace", None, Path("data/homes.csv"), Path("scores.csv"), 7, "cpu")
         task = load("runs/train/0")
         expected = task.predict(table_inputs("data/homes.csv", task.data.info))
         with pytest.raises(UserError, match="the input itself"):
             predict("workspace", None, Path("data/homes.csv"), Path("data/homes.csv"), 7, "cpu")
         with pytest.raises(UserError, match="no earlier export"):
-            export(project.root, "workspace", 0, Path("project"), onnx=False)
+            export("workspace", 0, Path("project"), onnx=False)
     scores, about = read_csv(project / "scores.csv"), project.json("out/info.json")["preprocessing"]
     assert [int(row["row"]) for row in scores] == list(range(1, 61))
     assert [float(row["prediction"]) for row in scores] == pytest.approx(expected)
@@ -114,13 +113,13 @@ class Branching(nn.Linear):
 def test_a_program_that_cannot_be_exported_is_explained_and_replaces_an_older_one(tiny, caplog):
     tiny.stages()
     with tiny.entered():
-        assert "model.pt2" in export(tiny.root, "workspace", None, Path("out"), onnx=False)
+        assert "model.pt2" in export("workspace", None, Path("out"), onnx=False)
     assert tiny.json("out/info.json")["input"] == {"shape": [None, 6], "dtype": "torch.float32"}
     tiny.append("project/zoo.py", BRANCHING)
     tiny.set({"model": {"target": "project.zoo.Branching", "params": {"in_features": 6, "out_features": 3}}})
     tiny.stages()
     with tiny.entered():
-        export(tiny.root, "workspace", None, Path("out"), onnx=False)
+        export("workspace", None, Path("out"), onnx=False)
     assert {path.name for path in (tiny / "out").iterdir()} == {
         "weights.safetensors",
         "info.json",
@@ -135,7 +134,7 @@ def test_onnx_is_written_on_request(project):
     pytest.importorskip("onnxscript")
     project.stages()
     with project.entered():
-        assert "model.onnx" in export(project.root, "workspace", None, Path("out"), onnx=True)
+        assert "model.onnx" in export("workspace", None, Path("out"), onnx=True)
 
 
 @pytest.mark.slow
@@ -145,11 +144,11 @@ def test_onnx_weights_in_a_file_of_their_own_stay_with_their_export(project, mon
     project.stages()
     monkeypatch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 100)
     with project.entered():
-        assert "model.onnx.data" in export(project.root, "workspace", None, Path("out"), onnx=True)
+        assert "model.onnx.data" in export("workspace", None, Path("out"), onnx=True)
         session, inputs = runtime.InferenceSession("out/model.onnx"), torch.rand(2, 64)
         (outputs,) = session.run(None, {session.get_inputs()[0].name: inputs.numpy()})
         torch.testing.assert_close(torch.from_numpy(outputs), load("runs/train/0")(inputs))
-        export(project.root, "workspace", None, Path("out"), onnx=False)
+        export("workspace", None, Path("out"), onnx=False)
     assert not list(project.root.glob("out/model.onnx*"))
 
 
@@ -183,7 +182,7 @@ def card_of(space):
     """Export, and return the card's `run`."""
     names = {}
     with space.entered():
-        export(space.root, "workspace", None, Path("out"), onnx=False)
+        export("workspace", None, Path("out"), onnx=False)
         with chdir("out"):
             exec(re.search(r"```python\n(.*)```", Path("README.md").read_text(), re.DOTALL)[1], names)
     return names["run"]

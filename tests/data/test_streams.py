@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from torch.utils.data import IterableDataset
 
 from expcore import Data, Run, UserError
-from expcore.commands.adopt.adoption import adopt
+from expcore.commands.adopt import adopt
 from expcore.commands.check.checker import check
 from expcore.data.streams import chunks
 from tests.training.driving import column, interrupted, outcome, train_in

@@ -6,7 +6,7 @@ import pytest
 
 import expcore
 from expcore import UserError
-from expcore.commands.adopt.adoption import adopt
+from expcore.commands.adopt import adopt
 from expcore.commands.check.checker import check
 from expcore.pipeline.evaluate import evaluate_seed
 from expcore.pipeline.prepare import prepare_run

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from expcore import Run, Stopped, UserError
 from expcore.checkpoint.weights import read_weights
 from expcore.cli.main import app
-from expcore.commands.adopt.adoption import adopt
+from expcore.commands.adopt import adopt
 from expcore.launch.gpus import claim_least_used
 from expcore.pipeline.prepare import prepare_run
 from expcore.pipeline.train import train_seed

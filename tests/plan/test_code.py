@@ -9,7 +9,7 @@ import pytest
 
 import expcore
 from expcore import UserError
-from expcore.commands.adopt.adoption import adopt
+from expcore.commands.adopt import adopt
 from expcore.commands.init import init_project
 from expcore.pipeline.prepare import prepare_run
 from expcore.plan.inputs import Inputs

@@ -6,7 +6,7 @@ import pytest
 
 import expcore
 from expcore import UserError
-from expcore.commands.export.exporting import export
+from expcore.commands.export import export
 from expcore.commands.ui.catalog import Catalog
 from expcore.pipeline.prepare import prepare_run
 from expcore.plan.trials import Sweep
@@ -60,7 +60,7 @@ def test_its_sweep_and_its_export_open(study):
     with study.entered():
         trials = Sweep.named("lr").trials()
         (listed,) = Catalog(study.root).table()["sweeps"]
-        assert "weights.safetensors" in export(study.root, "workspace", 0, study / "export", onnx=False)
+        assert "weights.safetensors" in export("workspace", 0, study / "export", onnx=False)
     assert [(each.state, each.value > 0) for each in trials] == [("complete", True)] * 2
     assert [each["params"] for each in listed["trials"]] == [each.params for each in trials]
 

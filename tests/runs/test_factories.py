@@ -8,7 +8,7 @@ import pytest
 
 import expcore
 from expcore import UserError
-from expcore.commands.adopt.adoption import adopt
+from expcore.commands.adopt import adopt
 from expcore.pipeline.evaluate import evaluate_seed
 from tests import zoo
 from tests.training.driving import interrupted

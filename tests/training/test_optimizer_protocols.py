@@ -9,7 +9,7 @@ import torch
 
 from expcore import Stopped, UserError, build
 from expcore.checkpoint.weights import read_weights
-from expcore.commands.adopt.adoption import adopt
+from expcore.commands.adopt import adopt
 from expcore.muon import MuonWithAdamW
 from tests import zoo
 from tests.training.driving import column, interrupted, outcome, train_in, weights

@@ -7,7 +7,7 @@ import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from expcore import Stopped
-from expcore.commands.adopt.adoption import adopt
+from expcore.commands.adopt import adopt
 from tests.training.driving import column, interrupted, outcome, train_in
 
 PARAMS = {"patience": 0, "factor": 0.9, "threshold": 0.5}

@@ -24,7 +24,7 @@ from expcore.plan.trials import SweepRecord, all_sweeps
 from expcore.results.compare import compare_results
 from expcore.results.plots import Bins, load_curves
 from expcore.results.report import worst_mistakes
-from expcore.results.run_files import Files, RunFiles
+from expcore.results.revisions import Files, RunFiles, files_in
 from expcore.results.staleness import require_current
 from expcore.util.history import HistoryTail, Series
 from expcore.util.layout import CHECKPOINTS, HISTORY, LOG, PROVENANCE
@@ -109,8 +109,8 @@ class Catalog:
             runs = RunFiles(self.root, row.result)
             files = runs.evaluated(seed) if evaluated else runs.trained(seed)
         elif seed in row.folders and not evaluated:
-            paths = {path.relative_to(row.folders[seed]): path for path in row.folders[seed].rglob("*")}
-            files = {name.as_posix(): path for name, path in paths.items() if name.parts[0] != CHECKPOINTS}
+            found = files_in(row.folders[seed])
+            files = {name: path for name, path in found.items() if not name.startswith(f"{CHECKPOINTS}/")}
         else:
             files = {}
         cache = [Path(settings["cache"]["dir"])] if (settings := read_settings(self.root)) else []

@@ -14,8 +14,7 @@ from expcore.dvc.internals import locked_outputs, read_lock
 from expcore.dvc.pipeline import PARAMS
 from expcore.errors import UserError, listing
 from expcore.plan.run_id import EVALUATE, VARIANT_RESULTS, VARIANT_RUNS, result_path
-from expcore.results.revisions import Revision, split_name
-from expcore.results.run_files import RunFiles
+from expcore.results.revisions import Revision, RunFiles, split_name
 from expcore.results.summary import METRICS, RECORD, SEEDS, Summary, training_caveats
 from expcore.results.writing import collect, write_results
 from expcore.util.atomic import write_text

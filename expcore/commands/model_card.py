@@ -1,14 +1,15 @@
 """Writes the README of an export: what the model is, how well it did, and how to use it."""
 
 import inspect
+import math
 import re
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-from expcore.commands.export import card_rows
 from expcore.data.image_folders import decoding
 from expcore.data.tables import spelling
+from expcore.data.tables.spelling import canonical, category_finder, key, meaning
 from expcore.results.summary import Summary
 from expcore.util.text import Block, Heading, Table, as_markdown, counted, escape_markdown, number
 
@@ -43,6 +44,13 @@ def prepare(path):
 def run(paths):
     return model(torch.stack([prepare(path) for path in paths]))
 """
+_ROW_IMPORTS = """
+import math
+from collections.abc import Mapping
+from typing import Any
+
+
+"""
 _TABLE = """
 
 def prepare(row):
@@ -55,6 +63,7 @@ def run(rows):
 
 
 def model_card(about: Mapping[str, Any], files: Sequence[str], summary: Summary) -> str:
+    """Return the README's text, from the content of info.json and the names of the exported `files`."""
     params, prepared = about["params"], about["preprocessing"]
     edits = ", with uncommitted edits" if about["uncommitted_edits"] else ""
     origin = f" at commit {about['commit']}{edits}" if about["commit"] else ""
@@ -66,7 +75,7 @@ def model_card(about: Mapping[str, Any], files: Sequence[str], summary: Summary)
     blocks: list[Block] = [
         f"This is seed {about['seed']} of {about['name']}, trained on {params.get('data.path')}{origin}.",
         Table(["metric", "this model", f"mean of {counted(len(summary.seeds), 'seed')}", "std"], rows),
-        Table(["file", "holds"], [[file, _FILES[file]] for file in files]),
+        Table(["file", "contains"], [[file, _FILES[file]] for file in files]),
         *(f"{file} could not be exported: {why}" for file, why in about["not_exported"].items()),
     ]
     if about["stale"]:
@@ -81,7 +90,7 @@ def model_card(about: Mapping[str, Any], files: Sequence[str], summary: Summary)
         if "image" in prepared:
             code += _source(decoding) + _IMAGE
         elif "reading" in prepared:
-            code += _source(spelling) + _source(card_rows) + _TABLE
+            code += _source(spelling) + _ROW_IMPORTS + inspect.getsource(encode_row) + _TABLE
         blocks += [
             Heading("Use"),
             f"Use torch {about['torch']}. torch.export.load can run code, so load only a file that you "
@@ -113,3 +122,35 @@ def _outputs(about: Mapping[str, Any]) -> list[Block]:
             "info.json."
         ]
     return ["info.json gives the shape of the input."]
+
+
+# A model card includes this function, so it may use only `_ROW_IMPORTS` and spelling.py.
+def encode_row(row: Mapping[Any, Any], about: Mapping[str, Any]) -> list[float]:
+    """Encode a row as `expcore predict` does. It maps names to values, like pandas' `to_dict("records")`."""
+    values = {key(str(name)): value for name, value in row.items()}
+    reading = about["reading"]
+    names, markers = list(map(key, reading["names"])), reading["missing"]
+    if reading["header"] is False or (reading["header"] is not True and values.keys().isdisjoint(names)):
+        unlabelled = [name for name in names if name != key(about["label"])]
+        values = dict(zip(names if len(row) == len(names) else unlabelled, row.values(), strict=True))
+    missing = {"", *(meaning(word) for word in markers if word[-1:].isdigit()), *map(str.lower, markers)}
+    inputs = []
+    for column in about["columns"]:
+        value = values[key(column["name"])]
+        text = str(value).strip()
+        is_null = not isinstance(value, str) and text in ("None", "nan", "<NA>", "NaT")
+        is_missing = is_null or text.lower() in missing or (text[-1].isdigit() and meaning(text) in missing)
+        if "categories" in column:
+            index = -1 if is_missing else category_finder(column["categories"])(canonical(text))
+            inputs += [float(place == index) for place in range(len(column["categories"]))]
+            continue
+        if not is_missing and isinstance(value, str) and "," in (reading["decimal"], reading.get("mark")):
+            raise ValueError(
+                f"{column['name']} is the text {value!r}, whose mark is in doubt. Give a number."
+            )
+        number = column["fill"] if is_missing else float({"true": "1", "false": "0"}.get(text.lower(), text))
+        if not math.isfinite(number):
+            raise ValueError(f"{column['name']} is {value!r}. Give a finite number, or None.")
+        limit = column.get("limit", math.inf)
+        inputs.append(max(-limit, min(limit, (number - column["center"]) * column["factor"])))
+    return inputs

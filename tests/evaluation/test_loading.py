@@ -1,6 +1,6 @@
 import pytest
 
-from expcore.evaluation.additions import only_adds
+from expcore.evaluation.loading import only_adds
 
 OLD = b"import torch\nWIDTH = 8\ndef net():\n    return abs(torch.ones(WIDTH))\n"
 

@@ -31,7 +31,7 @@ def predict(
     *,
     anyway: bool = False,
 ) -> int:
-    """Return the number of rows that were written."""
+    """Write a prediction for each row or image of `source`, and return their number."""
     if not source.exists():
         raise UserError(f"{source} does not exist. Name a table, an image or a folder of images.")
     if output.is_dir() or (output.exists() and output.samefile(source)):
@@ -49,7 +49,7 @@ def predict(
     is_image = "image" in info
     batches = _images(source, info, batch_size) if is_image else _rows(source, info, batch_size, decimal)
     classes = info["classes"] if isinstance(task, Classification) else []
-    header = ["file" if is_image else "row", "prediction", *(f"p({each})" for each in classes)]
+    header = ["file" if is_image else "row", "prediction", *(f"p({label})" for label in classes)]
     mark, count = {"stale": listing(experiment.stale)} if experiment.stale else {}, 0
     with (
         replacing(output) as partial,
@@ -60,8 +60,7 @@ def predict(
             if isinstance(task, Classification):
                 chances = class_probabilities(task, inputs)[:, : len(classes)]
                 cells = [
-                    [classes[row.argmax()], *(float(f"{each:.6g}") for each in row.tolist())]
-                    for row in chances
+                    [classes[row.argmax()], *(float(f"{p:.6g}") for p in row.tolist())] for row in chances
                 ]
             else:
                 cells = [[value] for value in task.predict(inputs)]
@@ -77,7 +76,7 @@ def _images(source: Path, info: Mapping[str, Any], size: int) -> Batches:
     # A blank input is no mistake for a model whose training images were nearly black or blank themselves.
     prepare = Preprocessing(about, strict=max(about["mean"]) > 1 / 16 and max(about["std"]) > 1 / 255)
     if not (files := image_files(source) if source.is_dir() else [source]):
-        raise UserError(f"{source} holds no image.")
+        raise UserError(f"{source} contains no image.")
     for start in range(0, len(files), size):
         own = files[start : start + size]
         yield [path.relative_to(top).as_posix() for path in own], torch.stack(list(map(prepare, own)))

@@ -30,6 +30,7 @@ def list_attempts(name: str | None, *, as_json: bool) -> str:
 def clean(
     names: Sequence[str], *, dry_run: bool, confirm: Callable[[], bool], say: Callable[[str], None]
 ) -> None:
+    """Remove the named attempts, or all that are neither running nor finished and unrecorded."""
     rows = _rows(map(find_attempt, names) if names else all_attempts())
     idle = {}
     for attempt, row in rows.items():
@@ -65,15 +66,15 @@ def clean(
 
 def _rows(attempts: Iterable[Attempt]) -> dict[Attempt, Row]:
     rows = {}
-    for each in attempts:
+    for attempt in attempts:
         with suppress(UserError):  # It may have finished, and been removed, since it was listed.
-            record, stored = each.record, RunStatus.read(each.folder)
-            status = "running" if each.live else "killed" if stored.status == "running" else stored.status
+            record, stored = attempt.record, RunStatus.read(attempt.folder)
+            status = "running" if attempt.live else "killed" if stored.status == "running" else stored.status
             error = stored.error if status in ("failed", "stopped") else None
-            names = {"name": each.name, "experiment": record.experiment, "seed": record.seed}
-            names["variant"] = record.variant
-            progress = {"status": status, "step": each.step, "updated": each.updated, "size": each.size}
-            rows[each] = names | progress | {"error": error, "job": record.job}
+            names = {"experiment": record.experiment, "seed": record.seed, "variant": record.variant}
+            progress = {"step": attempt.step, "updated": attempt.updated, "size": attempt.size}
+            rows[attempt] = {"name": attempt.name, **names, "status": status, **progress}
+            rows[attempt] |= {"error": error, "job": record.job}
     return rows
 
 

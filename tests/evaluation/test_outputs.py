@@ -6,7 +6,7 @@ from torch.utils.data import TensorDataset
 
 from expcore import Data, Task
 from expcore.data.loader import LoaderOptions
-from expcore.evaluation.per_example import write_examples
+from expcore.evaluation.outputs import write_examples
 from expcore.evaluation.scoring import Scorer
 from expcore.results.report import worst_mistakes
 from expcore.tasks import Classification, Regression

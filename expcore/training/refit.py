@@ -1,4 +1,4 @@
-"""Fits a checkpoint that other params, code or data made to today's."""
+"""Fits a checkpoint that other params, code or data made to the current ones, for `expcore adopt`."""
 
 import logging
 import math
@@ -44,11 +44,10 @@ def copy_state(source: Path, destination: Path, *, finished: bool) -> None:
     assert checkpoint is not None
     needs = []
     if checkpoint["states"]["selection"]["step"] is not None:
-        best = (
-            {"task": weights.read_weights(source / WEIGHTS)}
-            if finished
-            else checkpoints.read_part(checkpoint["needs"][0])
-        )
+        if finished:
+            best: Mapping[str, Any] = {"task": weights.read_weights(source / WEIGHTS)}
+        else:
+            best = checkpoints.read_part(checkpoint["needs"][0])
         needs = ["best-adopted.pt"]
         write_checkpoint(destination / CHECKPOINTS / PARTS / needs[0], {"states": best})
     write_checkpoint(destination / CHECKPOINTS / step_name(checkpoint["step"], ".pt"), checkpoint, needs)
@@ -78,8 +77,8 @@ def refit(context: RunContext, params: TrainingParams) -> int:
         _score_best_again(trainer)
     if flags := checkpointer.flags.pending.get("task"):
         log.warning(
-            "Keeping what training had changed: %s. Today's code decides the other layers' flags, and can "
-            "set these again in its loss or loop.",
+            "Keeping what training had changed: %s. The current code decides the other layers' flags, and "
+            "can set these again in its loss or loop.",
             listing(f"{path} is {value}" for path, value in flags.items()),
         )
     context.loop.save()
@@ -97,7 +96,7 @@ def _refit_task(context: RunContext, params: TrainingParams, task: Task) -> None
     edited = [name for name in built if name in saved and now[name] != first.get(name, now[name])]
     if not edited:
         return
-    # The weights were trained with the random numbers that were drawn then, so those stay.
+    # The weights were trained with the random numbers that were sampled then, so those stay.
     reseed(context.seed, "another build", device=context.device)
     again = weights.checksums(weights.saved_buffers(build_task(params, task.data.info, record.total_steps)))
     trained = weights.checksums({name: saved[name] for name in edited})
@@ -108,15 +107,16 @@ def _refit_task(context: RunContext, params: TrainingParams, task: Task) -> None
     }
     saved.update(taken)
     if taken:
-        log.warning("Taking today's value of %s, which training never changed.", listing(taken))
+        log.warning("Taking the current value of %s, which training never changed.", listing(taken))
         for part in store.needs:
             best = store.read_part(part)["task"] | taken
             write_checkpoint(context.folder / CHECKPOINTS / PARTS / part, {"states": {"task": best}})
     if kept := [name for name in edited if name not in taken]:
-        log.warning("Keeping the saved value of %s, though today's code builds another.", listing(kept))
+        log.warning("Keeping the saved value of %s, though the current code builds another.", listing(kept))
 
 
 def _refit_optimizers(trainer: Trainer, spec: Target) -> None:
+    """Restore the optimizers' state over the current parameters, and replay the schedulers."""
     context, checkpointer = trainer.context, trainer.context.checkpointer
     parts = {name: part for name, part in trainer.states().items() if name not in _KEPT}
     saved = {name: checkpointer.pending.pop(name) for name in checkpointer.pending.keys() - _KEPT}
@@ -148,13 +148,14 @@ def _refit_optimizers(trainer: Trainer, spec: Target) -> None:
 def _require_same_kind(
     objective: ObjectiveOptimizer, spec: Target, saved: Mapping[str, Any], then: Settings
 ) -> None:
+    """Refuse a saved state that lacks what the current optimizer keeps."""
     needed: set[str] = set()
     with suppress(Exception):  # not every optimizer can take a trial step on a made-up parameter
         probe = torch.zeros([2] * objective.parameters[0].dim(), requires_grad=True)
         probe.grad = torch.ones_like(probe)
         trial = build({"target": spec.target, "params": spec.params}, [probe])
-        for each in with_modes([trial]):
-            each.train()
+        for optimizer in with_modes([trial]):
+            optimizer.train()
         trial.step()
         needed = set(trial.state[probe])
     held = {key for state in saved["state"].values() for key in state}
@@ -165,7 +166,7 @@ def _require_same_kind(
 
 
 def _rearranged(saved: Any, fresh: Any, names: tuple[Names, Names], then: Settings, now: Settings) -> Any:
-    """Lay an optimizer's saved state over today's parameters and groups. Their replayed rates stay."""
+    """Lay an optimizer's saved state over the current parameters and groups. Their replayed rates stay."""
     positions = {name: position for position, name in enumerate(names[0])}
     state = {
         position: saved["state"][was]
@@ -187,15 +188,13 @@ def _rearranged(saved: Any, fresh: Any, names: tuple[Names, Names], then: Settin
 
 
 def _score_best_again(trainer: Trainer) -> None:
-    """The best value came from other code or data, and later values are compared with it."""
+    """Score the best weights with the current code and data, since later values are compared with theirs."""
     task, validator, monitor = trainer.task, trainer.validator, trainer.settings.monitor
     selection = validator.selection
     value = math.nan
     if monitor and selection["step"] is not None:
-        latest = {
-            key: each.clone() if hasattr(each, "clone") else each
-            for key, each in weights.plain_state(task).items()
-        }
+        state = weights.plain_state(task)
+        latest = {key: value.clone() if hasattr(value, "clone") else value for key, value in state.items()}
         load_weights(task, validator.best_weights(), source="its best weights")
         task.step = selection["step"]
         value = validator.measure()[monitor]

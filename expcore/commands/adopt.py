@@ -1,0 +1,255 @@
+"""`expcore adopt` copies saved work into the attempt that the current params, code and data continue."""
+
+import logging
+import tempfile
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+
+from expcore.config.values import differences
+from expcore.dvc.internals import LOCK, experiment_refs
+from expcore.errors import Stopped, UserError
+from expcore.launch.process import import_torch, thread_count
+from expcore.pipeline.checks import check_project
+from expcore.plan.attempts import (
+    NOTES,
+    Attempt,
+    PlannedRun,
+    all_attempts,
+    attempts_of,
+    find_attempt,
+    other_work,
+)
+from expcore.plan.inputs import Inputs, describe_changes
+from expcore.plan.project import Project
+from expcore.plan.run_id import RunId
+from expcore.results.revisions import Revision, copy_files, files_in_cache, read_file, resolve, split_name
+from expcore.runs.folder import is_run
+from expcore.runs.metadata import Adoption, Plan, Provenance, TaskRecord
+from expcore.runs.stopping import Stopper
+from expcore.util import layout
+from expcore.util.atomic import remove, writing
+from expcore.util.written import loading
+
+log = logging.getLogger("expcore")
+_LEAK = (
+    "so the held-out splits may now hold examples that it was trained on. Run `dvc repro` to train from the "
+    "start. With --anyway it is adopted, and its results are marked and get no verdict."
+)
+
+
+@dataclass(frozen=True)
+class SavedWork:
+    """An attempt that has a checkpoint, or a finished output."""
+
+    attempt: Attempt
+    name: str
+    provenance: Provenance
+    plan: Plan
+
+    @staticmethod
+    def at(folder: Path, name: str) -> "SavedWork":
+        if not Attempt(folder).has_work:
+            raise UserError(f"{name} has no checkpoint, so there is nothing to adopt.")
+        provenance = Provenance.read(folder)
+        if provenance.plan is None:
+            raise UserError(f"{name} is a script's run, not the pipeline's. Start from it with train.init.")
+        return SavedWork(Attempt(folder), name, provenance, provenance.plan)
+
+    @property
+    def run(self) -> RunId:
+        return RunId.from_record(self.provenance.variant, self.provenance.seed)
+
+    @property
+    def time(self) -> float:
+        start = self.provenance.starts[-1]
+        return datetime.fromisoformat(start.time).timestamp() + start.seconds
+
+
+def adopt(names: Sequence[str], *, anyway: bool = False) -> None:
+    """Adopt the named work, or else each run's own. Work on other data needs `anyway`."""
+    project = Project.here()
+    check_project(project)
+    planned: dict[RunId, PlannedRun] = {}
+    for variant in project.configurations:
+        inputs = Inputs(variant)
+        for run in variant.runs:
+            planned[run] = PlannedRun(run, variant, inputs, Attempt.of(inputs.plan, run))
+    with tempfile.TemporaryDirectory() as scratch:
+        if names:
+            chosen = [work for name in names for work in _named_work(name, list(planned), Path(scratch))]
+        else:
+            found = (_latest_work(run.inputs.plan, run.id, Path(scratch)) for run in planned.values())
+            chosen = [work for work in found if work]
+        for work in chosen:
+            if work.run not in planned:
+                key = "seeds" if work.run.seed not in project.params.seeds else "variants"
+                raise UserError(
+                    f"{work.name} trained run {work.run}, which params.yaml does not list. Add it to {key}."
+                )
+            if not anyway and _data_of(work.plan) != _data_of(planned[work.run].inputs.plan):
+                raise UserError(f"The data or its params have changed since {work.name}, {_LEAK}")
+        for work in chosen:
+            _adopt(planned[work.run], work, anyway)
+    log.info("Run `dvc repro` to continue." if chosen else "There is nothing to adopt.")
+
+
+def _adopt(run: PlannedRun, work: SavedWork, anyway: bool) -> None:
+    """Fit the work in a draft folder, and make that the run's attempt once it is complete."""
+    target, plan = run.attempt, run.inputs.plan
+    if work.attempt.folder.resolve() == target.folder.resolve():
+        log.info("%s was made with the current inputs, so it needs no adopting.", work.name)
+        return
+    other_data = _data_of(work.plan) != _data_of(plan)
+    changes = describe_changes(work.plan, plan)
+    origin, step = work.plan.fingerprint, work.attempt.step
+    adoption = Adoption(fingerprint=origin, step=step, differences=changes, other_data=other_data)
+    log.info("Run %s: adopting %s at step %d. What differs:", run.id, work.name, work.attempt.step)
+    log.info("%s", "\n".join(f"  {change}" for change in changes or ["nothing"]))
+    draft = Attempt(target.folder.with_name(f".{target.name}.adopting"))
+    with target.held():
+        try:
+            with writing(draft.folder):
+                remove(draft.folder)
+            steps = _fit(replace(run, attempt=draft), work, adoption, anyway)
+        except UserError as error:
+            raise UserError(f"Cannot adopt {work.name}, which is left as it is. {error}") from error
+        else:
+            with writing(target.folder):
+                _set_aside(target)
+                draft.folder.rename(target.folder)
+        finally:
+            remove(draft.folder)
+    log.info("Run %s: the attempt %s is at step %d of %d.", run.id, target.name, target.step, steps)
+
+
+def _data_of(plan: Plan) -> tuple[object, ...]:
+    return plan.data, plan.config["data"]["params"], plan.config["data"]["folds"]
+
+
+def _fit(run: PlannedRun, work: SavedWork, adoption: Adoption, anyway: bool) -> int:
+    """Copy the work into the run's attempt, and return the run's length under the current inputs."""
+    source, draft, params = work.attempt, run.attempt, run.project.params
+    same_setting = work.plan.config["train"]["threads"] == params.train.threads
+    threads = work.provenance.environment["threads"] if same_setting else thread_count(params)
+    import_torch(threads, params.train)
+    from expcore.launch.in_process import open_attempt
+    from expcore.runs.factories import changed_data
+    from expcore.training.refit import copy_state, refit
+
+    draft.begin(run.inputs.plan, run.id, threads)
+    with source.held() if source in all_attempts() else nullcontext(), writing(draft.folder):
+        # The notes list the files that the work has used, which must be in the new plan too.
+        names = {*map(Path.as_posix, source.outputs()), *NOTES}
+        names -= {layout.STATUS, layout.CONFIG, layout.LAST, layout.WEIGHTS}
+        copy_files({name: path for name in names if (path := source.folder / name).exists()}, draft.folder)
+        copy_state(source.folder, draft.folder, finished=source.finished)
+    logging.disable(logging.INFO)
+    try:
+        with suppress(Stopped), open_attempt(run, Stopper()) as context:
+            with loading(run.project.root):
+                steps = refit(context, params)
+            before, now = (dict(TaskRecord.read(side.folder)) for side in (source, draft))
+            if changed := changed_data(before, now):  # The same files and params may be split otherwise.
+                if not anyway:
+                    raise UserError(f"The data's {changed} changed, {_LEAK}")
+                adoption.differences.append(f"the data's {changed}")
+                adoption.other_data = True
+            if context.provenance and adoption.differences:
+                adoption.step = context.loop.step  # It is lower if the newest checkpoint was damaged.
+                context.provenance.record.adopted.append(adoption)
+            raise Stopped(f"Adopted from {work.name}.")  # This leaves the run unfinished.
+    finally:
+        logging.disable(logging.NOTSET)
+    return steps
+
+
+def _set_aside(attempt: Attempt) -> None:
+    """Free an attempt's folder, and keep any work in it under a numbered name."""
+    if attempt.has_work:
+        names = (attempt.folder.with_name(f"{attempt.name}.{number}") for number in count(1))
+        aside = next(name for name in names if not name.exists())
+        attempt.folder.rename(aside)
+        log.info("The attempt that had begun with the current inputs is kept as %s.", aside.name)
+    remove(attempt.folder)
+
+
+def _named_work(name: str, runs: Sequence[RunId], scratch: Path) -> list[SavedWork]:
+    """Find a run's folder, an attempt, or every seed of a DVC experiment, whether it finished or not."""
+    if is_run(Path(name)):
+        return [SavedWork.at(Path(name), name)]
+    name, variant = split_name(name)
+    newest = {
+        attempt.record.run: attempt
+        for attempt in all_attempts()
+        if attempt.record.experiment == name
+        and attempt.has_work
+        and variant in (None, attempt.record.run.variant)
+    }
+    if newest:
+        return [SavedWork.at(attempt.folder, attempt.name) for attempt in newest.values()]
+    if any(name == experiment for experiment, _, _ in experiment_refs(Path.cwd())):
+        revision, wanted = resolve(Path.cwd(), name), [run for run in runs if variant in (None, run.variant)]
+        if found := [work for run in wanted if (work := _cached(run, revision, scratch))]:
+            return found
+        raise UserError(
+            f"DVC's cache has no run of the experiment {name} for the seeds in params.yaml. "
+            "Check seeds, or fetch its runs with `dvc exp pull`."
+        )
+    attempt = find_attempt(name)
+    return [SavedWork.at(attempt.folder, attempt.name)]
+
+
+def _latest_work(plan: Plan, run: RunId, scratch: Path) -> SavedWork | None:
+    """Choose the workspace's own work whose params are nearest to the current ones, and the newest of those.
+
+    A queued or temporary experiment's work is taken only if there is no other, and it has those params.
+    """
+    # A run that began since may have deleted the finished output, which DVC's cache may still have.
+    if is_run(run.train_folder):
+        own_work = [SavedWork.at(run.train_folder, run.train_folder.as_posix())]
+    else:
+        own_work = list(filter(None, [_cached(run, Revision("DVC's cache"), scratch)]))
+    trials: list[SavedWork] = []
+    for attempt in other_work(plan, run):
+        if not attempt.live:
+            work = SavedWork.at(attempt.folder, attempt.name)
+            (trials if attempt.record.ran_in_copy else own_work).append(work)
+    found = own_work or [work for work in trials if work.plan.config == plan.config]
+    latest = min(
+        found, key=lambda work: (len(differences(work.plan.config, plan.config)), -work.time), default=None
+    )
+    for work in trials:
+        if work is not latest and (latest is None or work.time > latest.time):
+            message = "Passing over the experiment %s. To take its work, run `expcore adopt %s`."
+            log.info(message, work.attempt.record.experiment, work.name)
+    if latest is None:
+        log.info("Run %s has no earlier work of its own.", run)
+        return None
+    if latest.plan.fingerprint == plan.fingerprint and latest.attempt.finished:
+        log.info("Run %s is already trained with the current inputs.", run)
+        return None
+    # A run that began after the edit is replaced, unless it is ahead or has adopted this work already.
+    if (own := Attempt.of(plan, run)).has_work:
+        ancestors = [adoption.fingerprint for adoption in Provenance.read(own.folder).adopted]
+        if own.step > latest.attempt.step or latest.plan.fingerprint in ancestors:
+            message = "Run %s already has the attempt %s for the current inputs, at step %d."
+            log.info(message, run, own.name, own.step)
+            return None
+    for attempt in attempts_of(run):
+        if not attempt.has_work and attempt.updated > latest.time:
+            log.warning("Passing over the newer attempt %s, which has no checkpoint.", attempt.name)
+    return latest
+
+
+def _cached(run: RunId, revision: Revision, scratch: Path) -> SavedWork | None:
+    """Copy a revision's trained run out of DVC's cache. Return None unless all of it is there."""
+    root, folder = Path.cwd(), run.train_folder
+    with suppress(OSError, UserError):
+        files = files_in_cache(root, read_file(root, revision, LOCK), folder)
+        copy = copy_files(files, scratch / (revision.commit or "") / folder)
+        return SavedWork.at(copy, f"{folder.as_posix()} in {revision.name}")
+    return None

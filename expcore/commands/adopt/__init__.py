@@ -1,1 +1,0 @@
-"""`expcore adopt` carries saved work over to changed params, code or data."""

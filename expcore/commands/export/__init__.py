@@ -1,1 +1,0 @@
-"""`expcore export` and `expcore predict` put a trained model to use."""
