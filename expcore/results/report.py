@@ -200,7 +200,7 @@ def _facts(result: Result, commit: str | None, files: RunFiles) -> dict[str, str
     environments = [run.environment for run in record.runs]
     runs = []
     for seed in result.summary.seeds:
-        with suppress(KeyError, OSError, ValueError):  # The cache may lack the file, or hold a damaged one.
+        with suppress(KeyError, OSError, ValueError):  # The cache may lack the file, or have a damaged one.
             path = files.trained(seed)[Provenance.FILE]
             runs.append(Provenance.model_validate_json(path.read_bytes()))
     seconds = sum(run.seconds for run in runs)

@@ -153,3 +153,10 @@ def test_summarize_and_compare_import_nothing_heavy():
     code = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "pandas", "scipy.stats", "matplotlib", "dvc"} & set(loaded)
+
+
+@pytest.mark.parametrize("history", ["step,loss\n1,x\n", "step,loss\n1,2\n2", "loss\n1\n"])
+def test_a_damaged_history_is_named(tmp_path, history):
+    (tmp_path / "history.csv").write_text(history)
+    with pytest.raises(UserError, match=r"history\.csv is missing or damaged"):
+        read_curves([tmp_path / "history.csv"])

@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -47,3 +49,13 @@ def test_a_long_history_is_not_read_again(tmp_path):
     tail.refresh()
     assert tail.bytes_read - before < 40
     assert (tail.step, tail.latest(), len(tail.series("loss")[0])) == (100_001, {"loss": math.inf}, 100_001)
+
+
+def test_reading_columns_imports_no_pandas(tmp_path):
+    (tmp_path / "history.csv").write_text("step,loss\n1,\n2,0.5\n")
+    code = (
+        "import pathlib, sys; from expcore.util.history import HistoryTail; "
+        "print(HistoryTail(pathlib.Path(sys.argv[1])).latest(), 'pandas' in sys.modules)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code, tmp_path / "history.csv"], text=True)
+    assert printed.strip() == "{'loss': 0.5} False"

@@ -28,7 +28,7 @@ function curveTraces(name, colour, seeds) {
     hovertemplate: `%{y:.4~g}  ${asLabel(label)}<extra></extra>`,
   });
   if (lines.length === 1) return [line(name, lines[0].x, lines[0].y, 1.8)];
-  if (view.get("singly")) return lines.map((each) => line(`${name}, ${each.label}`, each.x, each.y, 1.1));
+  if (view.get("singly")) return lines.map((seed) => line(`${name}, ${seed.label}`, seed.x, seed.y, 1.1));
   const atStep = new Map();
   for (const { x, y } of lines) x.forEach((step, index) => atStep.set(step, [...(atStep.get(step) ?? []), y[index]]));
   const steps = [...atStep.keys()].sort((one, other) => one - other);

@@ -31,7 +31,7 @@ function imageCard(title, names, query) {
 }
 
 async function showRun(table, chosen) {
-  const row = table.rows.find((each) => each.name === (view.get("run") ?? chosen[0]));
+  const row = table.rows.find((listed) => listed.name === (view.get("run") ?? chosen[0]));
   if (!row) throw new Error("Click a name in the table to see that run.");
   const query = { row: row.name, seed: view.get("seed") ?? row.seeds[0] ?? 0 }, run = await ask("run", query);
   const details = byId("details");

@@ -10,7 +10,7 @@ const TABS = {
 let table, isDrawing, isStale;
 
 function drawControls(name) {
-  const names = Object.keys(TABS).filter((each) => each !== "sweeps" || table.sweeps.length);
+  const names = Object.keys(TABS).filter((tab) => tab !== "sweeps" || table.sweeps.length);
   update(byId("tabs"), [names, name], () => names.map((tab) => (
     element("button", { ariaPressed: tab === name, onclick: () => view.set({ tab }) }, TABS[tab].title))));
   byId("filter").value = view.get("filter") ?? "";

@@ -70,7 +70,7 @@ function metricCell(row, key) {
 
 function sorted(rows, columns) {
   const order = view.get("sort") ?? "", sign = order.startsWith("-") ? -1 : 1;
-  const column = columns.find((each) => each.id === order.replace(/^-/, ""));
+  const column = columns.find((listed) => listed.id === order.replace(/^-/, ""));
   if (!column) return rows.sort(newestFirst);
   const lacks = (row) => (column.value(row) ?? null) === null;
   return rows.sort((one, other) => lacks(one) - lacks(other) || sign * compareValues(column.value(one), column.value(other)));

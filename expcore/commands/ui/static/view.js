@@ -20,7 +20,7 @@ const view = {
 };
 
 function address(path, query = {}) {
-  const pairs = Object.entries(query).flatMap(([key, value]) => [value ?? []].flat().map((each) => [key, each]));
+  const pairs = Object.entries(query).flatMap(([key, value]) => [value ?? []].flat().map((item) => [key, item]));
   return `${path}?${new URLSearchParams([["token", TOKEN], ...pairs])}`;
 }
 
