@@ -30,7 +30,7 @@ def stages_of(name):
 def fingerprints(space):
     with space.entered():
         prepare_run()
-    names = [None, *(path.parent.name for path in space.root.glob("runs/plans/*/plan.json"))]
+    names = ["base", *(path.parent.name for path in space.root.glob("runs/plans/*/plan.json"))]
     return {name: read_plan(space.root, name).fingerprint for name in names}
 
 
@@ -152,11 +152,11 @@ def test_other_data_is_refused_until_it_is_tracked_and_then_retrains_its_own_var
         fingerprints(tiny)
     track(tiny, "data/other.csv")
     before = fingerprints(tiny)
-    assert before[None] == alone[None]
-    for path, changed in {"data/other.csv": ["other"], "data/first.csv": [None, "wide"]}.items():
+    assert before["base"] == alone["base"]
+    for path, changed in {"data/other.csv": ["other"], "data/first.csv": ["base", "wide"]}.items():
         tiny.append(path, "b")
         after = fingerprints(tiny)
-        assert [name for name in (None, "other", "wide") if before[name] != after[name]] == changed
+        assert [name for name in ("base", "other", "wide") if before[name] != after[name]] == changed
         before = after
 
 
