@@ -116,7 +116,7 @@ def check(
     from bdb import BdbQuit
     from pdb import post_mortem
 
-    from expcore.commands.check import checker as checking
+    from expcore.commands.check import command as checking
 
     try:
         verdict = checking.check(steps, batch_size, variant=variant, say=typer.echo)
@@ -137,12 +137,23 @@ def check(
 @app.command()
 def repro(
     jobs: Annotated[int, typer.Option("--jobs", "-j", min=1, help="Runs to train at a time.")] = 1,
+    dry: Annotated[bool, typer.Option("--dry", help="Only list what each run needs, and why.")] = False,
 ) -> None:
-    """Run `dvc repro`, with the stale runs trained side by side, each on its own GPU or cores.
+    """Do what `dvc repro` does, with the stale runs trained side by side, each on its own GPU or cores.
 
     Example: expcore repro -j 4
     """
-    from expcore.launch.parallel import reproduce
+    if dry:
+        from expcore.commands.repro.survey import dry_run
+        from expcore.plan.project import Project
+        from expcore.util.text import as_text
+
+        typer.echo(redact(as_text(dry_run(Project.here()))))
+        return
+    from expcore.pipeline.job import start_workers
+
+    start_workers()  # The server imports torch while this process imports DVC.
+    from expcore.commands.repro.command import reproduce
 
     raise typer.Exit(reproduce(jobs))
 

@@ -136,7 +136,7 @@ def _fit(run: PlannedRun, work: SavedWork, adoption: Adoption, anyway: bool) -> 
     same_setting = work.plan.config["train"]["threads"] == params.train.threads
     threads = work.provenance.environment["threads"] if same_setting else thread_count(params)
     import_torch(threads, params.train)
-    from expcore.launch.in_process import open_attempt
+    from expcore.pipeline.training import open_attempt
     from expcore.runs.factories import changed_data
     from expcore.training.refit import copy_state, refit
 

@@ -18,6 +18,7 @@ from expcore.dvc.internals import DVC, ROOT, STAGE, StatusEntry, parse_status
 from expcore.errors import UserError
 from expcore.util.git import git, git_names
 from expcore.util.paths import within_any
+from expcore.util.processes import kill_trees
 from expcore.util.secrets import redact
 from expcore.util.written import WrittenFiles, note_copies
 
@@ -119,18 +120,12 @@ def _run(
                 if show:
                     show(lines[-1])
         except BaseException:
-            _kill_tree(process.pid)
+            kill_trees(psutil.Process(process.pid))  # Ending dvc alone would leave its stage running.
             raise
         return process.wait() == 0, "\n".join(lines)
 
 
-def _kill_tree(pid: int) -> None:
-    """Kill a process and its descendants. Ending dvc alone would leave its stage running."""
-    with suppress(psutil.Error):
-        process = psutil.Process(pid)
-        for member in (process, *process.children(recursive=True)):
-            with suppress(psutil.Error):
-                member.kill()
+
 
 
 @dataclass(frozen=True)

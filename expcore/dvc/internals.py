@@ -289,8 +289,12 @@ def is_running(root: Path) -> bool:
 
 
 def is_dvc(pid: int) -> bool:
+    """Tell whether another process can have DVC's locks. `expcore repro` and a sweep's jobs take them too."""
     with suppress(psutil.Error):
-        return any(Path(word).stem == "dvc" for word in psutil.Process(pid).cmdline()[:3])
+        words = psutil.Process(pid).cmdline()[:3]
+        return pid != os.getpid() and any(
+            Path(word).name.split(".")[0] in ("dvc", "expcore") for word in words
+        )
     return False
 
 

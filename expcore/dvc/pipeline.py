@@ -62,6 +62,7 @@ class StageDefinition:
             raise UserError(
                 f"dvc.yaml has no stage {name} with deps. Compare it with that of `expcore init`."
             ) from None
+        self.output_count = sum(len(self._fields.get(kind) or ()) for kind in ("outs", "metrics", "plots"))
         self._vars = [*(pipeline.content.get("vars") or ()), *(self._fields.get("vars") or ())]
 
     def dependencies(self) -> list[str]:

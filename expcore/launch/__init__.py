@@ -1,1 +1,1 @@
-"""Setting up processes: one for each stage, several under torchrun, or runs side by side."""
+"""Starts processes: the scheduler loop, the local executor, torchrun, and the set-up for torch."""

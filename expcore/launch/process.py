@@ -1,10 +1,10 @@
-"""Sets up a stage's process before and after it imports torch."""
+"""Sets up a run's process before and after it imports torch."""
 
 import gc
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -13,6 +13,14 @@ from expcore.config.schema import Params, TrainParams
 from expcore.dvc.internals import stage_ancestors
 from expcore.runs.stopping import Watch, watch_process
 from expcore.util.kernels import keep_freed_memory, use_portable_kernels
+from expcore.util.heap import keep_freed_memory
+from expcore.util.kernels import use_portable_kernels
+
+CAN_FORK = sys.platform == "linux"
+"""Elsewhere a process that has imported torch cannot be forked safely."""
+
+_imported_for: tuple[int, bool] | None = None
+_first_environment = dict(os.environ)
 
 
 def usable_cores() -> list[int]:
@@ -22,17 +30,11 @@ def usable_cores() -> list[int]:
 
 
 def thread_count(params: Params) -> int:
+    """Return train.threads, or under `auto` each process's share of the physical cores."""
     if params.train.threads != "auto":
         return int(params.train.threads)
     cores = min(len(usable_cores()), psutil.cpu_count(logical=False) or 1)
     return max(1, cores * params.runtime.nodes // params.train.processes)
-
-
-def keep_to_cores(pid: int, cores: list[int]) -> None:
-    """With no cores, or on a system that cannot, the process is left as it is."""
-    if cores and hasattr(os, "sched_setaffinity"):
-        with suppress(OSError):
-            os.sched_setaffinity(pid, cores)
 
 
 @contextmanager
@@ -47,8 +49,10 @@ def paused_gc() -> Iterator[None]:
 
 
 def import_torch(threads: int, train: TrainParams | None = None) -> str | None:
-    """Return why `train.portable` cannot apply to this CPU, if it is set and cannot."""
-    portable = train is not None and train.portable and train.device in ("auto", "cpu")
+    """Import torch with these threads and kernels. Return why `train.portable` cannot apply, if it cannot."""
+    global _imported_for
+    portable = train is not None and _is_portable(train)
+    _imported_for = _imported_for or (threads, portable)
     obstacle = use_portable_kernels() if portable else None
     os.environ.setdefault("OPENBLAS_NUM_THREADS", str(threads))  # NumPy's sums depend on it as torch's do
     with paused_gc():
@@ -64,6 +68,20 @@ def import_torch(threads: int, train: TrainParams | None = None) -> str | None:
     return obstacle
 
 
+def can_fork_for(threads: int, train: TrainParams) -> bool:
+    """Tell whether a fork of this process can do a run. NumPy fixes its threads and kernels on import."""
+    return CAN_FORK and _imported_for in (None, (threads, _is_portable(train)))
+
+
+def environment_before_torch() -> dict[str, str]:
+    """Return the environment without what `import_torch` has set, for a process with other settings."""
+    return dict(_first_environment)
+
+
+def _is_portable(train: TrainParams) -> bool:
+    return train.portable and train.device in ("auto", "cpu")
+
+
 @contextmanager
 def collecting_rarely() -> Iterator[None]:
     """Collect garbage less often while many objects are made, as when an optimizer imports half of torch."""
@@ -73,11 +91,6 @@ def collecting_rarely() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*thresholds)
-
-
-def watch_dvc() -> list[Watch]:
-    """A signal to dvc alone leaves its stage running, so the stage watches for dvc's end."""
-    return [watch_process(process, "the dvc process") for process in stage_ancestors()]
 
 
 def environment_with(**values: str) -> dict[str, str]:

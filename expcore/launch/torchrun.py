@@ -1,7 +1,6 @@
 """Trains on several processes through torchrun. They meet in a folder, which other machines can share.
 
-The launcher is the process that holds the attempt. It leaves STOP in the folder to end the ranks, whose entry
-is in rank.py.
+The launcher is the process that has locked the attempt. It leaves STOP in the folder to end the ranks.
 """
 
 import logging
@@ -22,12 +21,12 @@ from expcore.errors import ChildFailed, Stopped, UserError
 from expcore.launch.process import environment_with
 from expcore.plan.attempts import PlannedRun
 from expcore.plan.project import state_folder
-from expcore.plan.trials import TRIAL
 from expcore.runs.folder import record_failure
 from expcore.runs.metadata import RunStatus
-from expcore.runs.stopping import Stopper, is_alive
+from expcore.runs.stopping import StepLimit, Stopper
 from expcore.util.atomic import remove, write_text
 from expcore.util.locks import supports_flock
+from expcore.util.processes import is_alive, kill_trees
 from expcore.util.records import RecordFile
 
 log = logging.getLogger("expcore")
@@ -42,7 +41,10 @@ class Launch(RecordFile):
     """Tells each machine and rank what to train. The launcher touches its file for as long as it lives."""
 
     FILE = "launch.json"
+    module: str
+    """The module that each rank runs."""
     run: str
+    limit: StepLimit | None
     workspace: str
     attempt: str
     threads: int
@@ -60,8 +62,8 @@ class RankFailure(RecordFile):
     text: str
 
 
-def train_with_torchrun(run: PlannedRun, stopper: Stopper) -> None:
-    """Return if the attempt finished, and otherwise raise what ended it."""
+def train_with_torchrun(run: PlannedRun, stopper: Stopper, module: str, limit: StepLimit | None) -> None:
+    """Run `module` as each rank. Return if the attempt finished, and otherwise raise what ended it."""
     params, attempt = run.project.params, run.attempt
     if not supports_flock(state_folder()):
         raise UserError(
@@ -71,7 +73,9 @@ def train_with_torchrun(run: PlannedRun, stopper: Stopper) -> None:
         )
     folder = state_folder() / "launches" / uuid.uuid4().hex[:12]
     launch = Launch(
+        module=module,
         run=str(run.id),
+        limit=limit,
         workspace=str(run.project.root),
         attempt=str(attempt.folder),
         threads=attempt.record.threads,
@@ -79,7 +83,7 @@ def train_with_torchrun(run: PlannedRun, stopper: Stopper) -> None:
         per_node=params.train.processes // params.runtime.nodes,
         host=platform.node(),
         pid=os.getpid(),
-        environment={name: os.environ[name] for name in (ROOT, EXPERIMENT, TRIAL) if name in os.environ},
+        environment={name: os.environ[name] for name in (ROOT, EXPERIMENT) if name in os.environ},
     )
     launch.write(folder)
     if launch.nodes > 1:
@@ -107,7 +111,7 @@ def train_with_torchrun(run: PlannedRun, stopper: Stopper) -> None:
 
 
 def join(wait: float) -> int:
-    """Lend this machine to each launch that needs one, until none has come for `wait` seconds. Count them."""
+    """Join each launch that needs a machine, until none has come for `wait` seconds. Return their count."""
     seen: dict[Path, int] = {}
     served: set[Path] = set()
     deadline, top = time.monotonic() + wait, main_root(Path.cwd())
@@ -121,7 +125,7 @@ def join(wait: float) -> int:
                 # A killed launcher's file stays, but is touched no more. Projects may share the folder.
                 is_wanted = seen.setdefault(path, beat) != beat and Path(launch.workspace).is_relative_to(top)
                 if is_wanted and _claim_node(path.parent, launch):
-                    log.info("Joining the training of seed %s.", launch.run)
+                    log.info("Joining the training of run %s.", launch.run)
                     served.add(path)
                     _run_agent(path.parent, launch, stopper, heartbeat=False)
                     deadline = time.monotonic() + wait
@@ -153,7 +157,7 @@ def _run_agent(folder: Path, launch: Launch, stopper: Stopper, *, heartbeat: boo
     loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
     if launch.nodes == 1 and loopback:
         env = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, **env}
-    command += [sys.executable, "-m", "expcore.launch.rank", str(folder)]
+    command += [sys.executable, "-m", launch.module, str(folder)]
     # Ctrl-C must not reach torchrun, which would give the ranks only 30 seconds to save.
     agent = psutil.Popen(
         command, cwd=launch.workspace, env=env, stdin=subprocess.DEVNULL, start_new_session=True
@@ -176,9 +180,5 @@ def _run_agent(folder: Path, launch: Launch, stopper: Stopper, *, heartbeat: boo
             time.sleep(_HEARTBEAT / 2)
         return agent.poll() or 0
     finally:
-        with suppress(psutil.Error):
-            family |= set(agent.children(recursive=True))
-        for process in [agent, *family]:
-            with suppress(psutil.Error):
-                process.kill()
+        kill_trees(agent, *family)
         agent.wait()

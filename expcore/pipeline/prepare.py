@@ -1,6 +1,6 @@
 """prepare-run validates params.yaml, and writes the plans of the base and of each variant."""
 
-import os
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -8,25 +8,29 @@ from pathlib import Path
 from expcore.config.params import override_traps
 from expcore.config.targets import key_orders
 from expcore.errors import UserError
-from expcore.launch.handoff import tell, warn
+from expcore.errors import UserError, listing
 from expcore.launch.process import collecting_rarely
 from expcore.pipeline.checks import check_project
-from expcore.pipeline.staleness import explain_staleness
 from expcore.plan import chain
 from expcore.plan.declaring import require_declared, require_no_left_over
 from expcore.plan.digests import combined
 from expcore.plan.health import before_planning, require_safe_experiment, require_workspace_whole
-from expcore.plan.inputs import Inputs, canonical
+from expcore.plan.inputs import Inputs, canonical, changed_files, describe_changes
 from expcore.plan.project import Project, keep_folder
 from expcore.plan.run_id import (
     PLAN,
     PLANS,
     PREPARE,
     VARIANT_RUNS,
+    RunId,
     evaluation_plan_folder,
     training_plan_folder,
 )
-from expcore.plan.trials import TRIAL
+from expcore.plan.trials import current_trial
+from expcore.runs.metadata import Provenance
+from expcore.util.records import RecordFile
+
+log = logging.getLogger("expcore")
 from expcore.util.atomic import remove, writing
 from expcore.util.records import write_json
 
@@ -36,9 +40,9 @@ def prepare_run() -> Path:
     project = Project.here()
     require_workspace_whole(project)
     for problem in [*before_planning(project), *override_traps(project.root / "params.yaml")]:
-        warn(problem)
+        log.warning("%s", problem)
     check_project(project)
-    if not (project.is_copy or TRIAL in os.environ):  # There the line costs no stored run.
+    if not (project.is_copy or current_trial()):  # There the line costs no stored run.
         require_no_left_over(project)
     tracked = _tracked(project)
     require_safe_experiment(project)
@@ -46,10 +50,9 @@ def prepare_run() -> Path:
         inputs = [Inputs(each) for each in project.configurations]
     require_declared(project, inputs)
     for note in dict.fromkeys(note for own in inputs for note in own.used.notes):
-        tell(f"train.track_code: {note}")
-    with suppress(UserError):  # What only the evaluate stage lists may be the output of a later stage.
-        for cause in explain_staleness(inputs):
-            tell(cause)
+        log.info("train.track_code: %s", note)
+    for cause in _explain_staleness(inputs):
+        log.info("%s", cause)
     _write_plans(project, inputs)
     # DVC records the files and params as they are when the stage ends.
     for own in inputs:
@@ -61,16 +64,54 @@ def prepare_run() -> Path:
     return PLAN
 
 
+def plan_files(inputs: Inputs) -> dict[Path, RecordFile]:
+    """Map the paths of a configuration's two plans to their content. Training's comes last."""
+    variant, evaluation = inputs.project.variant, chain.prepared_plan(inputs)
+    return {
+        evaluation_plan_folder(variant) / evaluation.FILE: evaluation,
+        training_plan_folder(variant) / inputs.plan.FILE: inputs.plan,
+    }
+
+
+def stale_cause(inputs: Inputs, run: RunId) -> tuple[str, str] | None:
+    """Return which part of a run in runs/ is stale, and the keys and files that have changed since."""
+    root = inputs.project.root
+    provenance = Provenance.find(root / run.train_folder)
+    if provenance is None or provenance.plan is None:
+        return None
+    if provenance.plan.fingerprint != inputs.plan.fingerprint:
+        return "training", listing(describe_changes(provenance.plan, inputs.plan), 10)
+    if (scored := chain.EvaluationRecord.find(root / run.eval_folder)) is None:
+        return None
+    evaluation = chain.evaluation_plan(inputs)
+    changes = ["the evaluate section"] * (scored.params != evaluation.params)
+    changes += changed_files(scored.inputs, evaluation.inputs)
+    return ("evaluation", listing(changes, 10)) if changes else None
+
+
+def _explain_staleness(inputs: Sequence[Inputs]) -> list[str]:
+    """Describe each cause of staleness once, for all the configurations that share it."""
+    causes: dict[tuple[str, str], list[str]] = {}
+    for own in inputs:
+        trained = [run for run in own.project.runs if (own.project.root / run.train_folder).exists()]
+        with suppress(UserError):  # The stage that needs a damaged record or a missing file reports it.
+            if trained and (cause := stale_cause(own, trained[0])):
+                causes.setdefault(cause, []).append(own.project.variant)
+    return [
+        f"The {part}{f' of {listing(names, 10)}' if len(inputs) > 1 else ''} is stale. Changed: {changes}."
+        for (part, changes), names in causes.items()
+    ]
+
+
 def _write_plans(project: Project, inputs: Sequence[Inputs]) -> None:
     with writing(PLANS):
         remove(project.root / PLANS)
     keep_folder(project.root / VARIANT_RUNS)
     orders = {}
     for own in inputs:
-        variant = own.project.variant
-        chain.prepared_plan(own).write(project.root / evaluation_plan_folder(variant))
-        own.plan.write(project.root / training_plan_folder(variant))
-        orders[variant] = key_orders(own.project.params.training(), lambda target: True)
+        for path, plan in plan_files(own).items():
+            plan.write(project.root / path.parent)
+        orders[own.project.variant] = key_orders(own.project.params.training(), lambda target: True)
     # Only a run finds out whether its targets take **kwargs. A new order reruns summarize, which checks.
     write_json(project.root / PLANS / "key-orders.json", orders, sync=False)
 

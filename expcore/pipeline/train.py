@@ -1,14 +1,35 @@
-"""train-wrapper enters here. It imports little, since `expcore repro` starts it once for each stale run."""
+"""train-wrapper trains one run in its attempt, and links the result into runs/."""
 
-from expcore.launch.stage_script import dispatch
-from expcore.plan.run_id import TRAIN, RunId
+import sys
+from contextlib import suppress
+
+from expcore.dvc.internals import stage_ancestors
+from expcore.launch.process import CAN_FORK
+from expcore.pipeline.run import RunOptions, execute_run, planned_run
+from expcore.pipeline.scripts import is_shipped, stage_work
+from expcore.plan.run_id import EVALUATE, TRAIN, RunId
+from expcore.runs.stopping import Stopper
 
 
 def train_seed(seed: int, variant: str | None = None) -> None:
-    dispatch(TRAIN, RunId.from_record(variant, seed), _train)
+    """Train one seed of the base or of a variant, or continue its unfinished attempt."""
+    stage_work(_train)(RunId.from_record(variant, seed))
 
 
-def _train(run: RunId) -> None:
-    from expcore.pipeline.train_attempt import train_run
-
-    train_run(run)
+def _train(run_id: RunId) -> None:
+    """Where it can, this also evaluates into the attempt, which spares evaluate the import of torch."""
+    run = planned_run(run_id, TRAIN)
+    evaluates = (
+        CAN_FORK
+        and "torch" not in sys.modules
+        and run.project.params.train.processes == 1
+        and not run.attempt.finished
+        and all(is_shipped(run.project, stage) for stage in (TRAIN, EVALUATE))
+    )
+    stopper = Stopper(run.project.params.runtime.time_limit)
+    for process in stage_ancestors():  # A signal to dvc alone leaves its stage running.
+        stopper.follow(process.pid, "the dvc process")
+    execute_run(run, RunOptions((TRAIN,), deliver=True, fork=evaluates), stopper)
+    if evaluates and not stopper.reason:
+        with suppress(Exception, SystemExit):  # The evaluate stage then tries again, and reports the error.
+            execute_run(run, RunOptions((EVALUATE,)))

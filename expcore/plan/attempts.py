@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from expcore.plan.inputs import Inputs
 from expcore.plan.project import Project, state_folder
 from expcore.plan.run_id import TRAIN, RunId
 from expcore.plan.stage_watch import new_watch
-from expcore.plan.trials import TRIAL
+from expcore.plan.trials import current_trial
 from expcore.runs.folder import LOCK_WAIT, is_run, write_status
 from expcore.runs.metadata import Plan, RunStatus
 from expcore.util import executed, layout
@@ -23,7 +23,7 @@ from expcore.util.records import RecordFile
 from expcore.util.written import read_lines
 
 EVALUATED = "evaluated"
-"""`expcore repro` evaluates into this folder of an attempt, before DVC asks for the evaluation."""
+"""The folder of an attempt into which its run is evaluated."""
 NOTES = (executed.FILES, executed.VARIABLES)
 """The run-time check of training keeps its notes in these files."""
 
@@ -68,9 +68,9 @@ class Attempt:
 
     @staticmethod
     def of(plan: Plan, run: RunId) -> "Attempt":
-        """A sweep's trial shares its attempts with nothing else, since pruning removes them."""
-        trial = f"@{Path(os.environ[TRIAL]).name}" if TRIAL in os.environ else ""
-        return Attempt(state_folder() / "attempts" / (run.attempt_name(plan.fingerprint) + trial))
+        """Return the attempt at a run under a plan. A sweep's trial has its own, since pruning removes it."""
+        suffix = f"@{trial.name}" if (trial := current_trial()) else ""
+        return Attempt(state_folder() / "attempts" / (run.attempt_name(plan.fingerprint) + suffix))
 
     @property
     def name(self) -> str:
@@ -117,8 +117,7 @@ class Attempt:
         return sum(status.st_size for status in self._file_statuses())
 
     def begin(self, plan: Plan, run: RunId, threads: int, seeds: Sequence[int] = ()) -> None:
-        """Mark the attempt as running. It keeps the thread count that it began with."""
-        earlier = AttemptRecord.find(self.folder)
+        """Mark the attempt as running, and clear it if it has no saved work."""
         if not self.has_work:
             with writing(self.folder):
                 for path in self.folder.glob("*"):
@@ -140,7 +139,7 @@ class Attempt:
             in_copy=dvc_root(Path.cwd()).resolve() != main_root(Path.cwd()).resolve(),
             experiment=os.environ.get(EXPERIMENT),
             job=os.environ.get("SLURM_JOB_ID"),
-            threads=earlier.threads if earlier else threads,
+            threads=threads,
             plan=plan,
         ).write(self.folder)
 
@@ -179,21 +178,34 @@ class Attempt:
         own_size = sum((self.folder / name).stat().st_size for name in self.outputs())
         return md5 != record.lock_at_delivery and size == own_size
 
-    def deliver(self, destination: Path) -> None:
-        """Link the outputs into `destination`. The attempt keeps its links until DVC has recorded them."""
-        with writing(destination):
-            remove(self.folder / layout.CHECKPOINTS)
-        link_files(self.folder, self.outputs(), destination)
+    def deliver_training(self, root: Path, lock: bytes | None) -> None:
+        """Link the outputs into runs/. The attempt keeps its links until DVC has recorded them.
 
-    def release(self) -> None:
-        """Remove the attempt once DVC has its outputs, so that `dvc repro -f` trains from the start."""
+        `lock` is the content of dvc.lock, by whose later change `is_recorded` knows that it has.
+        """
+        run = self.record.run
+        self.update(lock_at_delivery=locked_output(lock, run.stage_name(TRAIN))[0])
+        with writing(self.folder):
+            remove(self.folder / layout.CHECKPOINTS)
+        link_files(self.folder, self.outputs(), root / run.train_folder)
+
+    def deliver_evaluation(self, destination: Path) -> None:
+        folder = self.folder / EVALUATED
+        link_files(
+            folder, [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()], destination
+        )
+
+    def release(self, *, keep_training: bool = False) -> None:
+        """Remove what DVC has recorded, so that `dvc repro -f` does the work again."""
         if self.folder.exists():
-            with suppress(Busy), self.held(0):
-                if self.finished and self.record.delivered:
+            with suppress(Busy), self.held(0), writing(self.folder):
+                remove(self.folder / EVALUATED)
+                record = AttemptRecord.find(self.folder)
+                if record is None or (self.finished and record.delivered and not keep_training):
                     self.discard()
 
     def discard(self) -> None:
-        """Call this with the attempt held."""
+        """Delete the attempt. Call this while holding it."""
         # It is renamed first, so that a kill leaves no half attempt under a name that would be continued.
         doomed = self.folder.with_name(f".{self.name}.removed")
         with writing(self.folder):
@@ -224,6 +236,8 @@ class PlannedRun:
     project: Project
     inputs: Inputs
     attempt: Attempt
+    strict: bool = True
+    """Whether the run may use only the files in its plan. `expcore check` records nothing, so it may use any."""
 
     @property
     def name(self) -> str:
@@ -233,8 +247,14 @@ class PlannedRun:
 
     @cached_property
     def watch(self) -> executed.ExecutionWatch:
-        """This checks which files training uses."""
-        return new_watch(self.inputs, self.attempt.folder)
+        """The check on which files training uses."""
+        return self.new_watch(self.attempt.folder)
+
+    def new_watch(
+        self, notes: Path, more: Iterable[str] = (), own: Iterable[Path] = ()
+    ) -> executed.ExecutionWatch:
+        watch = new_watch(self.inputs, notes, more, own)
+        return watch if self.strict else replace(watch, is_exempt=lambda path: True)
 
     @staticmethod
     def of(run: RunId, project: Project) -> "PlannedRun":

@@ -88,14 +88,21 @@ def prepared_plan(training: Inputs) -> EvaluationPlan:
     return EvaluationPlan(params=params, inputs=training.used.evaluation)
 
 
-def require_prepared(training: Inputs) -> None:
-    """Fail unless the plan on which DVC makes this evaluation depend is today's."""
+def is_prepared(training: Inputs) -> bool:
+    """Tell whether the plan on which DVC makes this evaluation depend is the current one."""
     project = training.project
     with suppress(UserError):
-        stored = EvaluationPlan.read(project.root / evaluation_plan_folder(project.variant))
-        if stored == prepared_plan(training):
-            return
-    raise stale_plan(project.root, "The evaluate section, or its code, has changed since prepare-run.")
+        return EvaluationPlan.read(project.root / evaluation_plan_folder(project.variant)) == prepared_plan(
+            training
+        )
+    return False
+
+
+def require_prepared(training: Inputs) -> None:
+    if not is_prepared(training):
+        raise stale_plan(
+            training.project.root, "The evaluate section, or its code, has changed since prepare-run."
+        )
 
 
 def expected_evaluation(plan: EvaluationPlan, fingerprint: str, weights: str) -> EvaluationRecord:

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import time
 from contextlib import suppress
-from itertools import product
 from pathlib import Path
 
 from expcore.dvc.internals import (
@@ -25,7 +24,7 @@ from expcore.plan.digests import Stamps, hidden_edits, scan
 from expcore.plan.inputs import Inputs
 from expcore.plan.packages import installed_release, other_release, read_pin
 from expcore.plan.project import Project, state_folder
-from expcore.plan.run_id import EVALUATE, PREPARE, TRAIN, Stage
+from expcore.plan.run_id import EVALUATE, PREPARE, Stage
 from expcore.util.git import git
 from expcore.util.paths import overlaps, within
 
@@ -118,15 +117,6 @@ def stale_earlier_stages(project: Project) -> list[str]:
         for stage, kind, path, state in parse_status(asked.stdout) or ()
         if stage != PREPARE and kind != "outs" and (state == "modified" or isinstance(state, dict))
     ]
-
-
-def stage_with_own_command(project: Project) -> str | None:
-    """Name a stage that trains or evaluates with a command of the user's own, which only DVC runs."""
-    with suppress(UserError):
-        for each, stage in product(project.configurations[:2], (TRAIN, EVALUATE)):
-            if each.own_command(stage):
-                return stage.name_for(each.variant)
-    return None
 
 
 def require_own_command(project: Project, stage: Stage) -> None:

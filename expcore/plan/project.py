@@ -68,6 +68,11 @@ class Project:
         """List the runs of this configuration."""
         return [RunId(variant=self.variant, seed=seed) for seed in self.params.seeds]
 
+    @property
+    def all_runs(self) -> list[RunId]:
+        """List the runs of every configuration."""
+        return [run for configuration in self.configurations for run in configuration.runs]
+
     def key(self, dotted: str) -> str:
         """Name a key of this configuration in a message."""
         return dotted if self.variant == BASE else f"variants.{self.variant}.{dotted}"

@@ -15,7 +15,7 @@ RUN_FOLDERS = ("runs/train", "runs/eval", "runs/variants")
 OUTPUTS = ("runs/plan.json", "runs/plans", *RUN_FOLDERS, "results")
 """The four stages write these."""
 
-PREPARE = "prepare-run"
+PREPARE, SUMMARIZE = "prepare-run", "summarize"
 
 
 class Stage(NamedTuple):

@@ -1,16 +1,22 @@
 """Stores each sweep and its trials in the state folder. docs/formats.md describes the records."""
 
+import os
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from expcore.plan.project import state_folder
+from expcore.plan.run_id import RunId
+from expcore.runs.stopping import Stopper
+from expcore.util.atomic import keep_out_of_git, write_bytes
 from expcore.util.layout import LOCK
 from expcore.util.locks import is_locked
-from expcore.util.records import Record, RecordFile
+from expcore.util.records import Record, RecordFile, write_json
 
-TRIAL = "EXPCORE_TRIAL"
-"""This variable names a trial's folder to the stages that run it."""
+_TRIAL = Path(".expcore/trial")
+"""In a sweep's copy of the project, this file has the path of the folder of the trial that runs there."""
 
 
 class SweepRecord(RecordFile):
@@ -87,6 +93,34 @@ class Sweep:
 
     def is_live(self, trial: Trial) -> bool:
         return is_locked(self.trial_folder(trial.name) / LOCK)
+
+
+def begin_trial(folder: Path) -> None:
+    """Make the runs in the working directory belong to the trial in `folder`."""
+    write_bytes(keep_out_of_git(_TRIAL.parent) / _TRIAL.name, os.fsencode(folder), sync=False)
+
+
+def current_trial() -> Path | None:
+    """Return the folder of the trial to which the runs in the working directory belong, if there is one."""
+    return Path(os.fsdecode(_TRIAL.read_bytes())) if _TRIAL.exists() else None
+
+
+def report_validation(
+    folder: Path, run: RunId, attempt: Path, stopper: Stopper, step: int, metrics: Mapping[str, float]
+) -> None:
+    """Report a validation of a trial's first seed, and wait for the sweep's decision. A pruned run stops."""
+    trial = Trial.read(folder)
+    if trial.number is None or trial.seeds[0] != run.seed:
+        return
+    report = Report(attempt=str(attempt), step=step, metrics=dict(metrics))
+    write_json(folder / Report.FILE, report.model_dump(), sync=False)
+    while stopper.reason is None:
+        trial = Trial.read(folder)
+        if trial.state == "pruned":
+            stopper.request("pruning")
+        elif trial.validations and trial.validations[-1].step >= step:
+            return
+        time.sleep(0.005)
 
 
 def all_sweeps() -> list[Sweep]:

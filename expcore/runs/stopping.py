@@ -1,26 +1,46 @@
 """Notices a request to stop: a signal, a time limit, or the death of the process above."""
 
+import math
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from types import FrameType
 from typing import Any, Self
 
 import psutil
 
-from expcore.errors import EXIT_STOPPED
+from expcore.util.processes import exit_code, kill_trees, when_gone
 
 Watch = Callable[[], str | None]
 
 TIME_LIMIT = "runtime.time_limit"
 
 
+@dataclass(frozen=True)
+class StepLimit:
+    """Ends training after the step `last`, on the run's real schedule."""
+
+    last: int
+    finish: bool = False
+    """Whether the run then counts as finished. Otherwise it saves and stops, as on a signal."""
+    first: int = 0
+    seconds: float = math.inf
+    """After so long, any step from `first` on is the last."""
+
+
 class Stopper:
-    """While it is entered, a request to stop sets `reason`, which a loop reads between steps. It can nest."""
+    """Turns each request to stop into `reason`, which a loop reads between steps.
+
+    It catches signals while it is entered, and it can be entered again from within.
+    """
 
     def __init__(
         self, time_limit: float | None = None, watches: Sequence[Watch] = (), *, signals: bool = True
@@ -43,10 +63,52 @@ class Stopper:
         self._reason = self._reason or reason
 
     def add_watch(self, watch: Watch) -> None:
-        """Call this once it is entered."""
+        """Poll `watch` for a reason to stop. Call this once the stopper is entered."""
         if not self._watches:
             self._start_watching()
         self._watches = [*self._watches, watch]
+
+    def follow(self, pid: int, name: str) -> None:
+        """Stop when the process `pid` ends."""
+        when_gone(pid, partial(self.request, f"the end of {name}"))
+
+    def run_forked(self, work: Callable[[], None]) -> int:
+        """Call `work` in a forked process, which stops when this one is asked to or dies. Return its exit code.
+
+        The child ends by raising SystemExit, so that its exit handlers run and its files are flushed.
+        """
+        reasons, sender = Pipe(duplex=False)
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        if (pid := os.fork()) == 0:
+            sender.close()
+            self._adopt_signals()
+            threading.Thread(target=self._receive, args=(reasons,), daemon=True).start()
+            sys.exit(exit_code(work))
+        child = psutil.Process(pid)
+        with reasons, sender:
+            try:
+                while not self._reason:
+                    with suppress(psutil.TimeoutExpired):
+                        return int(child.wait(0.02))
+                sender.send(self._reason)
+                return int(child.wait())
+            finally:
+                kill_trees(child)
+
+    def _adopt_signals(self) -> None:
+        """Catch signals in a forked child. Only its parent announces Ctrl-C, and counts a second one."""
+        for number in self._handlers:
+            signal.signal(number, lambda number, _: self.request(signal.Signals(number).name))
+        signal.signal(signal.SIGTERM, self._on_signal)
+        if self._watches:
+            self._start_watching()
+
+    def _receive(self, reasons: Connection) -> None:
+        try:
+            self.request(reasons.recv())
+        except EOFError:
+            self.request("the end of the stage")
 
     def __enter__(self) -> Self:
         self._depth += 1
@@ -108,24 +170,3 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=partial(_around_fork, signal.SIG_UNBLOCK),
         after_in_child=partial(_around_fork, signal.SIG_UNBLOCK, in_child=True),
     )
-
-
-def is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
-def watch_process(process: psutil.Process, name: str) -> Watch:
-    return lambda: None if is_alive(process) else f"the end of {name}"
-
-
-def exit_after(watches: Sequence[Watch]) -> None:
-    """End this process as soon as a watch fires. Use it where there is nothing to save."""
-
-    def follow() -> None:
-        while not any(watch() for watch in watches):
-            time.sleep(0.2)
-        os._exit(EXIT_STOPPED)
-
-    threading.Thread(target=follow, daemon=True).start()

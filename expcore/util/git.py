@@ -5,6 +5,8 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
+from expcore.errors import UserError
+
 
 def git_bytes(
     *args: str, cwd: Path, stdin: bytes = b"", env: Mapping[str, str] | None = None
@@ -23,6 +25,13 @@ def git(*args: str, cwd: Path) -> str | None:
     """Return what git prints as text, without the last line break, or None if it fails."""
     output = git_bytes(*args, cwd=cwd)
     return None if output is None else os.fsdecode(output).rstrip("\n")
+
+
+def require_git(folder: Path, *args: str, env: Mapping[str, str] | None = None) -> str:
+    """Return what a git command prints as text, and raise if it fails."""
+    if (output := git_bytes(*args, cwd=folder, env=env)) is None:
+        raise UserError(f"`git {' '.join(args)}` failed in {folder}. Check the disk's space and `git status`.")
+    return os.fsdecode(output).rstrip("\n")
 
 
 def git_names(*args: str, cwd: Path) -> list[str]:

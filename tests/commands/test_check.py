@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from expcore import UserError
-from expcore.commands.check.checker import check
+from expcore.commands.check.command import check
 from tests import zoo
 
 FAULTS = """

@@ -18,7 +18,7 @@ from torch.utils.data import IterableDataset
 
 from expcore import Data, Run, UserError
 from expcore.commands.adopt import adopt
-from expcore.commands.check.checker import check
+from expcore.commands.check.command import check
 from expcore.data.streams import chunks
 from tests.training.driving import column, interrupted, outcome, train_in
 

@@ -7,7 +7,7 @@ import pytest
 import expcore
 from expcore import UserError
 from expcore.commands.adopt import adopt
-from expcore.commands.check.checker import check
+from expcore.commands.check.command import check
 from expcore.pipeline.evaluate import evaluate_seed
 from expcore.pipeline.prepare import prepare_run
 from expcore.pipeline.train import train_seed

@@ -5,19 +5,20 @@ import logging
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from expcore.commands.check.check_run import CheckRun, shrunk
-from expcore.commands.check.checker import SecondProcess
 from expcore.commands.check.observations import Kind, Mismatch, Observation, first_mismatch
+from expcore.commands.check.trial import CheckRun, shrunk
 from expcore.diagnostics import parameter_table
-from expcore.errors import Stopped, listing
-from expcore.launch.gpus import claim_device
+from expcore.errors import ChildFailed, listing
+from expcore.launch.local import LocalExecutor
+from expcore.launch.process import import_torch, thread_count
 from expcore.plan.project import Project
-from expcore.util.ranks import Ranks
+from expcore.runs.stopping import StepLimit
 
 Say = Callable[[str], None]
 _UNSEEDED = (
@@ -31,30 +32,35 @@ _STREAM = (
 
 
 def compare_trials(
-    project: Project, folder: Path, second: SecondProcess | None, steps: int, batch_size: int, say: Say
+    project: Project, folder: Path, second: LocalExecutor | None, steps: int, batch_size: int, say: Say
 ) -> str | None:
     """Explain the first thing that differs between the trials, if anything does."""
-    params = shrunk(project.params, steps, batch_size)
-    with claim_device(params, Ranks()) as device:
-        first = CheckRun(folder / "first", params, device, steps)
-        _first_trial(first, say)
-        # It starts only now, as data may fill a cache on first use. A GPU may have room for one model only.
-        if second and device.type == "cpu":
-            second.begin(str(device), steps, batch_size)
-        with _unattended():
-            again = CheckRun(folder / "again", params, device, steps)
-            again.train()
-            again.evaluate()
-            repeated = first_mismatch(_results(first.seen), _results(again.seen))
-            resumable = first.steps_taken > 1
-            resumed = _resume(first, again) if resumable and not repeated else None
-        elsewhere = None
-        if second:
+    inputs, limit = shrunk(project, steps, batch_size), StepLimit(steps, finish=True)
+    first = CheckRun(inputs, folder, "first", limit)
+    _first_trial(first, say)
+    # It starts only now, as data may fill a cache on first use. A GPU may have room for one model only.
+    job = partial(_observe_here, project.variant, folder, steps, batch_size)
+    begun = second.submit(job) if second and first.device == "cpu" else None
+    with _unattended():
+        again = CheckRun(inputs, folder, "again", limit)
+        again.train()
+        again.evaluate()
+        repeated = first_mismatch(_results(first.seen), _results(again.seen))
+        resumable = first.steps_taken > 1
+        resumed = (
+            _resume(first, again, partial(CheckRun, inputs, folder, "resumed"), limit)
+            if resumable and not repeated
+            else None
+        )
+    elsewhere = None
+    if second:
+        if begun is None:
             gc.collect()
             torch.cuda.empty_cache()
-            second.begin(str(device), steps, batch_size)
-            theirs = [Observation(*each) for each in second.observations()]
-            elsewhere = first_mismatch(_results(first.seen), _results(theirs))
+        try:
+            elsewhere = first_mismatch(_results(first.seen), _results((begun or second.submit(job)).result()))
+        except ChildFailed as error:
+            raise ChildFailed(f"{error}\nThe same steps failed in a second process.") from None
 
     if repeated:
         return _explain_repeat(repeated, same_in_new_process=second is not None and elsewhere is None)
@@ -70,6 +76,18 @@ def compare_trials(
     return resumed
 
 
+def _observe_here(variant: str, folder: Path, steps: int, batch_size: int) -> list[Observation]:
+    """Run the trial of the second process."""
+    base = Project.here()
+    import_torch(thread_count(base.params), base.params.train)
+    inputs = shrunk(base.select(variant), steps, batch_size)
+    with _unattended():
+        trial = CheckRun(inputs, folder, "second", StepLimit(steps, finish=True))
+        trial.train()
+        trial.evaluate()
+    return trial.seen
+
+
 def _first_trial(trial: CheckRun, say: Say) -> None:
     trial.train(lambda task: say(f"{parameter_table(task)}\n"))
     if trial.steps_taken:
@@ -81,13 +99,15 @@ def _first_trial(trial: CheckRun, say: Say) -> None:
     say(f"ok  artifacts: {_names(trial, 'file') or 'none'}")
 
 
-def _resume(first: CheckRun, again: CheckRun) -> str | None:
-    folder, middle = first.folder.with_name("resumed"), first.steps_taken // 2
-    stopped = CheckRun(folder, first.params, first.device, first.last_step, stop_after=middle)
-    with suppress(Stopped):
-        stopped.train()
-    gc.collect()  # a task and its run refer to each other
-    resumed = CheckRun(folder, first.params, first.device, first.last_step)
+def _resume(
+    first: CheckRun, again: CheckRun, new_trial: Callable[[StepLimit], CheckRun], limit: StepLimit
+) -> str | None:
+    """Stop a trial halfway and resume it. Explain how it then differs from the first, if it does."""
+    middle = first.steps_taken // 2
+    stopped = new_trial(StepLimit(middle))
+    stopped.train()
+    gc.collect()  # A task and its run refer to each other.
+    resumed = new_trial(limit)
     resumed.train()
 
     def later(trial: CheckRun) -> list[Observation]:
@@ -108,7 +128,7 @@ def _resume(first: CheckRun, again: CheckRun) -> str | None:
         )
     if first.data_has_state and mismatch.seen.kind == "batch":
         return f"After a resume from step {middle}, {mismatch}.\n{_STREAM}"
-    verdict = _explain_resume(mismatch, middle, own_loop=first.params.train.loop is not None)
+    verdict = _explain_resume(mismatch, middle, own_loop=first.has_own_loop)
     return f"{verdict}\nA likely cause: {lost}." if lost and lost != mismatch else verdict
 
 

@@ -16,11 +16,14 @@ from typing import Any
 
 from expcore.commands.sweep import shared_inputs, snapshot
 from expcore.commands.sweep.spec import SweepFile, overrides, read_sweep_file, sweep_name, with_real_ranges
+from expcore.config.params import override_traps
 from expcore.config.yaml12 import read_yaml
 from expcore.dvc.internals import experiment_refs
 from expcore.errors import EXIT_MISTAKE, ChildFailed, Stopped, UserError, listing
-from expcore.plan.health import stage_with_own_command
+from expcore.pipeline.scripts import only_dvc_runs
+from expcore.plan.health import wrong_release
 from expcore.plan.project import Project, state_folder
+from expcore.plan.run_id import EVALUATE, TRAIN
 from expcore.plan.trials import Sweep, SweepRecord, Trial
 from expcore.results.compare import compare_named
 from expcore.results.revisions import resolve
@@ -51,11 +54,13 @@ def run_sweep(root: Path, file: Path, jobs: int) -> tuple[dict[str, Any], list[B
             "which would steer this search, and the winner's test metrics would be biased upward. Set "
             "data.folds to null, so that one test split stays held out."
         )
-    if stage := stage_with_own_command(corners[0]):
+    if stage := next((stage for stage in (TRAIN, EVALUATE) if only_dvc_runs(corners[0], stage)), None):
         raise UserError(
-            f"dvc.yaml gives {stage} a command of your own, and a sweep runs only the stage's script. Move "
-            "what the command adds into that script, or queue the trials with `dvc exp run --queue`."
+            f"dvc.yaml gives {stage.name} a command or outputs of your own, and a sweep runs only the stage's "
+            "script. Move what they add into that script, or queue the trials with `dvc exp run --queue`."
         )
+    for problem in [*wrong_release(root), *override_traps(root / "params.yaml")]:
+        log.warning("%s", problem)
     with Stopper(project.params.runtime.time_limit) as stopper, _holding(sweep) as scratch:
         paths = snapshot.dependencies(corners)
         commit = snapshot.take_snapshot(root, paths)
@@ -181,10 +186,10 @@ def _report(
         blocks += [f"It is not confirmed, since {each.name} failed: {each.error}" for each in failed]
     elif confirming:
         confirmed, comparison = compare_named(root, [each.name for each in confirming], None)
-        blocks += ["The best of many is flattered by luck, so here it is on fresh seeds.", *comparison]
+        blocks += ["The best trial's score is biased upward, so here it is on fresh seeds.", *comparison]
     else:
         blocks.append(
-            "The best of many is flattered by luck. `confirm: [100, 101, 102]` tries it on fresh seeds."
+            "The best trial's score is biased upward. `confirm: [100, 101, 102]` tries it on fresh seeds."
         )
     settings = overrides(read_yaml(root / "params.yaml"), best.params)
     command = shlex.join(["dvc", "exp", "run", *(word for each in settings for word in ("-S", each))])

@@ -1,19 +1,17 @@
 """Runs a sweep's trials one after another, in the copy of the workspace that is the working directory.
 
-DVC runs each trial's pipeline, so its own stages and its cache work as ever. As under `expcore repro`, the
-stages that need torch are placeholders, and a forked worker does their work as soon as one of them waits.
+Each trial writes its params into the copy, and reproduces the pipeline as `expcore repro` does.
 """
 
 import logging
-import subprocess
+import os
+import sys
 import time
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
-from itertools import product
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
-
+from expcore.commands.repro.command import run_pipeline
 from expcore.commands.sweep import shared_inputs, snapshot
 from expcore.commands.sweep.ledger import Ledger, archive_attempts, goal_of
 from expcore.commands.sweep.spec import SweepFile
@@ -21,17 +19,23 @@ from expcore.dvc.checkout import rev_parse
 from expcore.dvc.internals import DVC, EXPERIMENT, LOCK, locked_outputs, read_lock
 from expcore.dvc.repair import repair_damage
 from expcore.errors import EXIT_STOPPED, UserError, listing, suggestion
-from expcore.launch.handoff import Handoff, new_handoff
-from expcore.launch.jobs import FIXED_AT_IMPORT, JobSlot, forked_variants, start_fork_server
 from expcore.launch.process import environment_with
 from expcore.plan.attempts import all_attempts
 from expcore.plan.digests import WatchedFiles
 from expcore.plan.project import Project, state_folder
 from expcore.plan.run_id import EVALUATE, TRAIN, RunId, Stage
 from expcore.plan.trials import TRIAL, Report, Sweep, SweepRecord, Trial
+from expcore.dvc.checkout import overlap, rev_parse
+from expcore.dvc.experiments import save_experiment
+from expcore.dvc.internals import EXPERIMENT, locked_outputs, read_lock
+from expcore.errors import EXIT_STOPPED, Stopped, UserError, listing, suggestion
+from expcore.plan.attempts import all_attempts
+from expcore.plan.project import Project
+from expcore.plan.run_id import SUMMARIZE, RunId
+from expcore.plan.trials import Report, Sweep, SweepRecord, Trial, begin_trial
 from expcore.results.revisions import WORKSPACE, load_named
 from expcore.runs.metadata import RunStatus, TaskRecord
-from expcore.runs.stopping import Stopper, watch_process
+from expcore.runs.stopping import Stopper
 from expcore.util.atomic import remove, write_bytes, write_text
 from expcore.util.history import HistoryTail
 from expcore.util.layout import HISTORY, LOG
@@ -44,11 +48,12 @@ log = logging.getLogger("expcore")
 
 
 def run_trials(parent: int, name: str, job: int) -> None:
+    """Run trials of the sweep `name` until none is left, or until the process `parent` ends."""
     sweep, project = Sweep.named(name), Project.here()
     lock = try_lock(sweep.folder / "jobs" / f"{job}.lock", -1)  # The next start waits for this.
-    watch = watch_process(psutil.Process(parent), "`expcore sweep`")
-    with Stopper(watches=[watch]) as stopper:
-        if lock and not watch():
+    with Stopper() as stopper:
+        stopper.follow(parent, "`expcore sweep`")
+        if lock and not stopper.reason:
             TrialRunner(project, sweep, stopper).run_all()
         if stopper.reason:
             raise SystemExit(EXIT_STOPPED)
@@ -59,15 +64,11 @@ class TrialRunner:
         self._project, self._sweep, self._stopper = project, sweep, stopper
         record, root = SweepRecord.read(sweep.folder), project.root
         self._spec = SweepFile.model_validate(record.file)
-        is_fixed = self._spec.space.keys().isdisjoint(f"train.{key}" for key in FIXED_AT_IMPORT)
-        if forked := forked_variants(project) & ({"base"} if is_fixed else set()):
-            start_fork_server()
-        self._slot = JobSlot([], forked, self._keep_output)
         self._ledger = Ledger(sweep, self._spec)
-        self._params, self._lock = (root / "params.yaml").read_bytes(), read_lock(root)
+        self._params = (root / "params.yaml").read_bytes()
         self._output = root / rev_parse(root, "--git-path", "output.log")  # No experiment holds it there.
         # What lies outside the repository is linked and not copied, so an edit there could reach a trial.
-        made = ["params.yaml", *locked_outputs(self._lock)]
+        made = ["params.yaml", *locked_outputs(read_lock(root))]
         paths = snapshot.dependencies(shared_inputs.corners(root, self._spec, sweep.name))
         given = [path for path in paths if (root / path).exists() and not overlaps(path, made)]
         self._files = WatchedFiles(root, given)
@@ -83,7 +84,8 @@ class TrialRunner:
 
     def _run(self, trial: Trial) -> None:
         root, folder = self._project.root, self._sweep.trial_folder(trial.name)
-        self._slot.variables = {TRIAL: str(folder), EXPERIMENT: trial.name}
+        begin_trial(folder)
+        os.environ[EXPERIMENT] = trial.name
         write_bytes(
             root / "params.yaml",
             shared_inputs.trial_params(self._params, trial.params, trial.seeds),
@@ -110,50 +112,20 @@ class TrialRunner:
         log.info("%s", _outcome(trial, self._spec))
 
     def _reproduce(self, trial: Trial) -> bool:
-        root = self._project.root
-        remove(root / LOCK)
-        if self._lock is not None:
-            write_bytes(root / LOCK, self._lock, sync=False)
-        repair_damage(root)
+        """Bring the copy's results up to date, and return whether that succeeded."""
         remove(self._sweep.trial_folder(trial.name) / Report.FILE)
-        jobs = {
-            run.stage_name(stage): (stage, run)
-            for stage, run in product((TRAIN, EVALUATE), (RunId(seed=seed) for seed in trial.seeds))
-        }
-        with new_handoff(state_folder()) as handoff, self._output.open("ab") as output:
-            output.truncate(0)
-            handoff.end_requests()
-            for stage, run in jobs.values():
-                handoff.mark_pending(stage, run)
-            env = environment_with(**handoff.variables(), **self._slot.variables)
-            with subprocess.Popen([*DVC, "repro", "summarize"], env=env, stdout=output, stderr=output) as dvc:
-                try:
-                    while dvc.poll() is None and not self._stopper.reason:
-                        for name in jobs.keys() & handoff.awaited():
-                            self._serve(trial, handoff, *jobs.pop(name))
-                        time.sleep(0.01)
-                finally:
-                    handoff.close()
-            if trial.number == 0:
-                for warning in handoff.lines("warnings"):
-                    log.warning("%s", warning)
-        return dvc.returncode == 0
+        stopper = Stopper(signals=False)
 
-    def _serve(self, trial: Trial, handoff: Handoff, stage: Stage, run: RunId) -> None:
-        with ThreadPoolExecutor(1) as pool:
-            worker = pool.submit(self._slot.run, stage, run)
-            try:
-                while not (wait([worker], 0.005).done or self._stopper.reason):
-                    self._answer_report(trial)
-            finally:
-                while not worker.done():
-                    self._slot.signal(kill=False)
-                    wait([worker], 0.05)
-        if worker.result() == EXIT_STOPPED and trial.state == "running":
-            self._stopper.request("a stop of the trial")
-        if worker.result() and stage == TRAIN:
-            handoff.close()
-        handoff.mark_done(stage, run)
+        def on_poll(codes: Sequence[int]) -> None:
+            self._answer_report(trial)
+            if EXIT_STOPPED in codes and trial.state == "running" and not stopper.reason:
+                self._stopper.request("a stop of the trial")
+            if any(codes) or self._stopper.reason:  # The trial's later seeds are of no use now.
+                stopper.request("the end of the trial")
+
+        with _output_into(self._output), suppress(Stopped):
+            return run_pipeline(Project.here(), 1, stopper, SUMMARIZE, on_poll) == 0
+        return False
 
     def _answer_report(self, trial: Trial) -> None:
         report = Report.find(self._sweep.trial_folder(trial.name))
@@ -187,7 +159,8 @@ class TrialRunner:
         if trial.value is None:
             trial.state, trial.error = "failed", f"{metric} is not finite."
             return
-        snapshot.save_experiment(root, self._project.main_workspace(), trial.name)
+        with _output_into(self._output):
+            save_experiment(root, self._project.main_workspace(), trial.name, SUMMARIZE)
         trial.state = "complete"
 
     def _training_error(self, trial: Trial) -> str | None:
@@ -195,13 +168,25 @@ class TrialRunner:
         return next((each.error for each in statuses if each.status == "failed"), None)
 
     def _last_error(self) -> str:
-        """DVC's own last line only names the stage, so the one before it is kept too."""
+        """Return the output's last two lines, since the last may only name the stage that failed."""
         lines = [line for line in self._output.read_text("utf-8", "replace").splitlines() if line.strip()]
         return redact(" ".join(lines[-2:]))
 
-    def _keep_output(self, run: RunId, lines: Iterable[bytes]) -> None:
-        with self._output.open("ab", buffering=0) as output:
-            output.writelines(lines)
+
+@contextmanager
+def _output_into(path: Path) -> Iterator[None]:
+    """Send all that this process and its children print into a file."""
+    streams = {stream: os.dup(stream.fileno()) for stream in (sys.stdout, sys.stderr)}
+    with path.open("wb") as file:
+        for stream in streams:
+            os.dup2(file.fileno(), stream.fileno())
+    try:
+        yield
+    finally:
+        for stream, saved in streams.items():
+            stream.flush()
+            os.dup2(saved, stream.fileno())
+            os.close(saved)
 
 
 def _refuse_changes(changes: list[str]) -> None:

@@ -17,7 +17,9 @@ from expcore.dvc import internals
 from expcore.dvc.checkout import Checkout
 from expcore.dvc.fetching import fetch_inputs, fetch_outputs
 from expcore.errors import UserError, listing
-from expcore.launch.step_limit import REPLAY
+from expcore.pipeline import rescore
+from expcore.pipeline.job import Job
+from expcore.runs.stopping import StepLimit
 from expcore.plan import chain
 from expcore.plan.project import Project
 from expcore.plan.run_id import EVALUATE, PREPARE, TRAIN, VARIANT_RUNS, RunId, result_path
@@ -33,6 +35,7 @@ from expcore.util.records import read_json
 from expcore.util.text import seed_list
 
 _SMALL_STUDY = 200 * 10**6  # Up to this many bytes, every run is fetched.
+_REPLAY_SECONDS = 30
 _MOST_COLUMNS = 10_000
 _FULL_PRECISION, _LOW_PRECISION = 1e-3, 2e-2  # Rounding moves a mean by at most these shares of itself.
 _FLIPS = 2  # Allow rounding to change the class of two examples that lie near a boundary.
@@ -156,21 +159,15 @@ def _replay(rerun: Rerun, run: RunId, recorded: SeedRecord, fit: Fit, steps: int
 
 def _train(checkout: Checkout, run: RunId, least: int, most: int) -> Path:
     """Train between `least` and `most` steps, as time allows, and return the attempt's folder."""
-    limited = replace(checkout, environment={**checkout.environment, REPLAY: f"{least} {most}"})
-    stage, failure = run.stage_name(TRAIN), None
-    try:
-        limited.dvc("repro", "--no-run-cache", "--no-commit", stage, failure="The replay failed.")
-    except UserError as error:  # DVC reports the stop as a failure.
-        failure = error
-    for folder in internals.dvc_root(checkout.project).glob(
-        f".expcore/attempts/{run.attempt_name('?' * 12)}"
-    ):
-        status = RunStatus.read(folder)
-        if status.status in ("stopped", "finished"):
+    checkout.dvc("repro", "--no-run-cache", "--no-commit", PREPARE, failure="The replay failed.")
+    job = Job(checkout.project, run, (TRAIN,), limit=StepLimit(most, first=least, seconds=_REPLAY_SECONDS))
+    _, said = checkout.run(*job.script_command())
+    attempts = internals.dvc_root(checkout.project) / ".expcore/attempts"
+    for folder in attempts.glob(run.attempt_name("?" * 12)):
+        if (status := RunStatus.read(folder)).status in ("stopped", "finished"):
             return folder
-        if status.error:
-            failure = UserError(f"The replay failed, so nothing was verified. {status.error}")
-    raise failure or UserError(f"The stage {stage} trained nothing. Is it frozen?")
+        said = status.error or said
+    raise UserError(f"The replay failed, so nothing was verified. {said}")
 
 
 def _first_departure(marks: Sequence[TracePoint], lines: Sequence[bytes]) -> TracePoint | None:
@@ -257,7 +254,7 @@ def _rescore(rerun: Rerun, run: RunId, outcome: Outcome) -> None:
 def _score(checkout: Checkout, run: RunId) -> Path:
     """Score a run's weights in another process, and return the folder that it wrote."""
     output = checkout.scratch / f"rescored-{run}"
-    succeeded, said = checkout.run(sys.executable, "-m", "expcore.launch.rescore", str(run), str(output))
+    succeeded, said = checkout.run(sys.executable, "-m", rescore.__name__, str(run), str(output))
     if not succeeded:
         raise UserError(f"The stored weights could not be scored.\n{said}")
     return output

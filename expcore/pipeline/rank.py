@@ -1,4 +1,4 @@
-"""Each process that torchrun starts enters here, and trains as one rank of a launch."""
+"""Trains as one rank of a launch. torchrun starts this module in each of its processes."""
 
 import faulthandler
 import os
@@ -10,21 +10,19 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-import psutil
-
 from expcore.errors import Stopped, UserError
 from expcore.launch.process import import_torch
-from expcore.launch.stage_script import run_stage_script
 from expcore.launch.torchrun import GRACE, STARTED, STOP, Launch, RankFailure
+from expcore.pipeline.scripts import run_stage_script
 from expcore.plan.attempts import Attempt, PlannedRun
 from expcore.plan.inputs import Inputs
 from expcore.plan.project import Project
-from expcore.plan.run_id import TRAIN, RunId, Stage
-from expcore.runs.stopping import Stopper, watch_process
+from expcore.plan.run_id import TRAIN, RunId
+from expcore.runs.stopping import Stopper
 from expcore.util.secrets import safe_traceback
 
 
-def serve(folder: Path, stage: Stage, run_id: RunId) -> NoReturn:
+def serve(folder: Path, run_id: RunId) -> NoReturn:
     faulthandler.enable()
     launch, rank = Launch.read(folder), int(os.environ["RANK"])
 
@@ -36,11 +34,11 @@ def serve(folder: Path, stage: Stage, run_id: RunId) -> NoReturn:
             return (folder / STOP).read_text()
         return None
 
-    watches = [watch_folder, watch_process(psutil.Process(os.getppid()), "torchrun")]
     try:
-        with Stopper(watches=watches) as stopper:
+        with Stopper(watches=[watch_folder]) as stopper:
+            stopper.follow(os.getppid(), "torchrun")
             if launch.host == platform.node():
-                watches.append(watch_process(psutil.Process(launch.pid), stage.name))
+                stopper.follow(launch.pid, TRAIN.name)
             (folder / STARTED).touch()
             _train(folder, launch, run_id, rank, stopper)
     except Exception as error:
@@ -59,7 +57,7 @@ def _train(folder: Path, launch: Launch, run_id: RunId, rank: int, stopper: Stop
     import torch.distributed as dist
 
     from expcore.devices import device_kind
-    from expcore.launch.in_process import train_in_process
+    from expcore.pipeline.training import train_in_process
     from expcore.util.ranks import SLOW_START
 
     backend = "cpu:gloo,cuda:nccl" if device_kind(project.params.train.device) == "cuda" else "gloo"
@@ -67,11 +65,11 @@ def _train(folder: Path, launch: Launch, run_id: RunId, rank: int, stopper: Stop
     store = dist.FileStore(str(folder / "store"), size)  # type: ignore[attr-defined]
     store.set_timeout(SLOW_START)
     store.set(f"started/{rank}", "")
-    store.wait([f"started/{each}" for each in range(size)])
+    store.wait([f"started/{other}" for other in range(size)])
     timeout = SLOW_START if backend == "gloo" else None  # `Ranks` gives a GPU's run a patient gloo group.
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     with suppress(Stopped):
-        train_in_process(run, stopper, obstacle)
+        train_in_process(run, stopper, obstacle, launch.limit)
     dist.all_reduce(torch.zeros(1))  # A rank that left early would look dead to the rest.
 
 

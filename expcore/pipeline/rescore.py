@@ -1,11 +1,11 @@
-"""`expcore verify --quick` enters here, to score stored weights into a folder of its own."""
+"""Scores a run's stored weights into a scratch folder, for `expcore verify --quick`."""
 
 import sys
 from functools import partial
 from pathlib import Path
 
 from expcore.launch.process import import_torch
-from expcore.launch.stage_script import run_stage_script
+from expcore.pipeline.scripts import run_stage_script
 from expcore.plan.project import Project
 from expcore.plan.run_id import EVALUATE, RunId, Stage
 from expcore.runs.metadata import Provenance
@@ -14,8 +14,8 @@ from expcore.util.records import write_json
 MACHINE = "machine.json"
 
 
-def rescore(output: Path, stage: Stage, run: RunId) -> None:
-    """The params are fitted to this machine, so they are not held to the run's plan."""
+def rescore(output: Path, run: RunId) -> None:
+    """Score the weights without checking the run's plan, since the params were fitted to this machine."""
     params, trained = Project.here(run.variant).params, run.train_folder
     import_torch(Provenance.read(trained).environment["threads"], params.train)
     from expcore.evaluation.outputs import write_evaluation

@@ -1,31 +1,46 @@
 """Opens an attempt as a run in this process, and trains it. Import this after `import_torch`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from expcore.config.targets import key_orders, takes_kwargs
 from expcore.devices import unused_gpu
 from expcore.errors import Stopped
 from expcore.launch.gpus import claim_device
 from expcore.launch.process import collecting_rarely
-from expcore.launch.pruning import reporting_to_sweep
-from expcore.launch.step_limit import step_limit
 from expcore.plan.attempts import PlannedRun
 from expcore.plan.packages import used_packages
 from expcore.plan.project import state_folder
 from expcore.plan.run_id import TRAIN
 from expcore.plan.stage_watch import watching
+from expcore.plan.trials import current_trial, report_validation
 from expcore.runs.context import RunContext
 from expcore.runs.provenance import DeclaredPaths
-from expcore.runs.stopping import Stopper
+from expcore.runs.stopping import StepLimit, Stopper
 from expcore.training.build import build_trainer, open_training
+from expcore.training.trainer import Trainer
 from expcore.util.paths import within
 from expcore.util.ranks import Ranks
 from expcore.util.written import loading
 
 
-def train_in_process(run: PlannedRun, stopper: Stopper, not_portable: str | None) -> None:
-    """`not_portable` is what `import_torch` returned."""
+class _EnoughSteps(BaseException):
+    """Ends a user's own loop. It is no Exception, since the loop may catch those."""
+
+
+def train_in_process(
+    run: PlannedRun,
+    stopper: Stopper,
+    not_portable: str | None,
+    limit: StepLimit | None = None,
+    eval_batches: int | None = None,
+    on_built: Callable[[Trainer], None] | None = None,
+) -> None:
+    """Build the run's trainer, and train to the end. `not_portable` is what `import_torch` returned."""
     inputs, watch = run.inputs, run.watch
     with watching(watch, run.project, TRAIN), open_attempt(run, stopper) as context:
         context.log.info("Run %s on %s, in the attempt %s.", run.id, context.device, run.attempt.name)
@@ -42,11 +57,11 @@ def train_in_process(run: PlannedRun, stopper: Stopper, not_portable: str | None
                 "train.portable does not apply, since %s. The last bits are this machine's.", not_portable
             )
         with collecting_rarely(), loading(run.project.root):
-            trainer = build_trainer(context, run.project.params)
-        if on_step := step_limit(stopper):
-            trainer.on_step_start = [lambda trainer, batch: on_step(context.loop.step)]
-        if context.ranks.rank == 0 and (report := reporting_to_sweep(run, stopper)):
-            trainer.on_validation = [report]
+            trainer = build_trainer(context, run.project.params, eval_batches)
+        if context.ranks.rank == 0 and (trial := current_trial()):
+            trainer.on_validation = [partial(report_validation, trial, run.id, run.attempt.folder, stopper)]
+        if on_built:
+            on_built(trainer)
         if context.provenance:
             record, sections = context.provenance.record, run.project.params.training()
             record.key_orders = key_orders(sections, takes_kwargs)
@@ -54,14 +69,40 @@ def train_in_process(run: PlannedRun, stopper: Stopper, not_portable: str | None
             inputs.mark_loaded()
         if any(context.ranks.gather(bool(watch.unplanned()))):
             raise Stopped("Stopped by a file outside the plan.")
-        trainer.train()
+        if limit:
+            _train_up_to(limit, trainer, stopper)
+        else:
+            trainer.train()
         trainer.finish()
         if context.provenance:
             context.provenance.record.variables = watch.variables()
 
 
+def _train_up_to(limit: StepLimit, trainer: Trainer, stopper: Stopper) -> None:
+    """Train until the limit. A user's loop that takes no steps from the run counts its optimizer's."""
+    loop, updates, deadline = trainer.context.loop, 0, time.monotonic() + limit.seconds
+
+    def on_step(*_: object) -> None:
+        if loop.step >= limit.last or (loop.step >= limit.first and time.monotonic() > deadline):
+            if limit.finish:
+                trainer.should_stop = True
+            else:
+                stopper.request("the step limit")
+
+    def on_update(*_: object) -> None:
+        nonlocal updates
+        updates += 1
+        if limit.finish and updates >= limit.last and not loop.started:
+            raise _EnoughSteps
+
+    trainer.on_step_start = [*trainer.on_step_start, on_step]
+    with register_optimizer_step_post_hook(on_update), suppress(_EnoughSteps):
+        trainer.train()
+
+
 @contextmanager
 def open_attempt(run: PlannedRun, stopper: Stopper) -> Iterator[RunContext]:
+    """Claim a device, and open the attempt's folder as a run with its plan in the provenance."""
     params, inputs, ranks = run.project.params, run.inputs, Ranks.current()
     inside = [
         path for path in inputs.used.dependencies if not path.startswith(("/", "../")) and ":" not in path

@@ -1,0 +1,1 @@
+"""`expcore repro`: runs the stale runs on an executor, and has DVC record them in bulk."""

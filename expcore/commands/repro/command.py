@@ -1,0 +1,184 @@
+"""Reproduces the pipeline, with the stale runs side by side on an executor.
+
+1. DVC runs prepare-run, and any stage before it.
+2. The runs that DVC's cache has are restored, and the other stale ones become jobs.
+3. The finished jobs are checked, and recorded in bulk.
+4. DVC runs the stages that are left, such as summarize.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+
+from expcore.commands.repro.recording import has_current_plans, record
+from expcore.commands.repro.survey import Step, stages_before_runs, survey
+from expcore.dvc.internals import EXPERIMENT
+from expcore.dvc.repair import repair_damage
+from expcore.dvc.stages import EXIT_FAILED_STAGE, Status, open_stages
+from expcore.errors import EXIT_STOPPED, Stopped, UserError, listing
+from expcore.launch.local import LocalExecutor
+from expcore.launch.process import usable_cores
+from expcore.launch.scheduler import run_jobs
+from expcore.pipeline.job import Job
+from expcore.plan.attempts import all_attempts
+from expcore.plan.declaring import declare_inputs
+from expcore.plan.digests import digests
+from expcore.plan.health import edits_hidden_from_dvc
+from expcore.plan.inputs import Inputs, describe_changes, read_plan
+from expcore.plan.project import Project
+from expcore.plan.run_id import PLAN, RunId
+from expcore.runs.stopping import Stopper
+
+log = logging.getLogger("expcore")
+
+_RECORD_SECONDS, _RECORD_SHARE = 30, 0.05
+"""While jobs run, finished ones are recorded at most this often, and for at most this share of the time."""
+
+
+def reproduce(jobs: int) -> int:
+    """Tell DVC of each input, reproduce the pipeline, and return the exit code."""
+    project = Project.here()
+    _declare_inputs(project)
+    while True:
+        project, began = Project.here(), time.time()
+        with suppress(UserError):  # DVC and the stages name what is wrong with dvc.yaml.
+            _show_changes_to_dvc(project)
+        code = run_pipeline(project, jobs, Stopper())
+        # A run finds out only as it goes that it reads another file.
+        if code in (0, EXIT_STOPPED) or not _declare_inputs(project):
+            return code
+        if any(each.has_work and each.has_notes and each.updated > began for each in all_attempts()):
+            log.info("Run `expcore adopt` to keep the work so far, and then `expcore repro`.")
+            return code
+
+
+def run_pipeline(
+    project: Project,
+    jobs: int,
+    stopper: Stopper,
+    target: str | None = None,
+    on_poll: Callable[[Sequence[int]], None] = lambda codes: None,
+) -> int:
+    """Bring the stage `target`, or the whole pipeline, up to date. Return the exit code.
+
+    While jobs run, `on_poll` is called often, with the exit codes of those that have just ended.
+    """
+    root = project.root
+    for repaired in repair_damage(root):
+        log.warning("%s", repaired)
+    with open_stages(root) as stages:
+        done = stages_before_runs(project, stages)
+        if not stages.reproduce(done):
+            return EXIT_FAILED_STAGE
+        steps = list(survey(project, stages))
+        if cached := [step for step in steps if step.status == Status.CACHED]:
+            log.info("Restoring run %s from DVC's cache.", _names(cached))
+            stages.restore([step.name for step in cached])
+        done |= {step.name for step in steps if step.status != Status.STALE and stages.is_plain(step.name)}
+    stale = [step for step in steps if step.status == Status.STALE]
+    if left := [step for step in stale if not step.in_job]:
+        stage = left[0].stage.name_for(left[0].run.variant)
+        log.info(
+            "dvc.yaml gives %s a command or outputs of your own, so DVC runs its runs one by one.", stage
+        )
+    failed: dict[RunId, int] = {}
+    if work := [step for step in stale if step.in_job]:
+        failed, recorded = _run_and_record(project, work, jobs, stopper, on_poll)
+        done |= recorded
+        _require_same_plans([step for step in work if step.name not in recorded and step.run not in failed])
+    with open_stages(root) as stages:
+        wanted = stages.upstream([target]) if target else set(stages)
+        skipped = stages.downstream(
+            step.name for step in work if step.run in failed and step.name not in done
+        )
+        succeeded = stages.reproduce(wanted - done - skipped)
+    if failed:
+        names = _names([step for step in work if step.run in failed])
+        log.error("Not finished: run %s. No other run's work is lost. `expcore attempts` says why.", names)
+    return min(failed.values(), default=0 if succeeded else EXIT_FAILED_STAGE)
+
+
+def _run_and_record(
+    project: Project,
+    steps: Sequence[Step],
+    workers: int,
+    stopper: Stopper,
+    on_poll: Callable[[Sequence[int]], None],
+) -> tuple[dict[RunId, int], set[str]]:
+    """Return the exit code of each run that failed, and the names of the stages that were recorded."""
+    by_run: dict[RunId, list[Step]] = {}
+    for step in steps:
+        by_run.setdefault(step.run, []).append(step)
+    experiment, cores = os.environ.get(EXPERIMENT), _share_cores(project, list(by_run), workers)
+    jobs = [
+        Job(project.root, run, tuple(step.stage for step in own), experiment) for run, own in by_run.items()
+    ]
+    log.info("Starting run %s (%d at a time).", _names(steps), len(cores))
+    failed: dict[RunId, int] = {}
+    recorded: set[str] = set()
+    ended: list[Step] = []
+    due = time.monotonic() + _RECORD_SECONDS
+    with stopper, LocalExecutor(cores) as executor, closing(run_jobs(executor, jobs, stopper)) as polls:
+        for codes in polls:
+            on_poll(list(codes.values()))
+            failed |= {job.run: code for job, code in codes.items() if code}
+            ended += [step for job in codes for step in by_run[job.run] if step.in_bulk]
+            if ended and (began := time.monotonic()) > due and not stopper.reason:
+                with suppress(UserError):  # DVC may be busy, or params.yaml half edited.
+                    recorded |= record(project.root, ended)
+                    ended = []
+                due = time.monotonic() + max(_RECORD_SECONDS, (time.monotonic() - began) / _RECORD_SHARE)
+        if stopper.reason:
+            raise Stopped(f"Stopped by {stopper.reason}, with each run's work saved.")
+        if ended:
+            recorded |= record(project.root, ended)
+    return failed, recorded
+
+
+def _require_same_plans(unrecorded: Sequence[Step]) -> None:
+    """Fail if an edit has outdated runs that have finished, since DVC would run them again one by one."""
+    for variant in dict.fromkeys(step.run.variant for step in unrecorded):
+        inputs = Inputs(Project.here(variant))
+        if not has_current_plans(inputs):
+            plan = read_plan(inputs.project.root, variant)
+            changes = listing(describe_changes(plan, inputs.plan)) if plan else ""
+            raise UserError(
+                f"The inputs changed while the runs trained{f' ({changes})' if changes else ''}, so they are "
+                "not recorded. Their work is kept. Undo the edit, or keep it with `expcore adopt`, and run "
+                "`expcore repro` again."
+            )
+
+
+def _names(steps: Sequence[Step]) -> str:
+    return listing(dict.fromkeys(str(step.run) for step in steps), 20)
+
+
+def _declare_inputs(project: Project) -> bool:
+    """Add the lines that dvc.yaml lacks, and return whether there were any."""
+    with suppress(UserError):  # prepare-run reports it.
+        if added := declare_inputs(project):
+            log.info("%s", "\n".join(added))
+            return True
+    return False
+
+
+def _show_changes_to_dvc(project: Project) -> None:
+    """Make DVC see an edit that kept a file's size and time, and any other change that outdates a plan."""
+    digests(project.root, edits_hidden_from_dvc(project))  # This touches them.
+    for configuration in project.configurations:
+        plan = read_plan(project.root, configuration.variant)
+        if plan and plan.fingerprint != Inputs(configuration).plan.fingerprint:
+            (project.root / PLAN).unlink(missing_ok=True)
+            return
+
+
+def _share_cores(project: Project, runs: list[RunId], jobs: int) -> list[list[int]]:
+    """Give each job its own cores, or none where confining it would crowd it or change what `auto` counts."""
+    jobs, cores, variants = min(jobs, len(runs)), usable_cores(), {run.variant for run in runs}
+    share = len(cores) // jobs
+    trains = [each.params.train for each in project.configurations if each.variant in variants]
+    if any(train.threads == "auto" or share < train.threads * train.processes for train in trains):
+        return [[]] * jobs
+    return [cores[job * share : (job + 1) * share] for job in range(jobs)]

@@ -1,0 +1,125 @@
+"""Finds what each run needs: to be trained, evaluated or restored. `expcore repro --dry` prints that."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from expcore.dvc.stages import Stages, Status, open_stages
+from expcore.errors import UserError, listing
+from expcore.pipeline.checks import check_project
+from expcore.pipeline.evaluation import last_seconds
+from expcore.pipeline.prepare import plan_files, stale_cause
+from expcore.pipeline.scripts import is_shipped, only_dvc_runs
+from expcore.plan.attempts import Attempt
+from expcore.plan.inputs import Inputs
+from expcore.plan.project import Project
+from expcore.plan.run_id import EVALUATE, PREPARE, TRAIN, RunId, Stage
+from expcore.runs.metadata import Provenance
+from expcore.util.records import to_json
+from expcore.util.text import Block, Table, counted, format_duration
+
+
+@dataclass(frozen=True)
+class Step:
+    """One stage of one run."""
+
+    run: RunId
+    stage: Stage
+    status: Status
+    in_job: bool
+    """Whether a job can do it. Otherwise DVC runs it after the jobs."""
+    in_bulk: bool
+    """Whether it can be recorded without DVC running its script."""
+
+    @property
+    def name(self) -> str:
+        return self.run.stage_name(self.stage)
+
+
+def stages_before_runs(project: Project, stages: Stages) -> set[str]:
+    """Return prepare-run and every other stage that the runs need and that needs no run."""
+    names = [run.stage_name(stage) for run in project.all_runs for stage in (TRAIN, EVALUATE)]
+    return stages.upstream([PREPARE, *names]) - stages.downstream(names)
+
+
+def survey(project: Project, stages: Stages) -> Iterator[Step]:
+    """Yield the training and the evaluation of each run, but none that waits for a stage of the user's."""
+    before = stages_before_runs(project, stages)
+    for configuration in project.configurations:
+        ways = {
+            stage: (not only_dvc_runs(configuration, stage), is_shipped(configuration, stage))
+            for stage in (TRAIN, EVALUATE)
+        }
+        for run in configuration.runs:
+            training: Step | None = None
+            for stage, (in_job, in_bulk) in ways.items():
+                name = run.stage_name(stage)
+                if name not in stages or not stages.needs(name) - {run.stage_name(TRAIN)} <= before:
+                    break
+                in_bulk &= stages.is_plain(name)
+                if training and training.status == Status.STALE:
+                    yield Step(
+                        run, stage, Status.STALE, in_job and training.in_job, in_bulk and training.in_bulk
+                    )
+                else:
+                    yield (training := Step(run, stage, stages.status(name), in_job, in_bulk))
+
+
+def dry_run(project: Project) -> list[Block]:
+    """Describe what `expcore repro` would do with each run, why, and how long that took last time."""
+    with open_stages(project.root) as stages:
+        earlier = stages_before_runs(project, stages) - {PREPARE}
+        stale = [name for name in stages if name in earlier and stages.status(name) != Status.CURRENT]
+        notes: list[Block] = [f"DVC first updates {listing(stale)}, which may make more runs stale."] * bool(
+            stale
+        )
+        try:
+            check_project(project)
+            inputs = {each.variant: Inputs(each) for each in project.configurations}
+        except UserError as error:
+            if not stale:
+                raise
+            return [*notes, f"Until then the runs cannot be planned: {error}"]
+        for own in inputs.values():
+            for path, plan in plan_files(own).items():
+                stages.expect(path, to_json(plan.model_dump()).encode())
+        steps: dict[RunId, list[Step]] = {run: [] for run in project.all_runs}
+        for step in survey(project, stages):
+            steps[step.run].append(step)
+    rows = [(run, *_forecast(inputs[run.variant], run, own)) for run, own in steps.items()]
+    cells = [
+        [str(run), action, why, "-" if seconds is None else format_duration(seconds)]
+        for run, action, why, seconds in rows
+    ]
+    work = [seconds for _, action, _, seconds in rows if action not in ("nothing", "restore")]
+    total = f"{counted(len(work), 'run')} of {len(rows)} would train or be evaluated."
+    if known := [seconds for seconds in work if seconds is not None]:
+        total += f" Last time, {len(known)} of them took {format_duration(sum(known))} in all."
+    return [Table(["run", "would", "why", "last time"], cells), *notes, total]
+
+
+def _forecast(inputs: Inputs, run: RunId, steps: list[Step]) -> tuple[str, str, float | None]:
+    """Return what would be done with a run, the reason, and the seconds that it took last time."""
+    root, statuses = inputs.project.root, [step.status for step in steps]
+    evaluation = last_seconds(root, run)
+    if statuses == [Status.CURRENT] * 2:
+        return "nothing", "up to date", None
+    why = "its outputs are missing or edited, or its stage in dvc.yaml has changed"
+    provenance = None
+    with suppress(UserError):  # A damaged record is an edited output.
+        provenance = Provenance.find(root / run.train_folder)
+        if cause := stale_cause(inputs, run):
+            why = cause[1]
+        elif provenance is None:
+            why = f"{run.train_folder.as_posix()} does not exist"
+    if statuses[:1] == [Status.STALE]:
+        attempt = Attempt.of(inputs.plan, run)
+        if attempt.finished:
+            return "evaluate", f"{why}; its attempt is trained", evaluation
+        why += f"; continues from step {attempt.step}" if attempt.has_work else ""
+        return "train", why, provenance.seconds + (evaluation or 0) if provenance else None
+    if len(steps) < 2:
+        return "wait", "a stage of your own comes first", None
+    if statuses[1] == Status.STALE:
+        return "restore, evaluate" if statuses[0] == Status.CACHED else "evaluate", why, evaluation
+    return "restore", why, None

@@ -1,0 +1,96 @@
+"""Defines the job that an executor runs: one run of a project, from its folder and its name."""
+
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from signal import SIGTERM
+from typing import NoReturn
+
+from pydantic import TypeAdapter
+
+from expcore.dvc.internals import EXPERIMENT
+from expcore.errors import EXIT_STOPPED
+from expcore.launch.local import start_fork_server
+from expcore.launch.process import can_fork_for, environment_before_torch, environment_with
+from expcore.pipeline.evaluation import log_metrics
+from expcore.pipeline.run import RunOptions, execute_run, planned_run, run_threads
+from expcore.pipeline.scripts import is_shipped, run_stage_script, set_command
+from expcore.plan.attempts import EVALUATED, PlannedRun
+from expcore.plan.run_id import EVALUATE, TRAIN, RunId, Stage
+from expcore.runs.stopping import StepLimit, Stopper
+from expcore.util.processes import Reported, exit_code, require_success, when_gone
+
+
+def start_workers() -> None:
+    """Have the local executor's workers forked from a server, which imports torch from now on.
+
+    The workers and DVC's stages find `python` and `dvc` beside this Python.
+    """
+    os.environ.update(environment_with())
+    start_fork_server("expcore.pipeline.preload")
+
+
+@dataclass(frozen=True)
+class Job:
+    """Calling it in a fresh process does these stages of a run into its attempt, and returns an exit code."""
+
+    folder: Path
+    run: RunId
+    stages: tuple[Stage, ...] = (TRAIN, EVALUATE)
+    experiment: str | None = None
+    limit: StepLimit | None = None
+
+    def __str__(self) -> str:
+        return f"run {self.run}"
+
+    def __call__(self) -> int:
+        return exit_code(self._do)
+
+    def script_command(self) -> list[str]:
+        """Return the command that does this job's first stage through the project's script."""
+        return [sys.executable, "-m", __spec__.name, TypeAdapter(Job).dump_json(self).decode()]
+
+    def _do(self) -> None:
+        os.chdir(self.folder)
+        run = self._start(self.run)
+        if can_fork_for(run_threads(run), run.project.params.train) and all(
+            is_shipped(run.project, stage) for stage in self.stages
+        ):
+            set_command(self.stages[0], self.run)
+            execute_run(run, RunOptions(self.stages, fork=EVALUATE in self.stages, limit=self.limit))
+        else:
+            for stage in self.stages:
+                replace(self, stages=(stage,))._start_script()
+        if EVALUATE in self.stages:
+            log_metrics(run.attempt.folder / EVALUATED)
+
+    def _start(self, run_id: RunId) -> PlannedRun:
+        if self.experiment:
+            os.environ[EXPERIMENT] = self.experiment
+        return planned_run(run_id, self.stages[0])
+
+    def _start_script(self) -> None:
+        """Run the script in a new process, and pass a stop on to it."""
+        environment = environment_before_torch()
+        with Stopper() as stopper, subprocess.Popen(self.script_command(), env=environment) as process:
+            while not stopper.reason and process.poll() is None:
+                time.sleep(0.02)
+            if stopper.reason:
+                process.terminate()
+                raise Reported(EXIT_STOPPED)
+        require_success(process.returncode, f"The process of {self}")
+
+    def _in_script(self, run_id: RunId) -> NoReturn:
+        """Do the stage's work, and end the script there. What follows runs when DVC records the stage."""
+        execute_run(self._start(run_id), RunOptions(self.stages, limit=self.limit))
+        raise SystemExit(0)
+
+
+if __name__ == "__main__":
+    _job = TypeAdapter(Job).validate_json(sys.argv[1])
+    when_gone(os.getppid(), partial(os.kill, os.getpid(), SIGTERM))
+    run_stage_script(_job.stages[0], _job.run, _job._in_script)

@@ -1,0 +1,34 @@
+"""Imports torch and the code of a run into the local executor's fork server.
+
+It runs no tensor operation, no code of the project and nothing on a GPU, so a fork starts from what a new
+process would have after its imports.
+"""
+
+from contextlib import suppress
+
+from expcore.config.schema import Params
+from expcore.errors import UserError
+from expcore.launch.process import import_torch, paused_gc, thread_count
+from expcore.plan.project import Project
+
+
+def preload(params: Params) -> None:
+    import_torch(thread_count(params), params.train)
+    with paused_gc():
+        import torch
+
+        import expcore.data.tables.reader
+        import expcore.evaluation.outputs
+        import expcore.pipeline.job
+        import expcore.pipeline.training  # noqa: F401
+
+        # The first optimizer imports the compiler, which is as slow. Only `import torch` leaves a GPU alone.
+        if params.train.device == "cpu" or not torch.backends.cuda.is_built():
+            import torch._dynamo
+
+
+with suppress(UserError):
+    try:
+        preload(Project.here().params)
+    except KeyboardInterrupt:
+        raise SystemExit from None
