@@ -4,7 +4,7 @@ DEVICE ?= cuda
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 PY := .venv/bin/python
 
-.PHONY: run test setup bytecode check test-slow test-cpus test-slurm gpu-check bench drill compare-release false-positives
+.PHONY: run test setup bytecode check test-cpus test-slurm gpu-check bench drill compare-release false-positives
 
 run: setup  ## Reproduce the pipeline
 	$(PY) -m dvc repro
@@ -28,9 +28,6 @@ check: setup  ## Run the linter, the type checker and the import rules
 	.venv/bin/ruff format --check .
 	$(PY) -m mypy
 	.venv/bin/lint-imports --no-cache
-
-test-slow: setup bytecode  ## Run the long scenarios that `make test` leaves out
-	$(PY) -m pytest -q -rs -n auto --dist worksteal -m slow
 
 test-cpus: setup bytecode  ## Test train.portable on emulated Intel and AMD CPUs (needs qemu-user)
 	$(PY) -m benchmarks.emulated_cpus

@@ -42,7 +42,6 @@ def test_the_example_study_rebuilds_its_table(project):
     assert [cell.startswith(r"\textbf") for cell in rows[1][1:]] == [False, False, True]
 
 
-@pytest.mark.slow
 def test_one_repro_pretrains_and_then_fine_tunes(tmp_path):
     top = Workspace(tmp_path / "repository")
     top.root.mkdir()

@@ -150,9 +150,10 @@ def repro(
 
         typer.echo(redact(as_text(dry_run(Project.here()))))
         return
-    from expcore.pipeline.job import start_workers
+    from expcore.launch.local import start_fork_server
+    from expcore.pipeline import PRELOAD
 
-    start_workers()  # The server imports torch while this process imports DVC.
+    start_fork_server(PRELOAD)  # The server imports torch while this process imports DVC.
     from expcore.commands.repro.command import reproduce
 
     raise typer.Exit(reproduce(jobs))

@@ -6,7 +6,6 @@ import signal
 import stat
 import sys
 import threading
-import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
@@ -19,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from expcore.errors import ChildFailed
 from expcore.util.executed import ExecutionWatch, continue_watch, current_watch
+from expcore.util.processes import when_gone
 
 _CAUSES = {
     "SIGKILL": "The machine or the job probably ran out of memory. Lower runtime.workers, or ask for more.",
@@ -150,7 +150,9 @@ def _start_worker(watch: ExecutionWatch | None, _: int) -> None:
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     if sys.platform == "linux":  # Elsewhere a worker is a new program, which inherits no open file.
         _reopen_files()
-    threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
+    parent = multiprocessing.parent_process()
+    assert parent is not None and parent.pid is not None
+    when_gone(parent.pid, partial(os._exit, 1))
 
 
 def _reopen_files() -> None:
@@ -166,10 +168,3 @@ def _reopen_files() -> None:
                 os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
                 os.dup2(own, descriptor, inheritable=os.get_inheritable(descriptor))
                 os.close(own)
-
-
-def _follow_parent(pid: int) -> None:
-    parent = multiprocessing.parent_process()
-    while os.getppid() == pid and (parent is None or parent.is_alive()):
-        time.sleep(0.2)
-    os._exit(1)

@@ -6,7 +6,6 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -123,9 +122,6 @@ def _run(
             kill_trees(psutil.Process(process.pid))  # Ending dvc alone would leave its stage running.
             raise
         return process.wait() == 0, "\n".join(lines)
-
-
-
 
 
 @dataclass(frozen=True)

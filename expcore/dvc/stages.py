@@ -7,21 +7,19 @@ share one write, as in `dvc commit`.
 import hashlib
 import logging
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
-import networkx
 from dvc.exceptions import DvcException
+from dvc.output import HashInfo, Meta
 from dvc.repo import Repo, lock_repo
 from dvc.repo.reproduce import get_active_graph, plan_repro
 from dvc.stage.cache import _get_cache_hash
 from dvc.stage.loader import StageLoader
 from dvc.stage.serialize import to_single_stage_lockfile
-from dvc_data.hashfile.hash_info import HashInfo
-from dvc_data.hashfile.meta import Meta
 
 from expcore.dvc.pipeline import PIPELINE
 from expcore.errors import UserError
@@ -76,11 +74,11 @@ class Stages:
 
     def upstream(self, names: Iterable[str]) -> set[str]:
         """Return these stages, and all that they depend on."""
-        return self._reachable(self._graph, names)
+        return self._reachable(self._graph.successors, names)
 
     def downstream(self, names: Iterable[str]) -> set[str]:
         """Return these stages, and all that depend on them."""
-        return self._reachable(self._graph.reverse(copy=False), names)
+        return self._reachable(self._graph.predecessors, names)
 
     def is_plain(self, name: str) -> bool:
         """Tell whether the stage runs only when it is stale, and caches its outputs."""
@@ -89,7 +87,7 @@ class Stages:
         return is_cached and not (stage.frozen or stage.always_changed)
 
     def reproduce(self, names: Collection[str]) -> bool:
-        """Run the stale ones of these stages as `dvc repro --keep-going` does. Return whether all succeeded."""
+        """Run these stages as `dvc repro --keep-going` does, and return whether all succeeded."""
         failed: set[str] = set()
         for name, stage in self._stages.items():
             if name in names and name not in failed:
@@ -166,9 +164,12 @@ class Stages:
         newest = max(entries, key=os.path.getmtime, default=None)
         return newest and cache._load_cache(key, newest.name)
 
-    def _reachable(self, graph: Any, names: Iterable[str]) -> set[str]:
-        layers = networkx.bfs_layers(graph, [self._stages[name] for name in names if name in self])
-        return {stage.addressing for layer in layers for stage in layer}
+    def _reachable(self, neighbours: Callable[[Any], Iterable[Any]], names: Iterable[str]) -> set[str]:
+        found, edge = set(), {self._stages[name] for name in names if name in self}
+        while edge:
+            found |= edge
+            edge = {other for stage in edge for other in neighbours(stage)} - found
+        return {stage.addressing for stage in found}
 
 
 def _explain(error: BaseException) -> str:

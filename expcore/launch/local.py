@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import psutil
 
 from expcore.errors import ChildFailed
+from expcore.launch.process import environment_with
 from expcore.util.processes import kill_trees, when_gone
 from expcore.util.secrets import safe_traceback
 
@@ -33,8 +34,12 @@ def print_output(job: object, line: str) -> None:
 
 
 def start_fork_server(preload: str) -> None:
-    """Start the server from which the workers are forked, on Linux. It imports the module `preload`."""
+    """Start the server from which the workers are forked, on Linux. It imports the module `preload`.
+
+    From now on, the workers and DVC's stages find `python` and `dvc` beside this Python.
+    """
     global _start_method
+    os.environ.update(environment_with())
     if sys.platform == "linux":
         multiprocessing.set_forkserver_preload([preload])
         with suppress(OSError):  # TMPDIR may be too long for the server's socket.

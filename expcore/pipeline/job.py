@@ -14,8 +14,7 @@ from pydantic import TypeAdapter
 
 from expcore.dvc.internals import EXPERIMENT
 from expcore.errors import EXIT_STOPPED
-from expcore.launch.local import start_fork_server
-from expcore.launch.process import can_fork_for, environment_before_torch, environment_with
+from expcore.launch.process import can_fork_for, environment_before_torch
 from expcore.pipeline.evaluation import log_metrics
 from expcore.pipeline.run import RunOptions, execute_run, planned_run, run_threads
 from expcore.pipeline.scripts import is_shipped, run_stage_script, set_command
@@ -23,15 +22,6 @@ from expcore.plan.attempts import EVALUATED, PlannedRun
 from expcore.plan.run_id import EVALUATE, TRAIN, RunId, Stage
 from expcore.runs.stopping import StepLimit, Stopper
 from expcore.util.processes import Reported, exit_code, require_success, when_gone
-
-
-def start_workers() -> None:
-    """Have the local executor's workers forked from a server, which imports torch from now on.
-
-    The workers and DVC's stages find `python` and `dvc` beside this Python.
-    """
-    os.environ.update(environment_with())
-    start_fork_server("expcore.pipeline.preload")
 
 
 @dataclass(frozen=True)

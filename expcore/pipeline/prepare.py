@@ -7,7 +7,6 @@ from pathlib import Path
 
 from expcore.config.params import override_traps
 from expcore.config.targets import key_orders
-from expcore.errors import UserError
 from expcore.errors import UserError, listing
 from expcore.launch.process import collecting_rarely
 from expcore.pipeline.checks import check_project
@@ -28,11 +27,10 @@ from expcore.plan.run_id import (
 )
 from expcore.plan.trials import current_trial
 from expcore.runs.metadata import Provenance
-from expcore.util.records import RecordFile
+from expcore.util.atomic import remove, writing
+from expcore.util.records import RecordFile, write_json
 
 log = logging.getLogger("expcore")
-from expcore.util.atomic import remove, writing
-from expcore.util.records import write_json
 
 
 def prepare_run() -> Path:

@@ -7,7 +7,7 @@ from pathlib import Path
 from expcore.launch.process import import_torch
 from expcore.pipeline.scripts import run_stage_script
 from expcore.plan.project import Project
-from expcore.plan.run_id import EVALUATE, RunId, Stage
+from expcore.plan.run_id import EVALUATE, RunId
 from expcore.runs.metadata import Provenance
 from expcore.util.records import write_json
 

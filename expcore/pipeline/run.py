@@ -43,7 +43,7 @@ class RunOptions:
     deliver: bool = False
     """Whether to link each stage's result into runs/, as a stage of DVC must."""
     fork: bool = False
-    """Whether to train in a forked process, so that evaluation starts with torch but none of training's state."""
+    """Whether to train in a forked process, so that evaluation inherits none of training's state."""
     limit: StepLimit | None = None
     eval_batches: int | None = None
     """The most batches to score of each split."""

@@ -237,7 +237,7 @@ class PlannedRun:
     inputs: Inputs
     attempt: Attempt
     strict: bool = True
-    """Whether the run may use only the files in its plan. `expcore check` records nothing, so it may use any."""
+    """Whether the run may use only the files in its plan. Those of `expcore check` may use any."""
 
     @property
     def name(self) -> str:

@@ -73,9 +73,10 @@ class Stopper:
         when_gone(pid, partial(self.request, f"the end of {name}"))
 
     def run_forked(self, work: Callable[[], None]) -> int:
-        """Call `work` in a forked process, which stops when this one is asked to or dies. Return its exit code.
+        """Call `work` in a forked process, and return its exit code.
 
-        The child ends by raising SystemExit, so that its exit handlers run and its files are flushed.
+        The child stops when this process is asked to, or dies. It ends by raising SystemExit, so that its
+        exit handlers run and its files are flushed.
         """
         reasons, sender = Pipe(duplex=False)
         for stream in (sys.stdout, sys.stderr):
@@ -90,9 +91,9 @@ class Stopper:
             try:
                 while not self._reason:
                     with suppress(psutil.TimeoutExpired):
-                        return int(child.wait(0.02))
+                        return child.wait(0.02) or 0
                 sender.send(self._reason)
-                return int(child.wait())
+                return child.wait() or 0
             finally:
                 kill_trees(child)
 

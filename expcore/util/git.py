@@ -30,7 +30,9 @@ def git(*args: str, cwd: Path) -> str | None:
 def require_git(folder: Path, *args: str, env: Mapping[str, str] | None = None) -> str:
     """Return what a git command prints as text, and raise if it fails."""
     if (output := git_bytes(*args, cwd=folder, env=env)) is None:
-        raise UserError(f"`git {' '.join(args)}` failed in {folder}. Check the disk's space and `git status`.")
+        raise UserError(
+            f"`git {' '.join(args)}` failed in {folder}. Check the disk's space and `git status`."
+        )
     return os.fsdecode(output).rstrip("\n")
 
 

@@ -197,8 +197,7 @@ def test_the_order_of_a_set_is_caught_and_exits_with_1(space):
 @pytest.mark.dvc
 def test_a_generator_made_on_import_is_told_from_an_unseeded_one(space):
     space.set({"data.target": "project.faults.noisy", "data.params.kind": "shared"})
-    with space.entered():
-        assert "a generator made on import" in check(say=lambda line: None)
+    assert "a generator made on import" in space.expcore("check", code=1).output
 
 
 @pytest.mark.dvc

@@ -124,7 +124,6 @@ def test_code_in_a_submodule(space):
 
 
 @pytest.mark.dvc
-@pytest.mark.slow
 def test_a_queue_whose_worker_was_killed(space):
     space.write("stages/prepare_run.py", "import os, time\nopen(os.environ['BEGAN'], 'w')\ntime.sleep(600)\n")
     space.commit()
@@ -195,7 +194,6 @@ def test_a_shallow_clone(space):
 
 
 @pytest.mark.dvc
-@pytest.mark.slow
 def test_a_killed_experiment(space, command, caplog):
     space.write("stages/prepare_run.py", "import time\nopen('began', 'w').close()\ntime.sleep(600)\n")
     space.commit()

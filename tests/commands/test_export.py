@@ -129,7 +129,6 @@ def test_a_program_that_cannot_be_exported_is_explained_and_replaces_an_older_on
     assert set(load_file(tiny / "out/weights.safetensors")) == {"weight", "bias"}
 
 
-@pytest.mark.slow
 def test_onnx_is_written_on_request(project):
     pytest.importorskip("onnxscript")
     project.stages()
@@ -137,7 +136,6 @@ def test_onnx_is_written_on_request(project):
         assert "model.onnx" in export("workspace", None, Path("out"), onnx=True)
 
 
-@pytest.mark.slow
 def test_onnx_weights_in_a_file_of_their_own_stay_with_their_export(project, monkeypatch):
     pytest.importorskip("onnxscript")
     runtime = pytest.importorskip("onnxruntime")

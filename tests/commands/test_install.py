@@ -70,7 +70,6 @@ def test_a_wheel_starts_a_project_that_runs_and_whose_workflow_installs_it(tmp_p
     assert (runner.library / "commands/template/dvc.yaml").is_file()
 
 
-@pytest.mark.slow
 def test_a_git_url_starts_a_project_in_a_subfolder_that_outlives_an_upgrade(tmp_path):
     source = Workspace(tmp_path / "source")
     for name in ("expcore", "pyproject.toml", "README.md", "LICENSE", *SHIPPED):

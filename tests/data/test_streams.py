@@ -278,7 +278,6 @@ def test_check_passes_a_stream_that_resumes_exactly(tiny):
 
 @pytest.mark.dvc
 @pytest.mark.parametrize("target", ["streams", "shards"])
-@pytest.mark.slow
 def test_two_processes_see_each_example_once_and_resume(tiny, tmp_path, target):
     tiny.append("project/zoo.py", NOTING)
     tiny.set(

@@ -24,7 +24,6 @@ def trained(space):
     return [(space / "runs/train/0" / name).read_bytes() for name in ("model.safetensors", "history.csv")]
 
 
-@pytest.mark.slow
 def test_two_processes_outlive_a_dead_rank_and_a_signal_and_match_two_machines(tiny):
     plan(tiny, {"runtime.checkpoint_steps": 2})
     machines = tiny.copy(tiny.root.with_name("machines"))

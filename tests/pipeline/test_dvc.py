@@ -88,7 +88,6 @@ def test_a_killed_experiment_continues_in_a_temporary_copy_and_in_the_workspace(
     assert re.search(r"slow.*,1e-05,", tiny.dvc("exp", "show", "--csv").stdout)
 
 
-@pytest.mark.slow
 def test_a_killed_sweep_queued_again_continues_its_runs(queueing):
     tiny = queueing
     tiny.set({"task.params": {"pause": 0.1}})

@@ -42,7 +42,6 @@ def test_hydras_spelling_of_a_target_gets_a_hint(tiny, model):
 
 
 @pytest.mark.dvc
-@pytest.mark.slow
 def test_dvc_composes_config_groups_and_a_pushed_experiment_outlasts_gc(project, tmp_path):
     params = read_yaml(project / "params.yaml")
     project.write("conf/model/convnet.yaml", to_yaml(params.pop("model")))

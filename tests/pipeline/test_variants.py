@@ -41,7 +41,6 @@ def track(space, path):
 
 
 @pytest.mark.dvc
-@pytest.mark.slow
 def test_only_the_variant_that_changes_trains(tiny, tmp_path):
     tiny.dvc("cache", "dir", "--local", tmp_path / "cache")
     two_threads = {"train": {"threads": 2}}
@@ -104,7 +103,6 @@ def test_the_summary_and_the_reports_put_the_variants_beside_the_base(study):
 
 
 @pytest.mark.dvc
-@pytest.mark.slow
 def test_verify_takes_one_variant_and_one_seed(study):
     done = study.expcore("verify", "HEAD:slow", "--seeds", "1", "--json")
     assert json.loads(done.stdout)["verdict"] == "identical"

@@ -67,7 +67,6 @@ def test_a_second_run_of_the_same_training_waits_for_the_first_and_uses_its_work
 
 
 @pytest.mark.dvc
-@pytest.mark.slow
 def test_the_training_of_a_temporary_experiment_outlives_its_evaluation(tiny, tmp_path):
     tiny.dvc("cache", "dir", "--local", tmp_path / "cache")  # In a copy, DVC fails on the path's accent.
     tiny.write("project/evaluation.py", "def more(task, data, directory):\n    raise KeyError\n")

@@ -91,7 +91,6 @@ def test_dvc_repro_continues_it_with_the_old_stages(killed, stored):
 
 
 @pytest.mark.dvc
-@pytest.mark.slow
 def test_repro_side_by_side_continues_it_and_trains_the_other_seed(killed, stored):
     killed.expcore("repro", "-j", 2)
     assert_continued(killed, stored)

@@ -148,7 +148,6 @@ def test_names_that_mlflow_refuses_become_distinct_ones_that_it_takes():
     assert rename("val/top-1 accuracy") == "val/top-1 accuracy"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("package", ["mlflow", "wandb"])
 def test_the_recipes_work_offline(tmp_path, monkeypatch, package):
     for name, value in {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}.items():

@@ -6,10 +6,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from expcore.dvc.pipeline import require_tracked_keys
-from expcore.launch.local import LocalExecutor
+from expcore.launch.local import LocalExecutor, start_fork_server
 from expcore.launch.process import import_torch, thread_count
+from expcore.pipeline import PRELOAD
 from expcore.pipeline.checks import check_project
-from expcore.pipeline.job import start_workers
 from expcore.plan.project import Project
 
 
@@ -28,7 +28,7 @@ def check(
     configurations = [project.select(variant)] if variant else project.configurations
     if second_process:
         os.environ["PYTHONHASHSEED"] = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
-        start_workers()
+        start_fork_server(PRELOAD)
     import_torch(thread_count(project.params), project.params.train)  # as the second process does
     from expcore.commands.check.repeats import compare_trials
 

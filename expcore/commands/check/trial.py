@@ -25,11 +25,11 @@ from expcore.plan.project import Project
 from expcore.plan.run_id import EVALUATE, TRAIN
 from expcore.results.writing import read_metrics
 from expcore.runs.factories import describe_data
-from expcore.util.history import read_history
 from expcore.runs.stopping import StepLimit, Stopper
 from expcore.task import Task
 from expcore.training.schedulers import watched_metric
 from expcore.training.trainer import Trainer
+from expcore.util.history import read_history
 from expcore.util.layout import HISTORY, LAST
 
 _EVAL_BATCHES = 2

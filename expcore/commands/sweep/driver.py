@@ -56,8 +56,8 @@ def run_sweep(root: Path, file: Path, jobs: int) -> tuple[dict[str, Any], list[B
         )
     if stage := next((stage for stage in (TRAIN, EVALUATE) if only_dvc_runs(corners[0], stage)), None):
         raise UserError(
-            f"dvc.yaml gives {stage.name} a command or outputs of your own, and a sweep runs only the stage's "
-            "script. Move what they add into that script, or queue the trials with `dvc exp run --queue`."
+            f"dvc.yaml gives {stage.name} a command or outputs of your own, and a sweep runs only the "
+            "stage's script. Move what they add into that script, or use `dvc exp run --queue`."
         )
     for problem in [*wrong_release(root), *override_traps(root / "params.yaml")]:
         log.warning("%s", problem)
@@ -134,7 +134,7 @@ def _begin(root: Path, sweep: Sweep, spec: SweepFile, file: Path, now: SweepReco
 
 def _run_jobs(sweep: Sweep, copies: Sequence[Copy], stopper: Stopper) -> None:
     """Each job has a session of its own, so that Ctrl-C cannot catch DVC with a file half written."""
-    command = [sys.executable, "-m", "expcore.cli.sweep_job", str(getpid()), sweep.name]
+    command = [sys.executable, "-m", "expcore.commands.sweep", str(getpid()), sweep.name]
     options: dict[str, Any] = {
         "stdin": subprocess.DEVNULL,
         "stdout": subprocess.DEVNULL,

@@ -16,20 +16,11 @@ from expcore.commands.sweep import shared_inputs, snapshot
 from expcore.commands.sweep.ledger import Ledger, archive_attempts, goal_of
 from expcore.commands.sweep.spec import SweepFile
 from expcore.dvc.checkout import rev_parse
-from expcore.dvc.internals import DVC, EXPERIMENT, LOCK, locked_outputs, read_lock
-from expcore.dvc.repair import repair_damage
-from expcore.errors import EXIT_STOPPED, UserError, listing, suggestion
-from expcore.launch.process import environment_with
-from expcore.plan.attempts import all_attempts
-from expcore.plan.digests import WatchedFiles
-from expcore.plan.project import Project, state_folder
-from expcore.plan.run_id import EVALUATE, TRAIN, RunId, Stage
-from expcore.plan.trials import TRIAL, Report, Sweep, SweepRecord, Trial
-from expcore.dvc.checkout import overlap, rev_parse
 from expcore.dvc.experiments import save_experiment
 from expcore.dvc.internals import EXPERIMENT, locked_outputs, read_lock
 from expcore.errors import EXIT_STOPPED, Stopped, UserError, listing, suggestion
 from expcore.plan.attempts import all_attempts
+from expcore.plan.digests import WatchedFiles
 from expcore.plan.project import Project
 from expcore.plan.run_id import SUMMARIZE, RunId
 from expcore.plan.trials import Report, Sweep, SweepRecord, Trial, begin_trial

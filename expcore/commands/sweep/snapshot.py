@@ -9,8 +9,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from expcore.dvc.checkout import Checkout, check_out, rev_parse
-from expcore.dvc.checkout import Lender, check_out, rev_parse
-from expcore.util.git import require_git
 from expcore.dvc.internals import (
     ROOT,
     borrow_settings,
@@ -23,7 +21,7 @@ from expcore.errors import UserError
 from expcore.plan.project import STATE_VARIABLE, Project, state_folder
 from expcore.plan.run_id import OUTPUTS
 from expcore.util.atomic import write_bytes
-from expcore.util.git import git, git_bytes
+from expcore.util.git import git, git_bytes, require_git
 
 
 def dependencies(projects: Iterable[Project]) -> list[str]:

@@ -19,7 +19,6 @@ from expcore.dvc.fetching import fetch_inputs, fetch_outputs
 from expcore.errors import UserError, listing
 from expcore.pipeline import rescore
 from expcore.pipeline.job import Job
-from expcore.runs.stopping import StepLimit
 from expcore.plan import chain
 from expcore.plan.project import Project
 from expcore.plan.run_id import EVALUATE, PREPARE, TRAIN, VARIANT_RUNS, RunId, result_path
@@ -27,6 +26,7 @@ from expcore.results.staleness import input_changes
 from expcore.results.summary import METRICS, RECORD, SEEDS, SeedRecord, Summary
 from expcore.results.writing import read_metrics
 from expcore.runs.metadata import Provenance, RunStatus
+from expcore.runs.stopping import StepLimit
 from expcore.util.atomic import write_bytes, write_text
 from expcore.util.history import TracePoint, history_lines
 from expcore.util.layout import HISTORY, WEIGHTS
@@ -136,6 +136,7 @@ def _replay(rerun: Rerun, run: RunId, recorded: SeedRecord, fit: Fit, steps: int
         f"a rerun draws other random numbers ({fit.other_draw})": fit.other_draw,
         "its weights came from more than one version of the inputs": recorded.adopted,
         "its loop took no steps from the run": not recorded.steps,
+        "its stage has its own command": rerun.project().select(run.variant).own_command(TRAIN),
         "it has no trace": not trace,
     }
     if obstacle := next((text for text, applies in obstacles.items() if applies), None):

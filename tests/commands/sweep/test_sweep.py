@@ -57,7 +57,6 @@ def test_a_killed_sweep_continues_from_a_snapshot_and_its_trials_are_experiments
     assert tiny.json("results/metrics.json")["val"]["loss"]["mean"] == found["trials"][0]["value"]
 
 
-@pytest.mark.slow
 def test_a_search_repeats_exactly_across_kills_and_stops(tiny):
     tiny.set({"runtime.checkpoint_steps": 4, "train.epochs": 4})
     tiny.write("lr.yaml", f"trials: 9\n{LR}")
@@ -82,7 +81,6 @@ def test_a_search_repeats_exactly_across_kills_and_stops(tiny):
     assert tiny.attempts() == []
 
 
-@pytest.mark.slow
 def test_two_jobs_outlast_a_diverging_trial_and_confirm_the_winner(tiny):
     tiny.set({"optimizer.target": "torch.optim.SGD", "seeds": [3]})
     tiny.append(".gitignore", "/data/\n")
@@ -106,7 +104,6 @@ def test_two_jobs_outlast_a_diverging_trial_and_confirm_the_winner(tiny):
     assert (tiny / "runs/train/3").exists()
 
 
-@pytest.mark.slow
 def test_a_misspelt_metric_stops_the_first_trial_and_can_be_corrected(tiny):
     tiny.write("lr.yaml", f"trials: 1\nmetric: val/acuracy\n{LR}")
     assert "Did you mean 'val/accuracy'?" in tiny.expcore("sweep", "lr.yaml", code=2).stderr
@@ -120,7 +117,6 @@ def test_folds_are_refused(project):
     assert "Set data.folds to null" in project.expcore("sweep", "lr.yaml", code=2).stderr
 
 
-@pytest.mark.slow
 def test_a_trial_of_two_processes_reports(project):
     project.set({"train.processes": 2, "train.epochs": 1})
     project.write("lr.yaml", f"trials: 1\nseeds: [0, 1]\n{LR}")

@@ -98,9 +98,7 @@ def test_swapped_weights_are_caught(space):
     assert quick(space, code=1)["problems"] == ["The stored weights of run 1 are not those of its results."]
 
 
-@pytest.mark.parametrize(
-    ("factor", "verdict"), [(1.001, "consistent"), pytest.param(1.2, "differs", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("factor", "verdict"), [(1.001, "consistent"), (1.2, "differs")])
 def test_a_gpus_run_is_rescored_within_rounding(space, factor, verdict):
     stored = space.json("runs/eval/0/metrics.json")
     stored["test"]["loss"] *= factor
@@ -117,7 +115,6 @@ def test_a_gpus_run_is_rescored_within_rounding(space, factor, verdict):
     assert "draws other random numbers" in answer["not_checked"][0]
 
 
-@pytest.mark.slow
 def test_a_trace_that_the_code_does_not_give_is_caught(space):
     *_, digest = next(
         line for line in (space / "results/trace.csv").read_text().splitlines() if line.startswith("0,3,")
@@ -138,7 +135,6 @@ def test_with_neither_data_nor_weights_only_the_records_are_checked(space):
     )
 
 
-@pytest.mark.slow
 def test_a_gpus_results_are_judged_by_their_seeds_and_no_hardware_key_stops_the_rerun(tiny):
     tiny.set({"seeds": [0, 1], "train.epochs": 1})
     tiny.stages()
@@ -156,7 +152,6 @@ def test_a_gpus_results_are_judged_by_their_seeds_and_no_hardware_key_stops_the_
 
 
 @pytest.mark.skipif(instruction_set() != "AVX512", reason="needs a CPU with AVX-512")
-@pytest.mark.slow
 def test_results_of_an_avx2_machine_are_identical_with_no_setting(project):
     avx2 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
     project.dvc("repro", env=avx2)

@@ -9,7 +9,6 @@ from tests.harness import Workspace
 pytestmark = pytest.mark.dvc
 
 
-@pytest.mark.slow
 def test_default_tolerances_pass_another_cpu_and_catch_a_tenth_of_the_learning_rate(tmp_path):
     project = Workspace.create(tmp_path / "digits", {"seeds": [2], "train.device": "cpu"})
 
@@ -37,7 +36,6 @@ def test_default_tolerances_pass_another_cpu_and_catch_a_tenth_of_the_learning_r
     assert {"val/loss", "test/loss"} <= beyond
 
 
-@pytest.mark.slow
 def test_a_small_move_that_changed_params_explain_is_a_difference(tiny):
     tiny.stages()
     tiny.set({"optimizer.params.lr": 0.052})
