@@ -10,11 +10,8 @@ from pathlib import Path
 import psutil
 
 from expcore.config.schema import Params, TrainParams
-from expcore.dvc.internals import stage_ancestors
-from expcore.runs.stopping import Watch, watch_process
-from expcore.util.kernels import keep_freed_memory, use_portable_kernels
 from expcore.util.heap import keep_freed_memory
-from expcore.util.kernels import use_portable_kernels
+from expcore.util.kernels import keep_freed_memory, use_portable_kernels
 
 CAN_FORK = sys.platform == "linux"
 """Elsewhere a process that has imported torch cannot be forked safely."""
