@@ -10,7 +10,6 @@ from pathlib import Path
 import psutil
 
 from expcore.config.schema import Params, TrainParams
-from expcore.util.heap import keep_freed_memory
 from expcore.util.kernels import keep_freed_memory, use_portable_kernels
 
 CAN_FORK = sys.platform == "linux"
