@@ -9,7 +9,7 @@ from typing import Any
 
 from expcore.data.image_folders import decoding
 from expcore.data.tables import spelling
-from expcore.data.tables.spelling import canonical, category_finder, key, meaning
+from expcore.data.tables.spelling import canonical, category_finder, key, loose_form
 from expcore.results.summary import Summary
 from expcore.util.text import Block, Heading, Table, as_markdown, counted, escape_markdown, number
 
@@ -133,13 +133,13 @@ def encode_row(row: Mapping[Any, Any], about: Mapping[str, Any]) -> list[float]:
     if reading["header"] is False or (reading["header"] is not True and values.keys().isdisjoint(names)):
         unlabelled = [name for name in names if name != key(about["label"])]
         values = dict(zip(names if len(row) == len(names) else unlabelled, row.values(), strict=True))
-    missing = {"", *(meaning(word) for word in markers if word[-1:].isdigit()), *map(str.lower, markers)}
+    missing = {"", *(loose_form(word) for word in markers if word[-1:].isdigit()), *map(str.lower, markers)}
     inputs = []
     for column in about["columns"]:
         value = values[key(column["name"])]
         text = str(value).strip()
         is_null = not isinstance(value, str) and text in ("None", "nan", "<NA>", "NaT")
-        is_missing = is_null or text.lower() in missing or (text[-1].isdigit() and meaning(text) in missing)
+        is_missing = is_null or text.lower() in missing or (text[-1].isdigit() and loose_form(text) in missing)
         if "categories" in column:
             index = -1 if is_missing else category_finder(column["categories"])(canonical(text))
             inputs += [float(place == index) for place in range(len(column["categories"]))]

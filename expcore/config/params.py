@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
-import yaml
 from pydantic import ValidationError
+from ruamel.yaml import AliasEvent
 
 from expcore.config.schema import Params, Section, Target
 from expcore.config.values import leaves, thaw
 from expcore.config.variants import merge_variant
-from expcore.config.yaml12 import Date, read_yaml
+from expcore.config.yaml12 import Date, read_yaml, yaml_reader
 from expcore.errors import UserError, closest, suggestion
 from expcore.util.secrets import is_secret_setting
 
@@ -86,8 +86,8 @@ def override_traps(path: Path) -> list[str]:
         for key, value in leaves(read_yaml(path))
         if isinstance(value, str) and (found := re.search(r"\$\{[^}]*\}?|^\?\?\?$", value))
     ]
-    events = yaml.parse(path.read_bytes(), yaml.SafeLoader)
-    if alias := next((event for event in events if isinstance(event, yaml.AliasEvent)), None):
+    events = yaml_reader().parse(path.read_bytes())
+    if alias := next((event for event in events if isinstance(event, AliasEvent)), None):
         traps.append(
             f"{path.name} uses the alias *{alias.anchor}. `dvc exp run -S` on a value that has an alias can "
             "silently do nothing: check with `dvc params diff`, or write the value out."

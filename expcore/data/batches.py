@@ -1,4 +1,4 @@
-"""Gives each training step its batch. Nothing else knows how steps make up epochs."""
+"""Gives each training step its batch, of a dataset or a stream. Only this knows how steps make up epochs."""
 
 import logging
 from bisect import bisect_left
@@ -20,27 +20,20 @@ from expcore.util.ranks import Ranks
 log = logging.getLogger("expcore")
 
 
-@dataclass(frozen=True)
-class Sampler:
-    """An epoch's order depends only on the seed and the epoch, so a resume replays nothing."""
-
-    seed: int
-    examples: int
-    weights: Tensor | None = None
-
-    def indices(self, epoch: int) -> Tensor:
-        source = generator(self.seed, "order", epoch)
-        if self.weights is None:
-            return torch.randperm(self.examples, generator=source, device="cpu")
-        # torch.multinomial takes at most 2**24 examples.
-        bounds = torch.as_tensor(self.weights, dtype=torch.float64, device="cpu").cumsum(0)
-        draws = torch.rand(self.examples, generator=source, dtype=torch.float64, device="cpu") * bounds[-1]
-        return torch.searchsorted(bounds, draws, right=True).clamp_(max=self.examples - 1)
+def epoch_order(seed: int, epoch: int, examples: int, weights: Tensor | None = None) -> Tensor:
+    """Return an epoch's indices. They depend only on the seed and the epoch, so a resume replays nothing."""
+    source = generator(seed, "order", epoch)
+    if weights is None:
+        return torch.randperm(examples, generator=source, device="cpu")
+    # torch.multinomial takes at most 2**24 examples.
+    bounds = torch.as_tensor(weights, dtype=torch.float64, device="cpu").cumsum(0)
+    points = torch.rand(examples, generator=source, dtype=torch.float64, device="cpu") * bounds[-1]
+    return torch.searchsorted(bounds, points, right=True).clamp_(max=examples - 1)
 
 
 @dataclass
-class IndexedSource:
-    """Takes batches from a dataset with a length. Steps and epochs count from 1."""
+class _Source:
+    """The settings that both kinds of source share. Steps and epochs count from 1."""
 
     data: Data
     seed: int
@@ -49,8 +42,18 @@ class IndexedSource:
     micro_batches: int
     ranks: Ranks
     options: LoaderOptions
+
+    def _batch_reader(self, examples: Any) -> BatchReader:
+        split = self.micro_batches, self.ranks.rank, self.ranks.size
+        return BatchReader(examples, self.data.collate, self.seed, "data", *split)
+
+
+@dataclass
+class IndexedSource(_Source):
+    """Takes batches from a dataset with a length."""
+
     shift: int = 0
-    """Adding this to a step gives its batch's number. Only `keep_epochs` makes it other than 0."""
+    """What to add to a step to get its batch's number. Only `keep_epochs` makes it other than 0."""
 
     def __post_init__(self) -> None:
         examples, batch_size = len(self.data.train), self.batch_size
@@ -76,9 +79,7 @@ class IndexedSource:
 
     def batches(self, first: int, last: int) -> Generator[list[MicroBatch]]:
         """Yield this rank's micro-batches for steps `first` to `last`. Close it to end the workers."""
-        split = self.micro_batches, self.ranks.rank, self.ranks.size
-        reader = BatchReader(self.data.train, self.data.collate, self.seed, "data", *split)
-        return load_batches(reader, self._indices(first, last), self.options)
+        return load_batches(self._batch_reader(self.data.train), self._indices(first, last), self.options)
 
     def peek(self, step: int) -> Any:
         """Read one micro-batch of a step, which is the same on every rank, without starting workers."""
@@ -88,7 +89,7 @@ class IndexedSource:
             return next(batches)[0].batch
 
     def sync(self) -> None:
-        """The ranks share one place in the data, so there is nothing to collect for a checkpoint."""
+        """Do nothing: the ranks share one place in the data, so a checkpoint needs no exchange."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"shift": self.shift, "per_epoch": self.steps_per_epoch}
@@ -97,44 +98,41 @@ class IndexedSource:
         self.shift = state["shift"]
 
     def keep_epochs(self, state: Mapping[str, Any], step: int) -> None:
-        """Continue after as many epochs as `state` had done at `step`, though an epoch had another length."""
+        """Count as many epochs as in `state`, whose epoch's length differed."""
         done = (step + state["shift"]) * self.steps_per_epoch // state.get("per_epoch", self.steps_per_epoch)
         self.shift = done - step
 
     def _indices(self, first: int, last: int) -> Iterator[tuple[int, Tensor]]:
-        sampler = Sampler(self.seed, len(self.data.train), self.data.weights)
         current, indices = None, torch.empty(0)
         for step in range(first, last + 1):
             epoch, position = divmod(step + self.shift - 1, self.steps_per_epoch)
             if epoch != current:
-                current, indices = epoch, sampler.indices(epoch)
+                current, indices = (
+                    epoch,
+                    epoch_order(self.seed, epoch, len(self.data.train), self.data.weights),
+                )
             start = position * self.batch_size
             yield step, indices[start : start + self.batch_size]
 
 
 @dataclass(frozen=True)
 class _Step:
-    """Holds the examples that this rank has read for a step."""
+    """The examples that this rank has read for a step."""
 
     examples: list[Any]
     longest: int
-    """No rank has more examples than this for the step."""
+    """The most examples that any rank has for the step."""
+    is_dummy: bool = False
+    """Whether its example is another rank's, which counts for nothing."""
 
 
 @dataclass
-class StreamSource:
-    """Reads one step ahead, to know whether a step ends its epoch. Steps and epochs count from 1.
+class StreamSource(_Source):
+    """Takes batches from a stream, and reads one step ahead to know whether a step ends its epoch.
 
     Every rank reads all of a stream and takes its share of each batch, unless `Data.sharded` is set.
     """
 
-    data: Data
-    seed: int
-    batch_size: int
-    drop_last: bool
-    micro_batches: int
-    ranks: Ranks
-    options: LoaderOptions
     shuffle_buffer: int | None
     shift: int = 0
 
@@ -197,7 +195,7 @@ class StreamSource:
         return {"shift": 0, "stream": state | {"places": None if None in places else places}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """With another batch size, buffer or number of shards, as after `adopt`, a new pass begins."""
+        """Restore the stream's place. With another batch size, buffer or shard count, a new pass begins."""
         if saved := state.get("stream"):
             self._ends = list(saved["ends"])
             if saved["layout"] == self._layout:
@@ -241,6 +239,7 @@ class StreamSource:
         return self._read(first)
 
     def _read(self, step: int) -> _Step:
+        """Read a step's examples, and begin the next pass if the stream has ended."""
         found = self._take(step)
         if not found.longest and step - 1 > (self._ends[-1] if self._ends else 0):
             self._ends.append(step - 1)
@@ -262,18 +261,16 @@ class StreamSource:
         if any(counts) and not all(counts):  # A rank whose shard has ended computes on a dummy.
             dummy = next(filter(None, self._shards.gather(examples[:1])))
             if not examples:
-                return _Dummy(dummy, max(counts))
+                return _Step(dummy, max(counts), is_dummy=True)
         return _Step(examples, max(counts))
 
     def _micro_batches(self, found: _Step, step: int) -> list[MicroBatch]:
-        indices, ranks = list(range(len(found.examples))), self.ranks
-        split = self.micro_batches, ranks.rank, ranks.size
-        reader = BatchReader(found.examples, self.data.collate, self.seed, "data", *split)
+        indices, reader = list(range(len(found.examples))), self._batch_reader(found.examples)
         if self._shards.size == 1:
             return moved(reader.read((step, indices), self.options.device), self.options)
         # Every rank takes as many micro-batches, since SyncBatchNorm syncs in each forward pass.
-        count, real = min(self.micro_batches, found.longest), [] if isinstance(found, _Dummy) else indices
-        parts = [(each or [0], len(each)) for each in (part(real, index, count) for index in range(count))]
+        count, real = min(self.micro_batches, found.longest), [] if found.is_dummy else indices
+        parts = [(own or [0], len(own)) for own in (part(real, index, count) for index in range(count))]
         return moved(reader.read_parts(step, parts, self.options.device), self.options)
 
     def _empty(self) -> UserError:
@@ -282,16 +279,9 @@ class StreamSource:
                 f"The training stream gave no batch in pass {len(self._ends) + 1}. Its __iter__ must start "
                 "from the beginning each time, so it cannot return a generator that was made once."
             )
-        fix = (
-            "Lower train.batch_size, or set train.drop_last to false."
-            if self.drop_last
-            else "Give it examples."
-        )
+        fix = "Lower train.batch_size, or set train.drop_last to false."
+        fix = fix if self.drop_last else "Give it examples."
         return UserError(f"The training stream gives no batch of {self.batch_size}. {fix}")
-
-
-class _Dummy(_Step):
-    """Its example is another rank's, and counts for nothing."""
 
 
 BatchSource = IndexedSource | StreamSource

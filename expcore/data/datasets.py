@@ -1,4 +1,4 @@
-"""Defines `Data`, which a data function returns."""
+"""Defines `Data`, which a data function returns, checks it, and stores its `info` as JSON."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -27,7 +27,7 @@ Split = Examples | IterableDataset[Any]
 
 
 class HeldOutRows(TensorDataset):
-    """Holds a table's held-out rows, with a digest of their cells that no scaling or encoding changes."""
+    """A table's held-out rows, with a digest of their cells that no scaling or encoding changes."""
 
     def __init__(self, *tensors: Tensor, digest: str, groups: list[str] | None) -> None:
         super().__init__(*tensors)
@@ -36,19 +36,22 @@ class HeldOutRows(TensorDataset):
 
 @dataclass
 class Data:
-    """Holds datasets or streams, with what it takes to batch them and to use the model later."""
+    """The datasets or streams of a run, with what it takes to batch them and to use the model later.
+
+    Example: `Data(train_set, val=val_set, info={"outputs": 10})`.
+    """
 
     train: Any
     val: Any = None
     test: Any = None
-    """This is a split, or a dict of several by name."""
+    """One split, or a dict of several by name."""
     collate: Callable[[list[Any]], Any] | None = None
     weights: Tensor | None = None
-    """Training samples each example in proportion to its weight here, with replacement."""
+    """A weight for each training example, by which it is sampled, with replacement."""
     info: dict[Any, Any] = field(default_factory=dict)
-    """These JSON values, such as sizes and class names, are saved with the run and restored by `load`."""
+    """JSON values, such as sizes and class names, that are saved with the run and restored by `load`."""
     sharded: bool = False
-    """Each process has a training stream of its own. The pipeline sets this, and a script may."""
+    """Whether each process has a training stream of its own. The pipeline sets this, and a script may."""
 
     def held_out(self) -> dict[str, Any]:
         """Return the splits that are scored, by name, with val first."""
@@ -92,7 +95,7 @@ def check_data(data: Data, source: str) -> None:
 
 
 def plain_info(info: Any, source: str) -> dict[Any, Any]:
-    """Return it as `load` will read it back."""
+    """Convert `Data.info` to the JSON values that `load` will read back."""
     try:
         converted = dict(plain(info, strict=False))
         json.dumps(converted, allow_nan=False)
@@ -108,6 +111,7 @@ def stored_info(info: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def restored_info(fields: Mapping[str, Any]) -> Any:
+    """Read `Data.info` from the fields of task.json, with the keys that it had before JSON made them text."""
     return _unpaired(fields[_PAIRS]) if fields.get(_PAIRS) else fields["info"]
 
 

@@ -15,7 +15,7 @@ from expcore.util.randomness import reseed
 
 
 class MicroBatch(NamedTuple):
-    """`examples` is 0 for a dummy, which a rank gets when a short batch leaves it no example."""
+    """A part of a batch. `examples` is 0 for a dummy, which a rank gets if a short batch leaves it none."""
 
     batch: Any
     examples: int
@@ -54,13 +54,14 @@ class BatchReader(Dataset[list[MicroBatch]]):
         return [MicroBatch(self._read(indices), examples) for indices, examples in parts]
 
     def parts(self, indices: Any) -> list[tuple[Any, int]]:
+        """Return the indices and the number of real examples of each of this rank's micro-batches."""
         if self.micro_batches == self.ranks == 1:
             return [(indices, len(indices))]
         share = part(indices, self.rank, self.ranks)
         # Every rank takes as many micro-batches as rank 0, since SyncBatchNorm syncs in each forward pass.
         count = min(self.micro_batches, len(part(indices, 0, self.ranks)))
         parts = (part(share, index, count) for index in range(count))
-        return [(each if len(each) else indices[:1], len(each)) for each in parts]
+        return [(own if len(own) else indices[:1], len(own)) for own in parts]
 
     def _read(self, indices: list[int]) -> Any:
         many = getattr(self.dataset, "__getitems__", None)
@@ -122,11 +123,14 @@ def _tensors(dataset: Any) -> tuple[tuple[Tensor, ...], Tensor | None] | None:
     if hasattr(dataset, "__getitems__"):
         return None
     ordinary = all(
-        type(each) is Tensor and each.is_cpu and each.layout == torch.strided and not each.requires_grad
-        for each in dataset.tensors
+        type(tensor) is Tensor
+        and tensor.is_cpu
+        and tensor.layout == torch.strided
+        and not tensor.requires_grad
+        for tensor in dataset.tensors
     )
     # Stacking keeps the layout of examples that are not contiguous, and a layout can change the last bits.
-    sliceable = ordinary and all(each[0].is_contiguous() for each in dataset.tensors)
+    sliceable = ordinary and all(tensor[0].is_contiguous() for tensor in dataset.tensors)
     return (dataset.tensors, None) if sliceable else None
 
 
@@ -135,8 +139,8 @@ def _sliced(
 ) -> Generator[list[MicroBatch]]:
     for _, indices in jobs:
         yield [
-            MicroBatch([tensor.index_select(0, each) for tensor in tensors], examples)
-            for each, examples in reader.parts(indices if rows is None else rows[indices])
+            MicroBatch([tensor.index_select(0, chosen) for tensor in tensors], examples)
+            for chosen, examples in reader.parts(indices if rows is None else rows[indices])
         ]
 
 
@@ -158,24 +162,23 @@ def _in_this_process(
 
 
 def move(batch: Any, device: torch.device, channels_last: bool = False) -> Any:
+    """Move a batch of any structure to a device."""
+
     def on_device(thing: Any) -> Any:
         if not isinstance(thing, Tensor):
             result = thing.to(device)
             return thing if result is None else result  # Some objects move in place.
         if thing.device != device:
             thing = _send(thing, device)
-        # On the host, this would be slow, and would undo the pinning.
-        return (
-            thing.contiguous(memory_format=torch.channels_last)
-            if channels_last and thing.dim() == 4
-            else thing
-        )
+        if channels_last and thing.dim() == 4:  # On the host, this would be slow, and would undo the pinning.
+            return thing.contiguous(memory_format=torch.channels_last)
+        return thing
 
     return _map(batch, on_device)
 
 
 def unexpanded(batch: Any) -> Any:
-    """An expanded tensor cannot be pinned."""
+    """Copy each expanded tensor of a batch into memory of its own, since it could not be pinned."""
 
     def own_memory(thing: Any) -> Any:
         is_expanded = isinstance(thing, Tensor) and thing.layout == torch.strided and 0 in thing.stride()

@@ -20,7 +20,7 @@ _MOST_TO_SWAP = 2_000_000  # This is pairs of groups times classes.
 
 @dataclass(frozen=True)
 class Shares:
-    """Says how much to hold out. With `fold`, a number and a count, that fold replaces the share `test`."""
+    """How much to hold out. With `fold`, a number and a count, that fold replaces the share `test`."""
 
     val: float
     test: float
@@ -30,12 +30,12 @@ class Shares:
 
 @dataclass(frozen=True)
 class Pool:
-    """Describes all the examples, numbered through. Examples with one number in an array are alike in it."""
+    """All the examples. Those of one class, one group or one set of copies share a number in that array."""
 
     source: str
     unit: str
     given: Splits
-    """These are the splits that the user made. The others are taken from `train`."""
+    """The splits that the user made. The others are taken from `train`."""
     classes: Rows
     copies: Rows | None = None
     groups: Rows | None = None
@@ -86,7 +86,7 @@ def shared_groups(splits: Mapping[str, Rows], groups: Rows) -> tuple[str, str, R
 
 
 def _split_rows(source: str, classes: Rows, shares: Shares, unit: str, folds: Rows | None = None) -> Splits:
-    """Divide each class in proportion."""
+    """Split rows at random, dividing each class in proportion."""
     if shares.fold is not None:
         number, count = shares.fold
         if len(classes) < count:
@@ -104,11 +104,11 @@ def _split_rows(source: str, classes: Rows, shares: Shares, unit: str, folds: Ro
     total, sizes = len(classes), np.bincount(classes)
     vals, tests = _counts(total, shares)
     if vals + tests + np.count_nonzero(sizes) > total:
-        each = f", with one of each of its {np.count_nonzero(sizes):,} classes" if len(sizes) > 1 else ""
+        need = f", with one of each of its {np.count_nonzero(sizes):,} classes" if len(sizes) > 1 else ""
         ungroup = " If they are no groups, set data.params.group to false." * unit.endswith("groups")
         raise UserError(
             f"{source} has too few {unit} ({total:,}) to hold out {vals + tests:,} "
-            f"and train on the rest{each}. Add {unit}, or lower data.params.val and test.{ungroup}"
+            f"and train on the rest{need}. Add {unit}, or lower data.params.val and test.{ungroup}"
         )
     mixed = shuffled(total, shares.seed)
     grouped = classes[mixed]
@@ -182,6 +182,7 @@ def _keep_groups_apart(
 
 
 def _counts(total: int, shares: Shares) -> list[int]:
+    """Return how many examples val and test get."""
     if (both := shares.val + shares.test) >= 1:
         raise UserError(f"data.params.val and test add up to {both:g}. Leave some rows for training.")
     return [max(1, round(share * total)) if share else 0 for share in (shares.val, shares.test)]
@@ -204,17 +205,15 @@ def without_copies(
         kept[name] = splits[name][~is_held[copies[splits[name]]]]
         is_held[copies[splits[name]]] = True
         if not len(kept[name]):
-            fix = (
-                "Remove that split, so that a share of train is held out"
-                if name == "val"
-                else "Give each split its own"
-            )
+            fix = "Give each split its own"
+            if name == "val":
+                fix = "Remove that split, so that a share of train is held out"
             raise UserError(f"{source}: every {name} example is a copy of one in another split. {fix}.")
     return kept, sum(len(splits[name]) - len(rows) for name, rows in kept.items())
 
 
 def join_copies(groups: Rows, copies: Rows) -> Rows:
-    """Merge the groups that share a copy, unless one that many share, such as a blank frame, chains them."""
+    """Merge the groups that share a copy, unless a common one, such as a blank frame, would chain many."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
@@ -238,7 +237,13 @@ def dealt_folds(classes: Rows, count: int, seed: int) -> Rows:
 
 
 def balanced_folds(groups: Rows, classes: Rows, rarest: Rows, count: int, seed: int) -> Rows:
-    """Return each group's fold. `rarest` gives each group's rarest class."""
+    """Assign whole groups to folds so that each fold has an equal share of every class.
+
+    `rarest` gives each group's rarest class. Groups are placed largest first, each where it adds least to the
+    sum of the squared shares. Where there are few, pairs are then swapped while that lowers the shares'
+    standard deviations, from up to ten starts. The sums are of whole numbers, so every machine gets the same
+    folds.
+    """
     sizes, totals = np.bincount(groups), np.bincount(classes)
     if len(sizes) * len(totals) > _MOST_TO_PLACE:
         rare, most = np.bincount(groups, classes == rarest[groups]).astype(np.int64), sizes.max() + 1
@@ -246,11 +251,8 @@ def balanced_folds(groups: Rows, classes: Rows, rarest: Rows, count: int, seed: 
     shares = np.zeros((len(sizes), len(totals)), np.int64)
     np.add.at(shares, (groups, classes), np.maximum(_WHOLE // totals[classes], 1))
     mixed, weights = shuffled(len(sizes), seed), np.square(shares).sum(1)
-    starts, source, tries = (
-        min(10, _MOST_TO_SWAP // (len(sizes) * shares.size)),
-        np.random.RandomState(seed),
-        [],
-    )
+    starts = min(10, _MOST_TO_SWAP // (len(sizes) * shares.size))
+    source, tries = np.random.RandomState(seed), []
     for start in range(max(starts, 1)):
         jittered = weights * (source.random_sample(len(sizes)) if start else 1)
         folds, loads = np.empty(len(sizes), np.int64), np.zeros((count, len(totals)), np.int64)

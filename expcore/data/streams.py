@@ -42,7 +42,7 @@ def first_state(stream: Any) -> Any:
 
 
 def chunks(stream: Any, size: int, seed: int, name: str) -> Generator[tuple[int, list[Any]]]:
-    """Yield the start and the examples of each batch of one pass. Its randomness follows the start."""
+    """Yield the first index and the examples of each batch of one pass, seeding each batch by that index."""
     set_state(stream, first_state(stream))
     try:
         reseed(seed, name)
@@ -57,7 +57,10 @@ def chunks(stream: Any, size: int, seed: int, name: str) -> Generator[tuple[int,
 
 
 class StreamReader:
-    """The stream's own randomness, and the buffer's, depend only on the seed, the step and the shard."""
+    """Takes each step's examples from a stream, through a shuffle buffer.
+
+    The stream's own randomness, and the buffer's, depend only on the seed, the step and the shard.
+    """
 
     def __init__(self, stream: Any, buffer_size: int, seed: int, shard: int) -> None:
         self._stream, self._size, self._seed, self._shard = stream, buffer_size, seed, shard
@@ -66,10 +69,10 @@ class StreamReader:
         self._buffer: list[Any] = []
         self._epoch, self._has_ended = 0, False
         self.newest: list[Any] = []
-        """The stream yielded these for the latest step."""
+        """The examples that the stream yielded for the latest step."""
 
     def begin_pass(self, epoch: int, *, from_first_state: bool) -> None:
-        """A stream may move on to its next pass by itself, so by default it keeps the state that it has.
+        """Start a pass from the stream's first state, or from its current one if it moves on by itself.
 
         That state is loaded again, since a stream that was resumed must not differ from one that was not.
         """
@@ -77,7 +80,7 @@ class StreamReader:
         self._examples, self._buffer, self._epoch, self._has_ended = None, [], epoch, False
 
     def take(self, wanted: int, step: int) -> list[Any]:
-        """Return fewer than `wanted` only at the end of the pass."""
+        """Return `wanted` examples, or fewer at the end of the pass."""
         if self._examples is None and not self._has_ended:
             if hasattr(self._stream, "set_epoch"):
                 self._stream.set_epoch(self._epoch)
@@ -97,7 +100,7 @@ class StreamReader:
         return taken
 
     def place(self) -> dict[str, Any] | None:
-        """Return where it stands, or None if the stream cannot tell. This is cheap enough for each step."""
+        """Return the reader's position, or None if the stream has no state. This runs at each step."""
         if not has_state(self._stream):
             return None
         ours = {"buffer": list(self._buffer), "epoch": self._epoch, "ended": self._has_ended}
@@ -125,9 +128,8 @@ def content_digest(value: Any) -> str:
         value = value.detach().cpu().to_dense()
         value = value.float() if value.is_floating_point() else value  # NumPy has no bfloat16.
     if isinstance(value, Mapping | list | tuple):
-        content = "".join(
-            map(content_digest, value.items() if isinstance(value, Mapping) else value)
-        ).encode()
+        parts = value.items() if isinstance(value, Mapping) else value
+        content = "".join(map(content_digest, parts)).encode()
     elif hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
         array = np.asarray(value)
         content = content_digest(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
@@ -153,8 +155,9 @@ def packed(value: Any) -> Any:
 
 
 def unpacked(value: Any) -> Any:
+    """Undo `packed`."""
     if type(value) is dict:
-        return (
-            value[_SCALAR][0] if _SCALAR in value else {name: unpacked(item) for name, item in value.items()}
-        )
+        if _SCALAR in value:
+            return value[_SCALAR][0]
+        return {name: unpacked(item) for name, item in value.items()}
     return type(value)(map(unpacked, value)) if type(value) in (list, tuple) else value

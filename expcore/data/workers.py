@@ -1,4 +1,4 @@
-"""Reads batches in worker processes, which follow their parent and share no file position with it."""
+"""Reads batches in worker processes, which end with their parent and share no file position with it."""
 
 import multiprocessing
 import os
@@ -28,7 +28,7 @@ _CRASH = "The dataset's code probably crashed. Set runtime.workers to 0 to see w
 
 
 class _Jobs:
-    """This is the sampler of a loader whose workers serve one list of jobs after another."""
+    """A sampler whose jobs can be replaced, so that one loader's workers serve several passes."""
 
     jobs: Iterable[Any] = ()
 
@@ -37,7 +37,7 @@ class _Jobs:
 
 
 class Workers:
-    """They start with the first job, and each computes `finish(reader[job])`."""
+    """Worker processes that compute `finish(reader[job])`. They start with the first job."""
 
     def __init__(self, reader: Any, count: int, finish: Callable[[Any], Any], *, pin: bool) -> None:
         self.dataset, self._jobs = reader.dataset, _Jobs()
@@ -52,11 +52,15 @@ class Workers:
             collate_fn=finish,
             pin_memory=pin,
             worker_init_fn=partial(_start_worker, current_watch()),
-            generator=torch.Generator(),  # Without this, the loader would draw from the step's randomness.
+            generator=torch.Generator(),  # Without this, the loader would use up the step's random numbers.
         )
 
     def read(self, jobs: Iterable[Any], *, persistent: bool = True) -> Generator[Any]:
-        """An older torch holds each persistent worker that pins, with its open files, until the exit."""
+        """Yield the result of each job.
+
+        Unless they are needed again, workers should not be `persistent`: an older torch keeps each such
+        worker that pins, with its open files, until the exit.
+        """
         if self._loader is None:
             self._loader = self._make_loader(persistent_workers=persistent)
         others, self._jobs.jobs = set(multiprocessing.active_children()), jobs
@@ -69,7 +73,7 @@ class Workers:
             del batches
 
     def read_once(self, jobs: Iterable[Any]) -> Generator[Any]:
-        """Close the generator to end the workers."""
+        """Yield the result of each job, and end the workers when the generator is closed."""
         with closing(self):
             yield from self.read(jobs, persistent=False)
 
@@ -106,7 +110,7 @@ class KeptWorkers:
 
 @contextmanager
 def _explaining_deaths(workers: Iterable[BaseProcess]) -> Iterator[None]:
-    """torch reports a dead worker as a bug: from the loader, or mid-step from a signal handler."""
+    """Turn a worker's death into a short message. torch raises it from the loader or a signal handler."""
     number = getattr(signal, "SIGCHLD", None)
     torch_handler = signal.getsignal(number) if number else None
 
@@ -156,7 +160,7 @@ def _start_worker(watch: ExecutionWatch | None, _: int) -> None:
 
 
 def _reopen_files() -> None:
-    """Forked workers share each open file's position, so one's seek would move another's read."""
+    """Reopen each inherited file for reading, since forked workers would share its position."""
     import fcntl
 
     for descriptor in [int(path.name) for path in Path("/proc/self/fd").iterdir()]:

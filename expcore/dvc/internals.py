@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from expcore.config.yaml12 import parse_yaml
+from expcore.config.yaml12 import parse_as_text, parse_yaml
 from expcore.errors import UserError
 from expcore.util.atomic import write_text
 from expcore.util.git import git
@@ -313,14 +313,13 @@ def stage_ancestors() -> list[psutil.Process]:
 def _locked_stage(lock: bytes | None, stage: str) -> Mapping[str, Any]:
     """Parse one entry alone. A study's lock has hundreds, and each of its runs asks for one."""
     entry = re.search(rb"^  %b:\r?\n(?:   .*\n)*" % re.escape(stage.encode()), lock or b"", re.MULTILINE)
-    return dict(_locked_stages(entry and b"stages:\n" + entry[0]).get(stage, {}))
+    with suppress(UserError):
+        return dict(parse_yaml(entry[0], LOCK)[stage] or {}) if entry else {}
+    return {}
 
 
 @lru_cache(maxsize=4)
 def _locked_stages(lock: bytes | None) -> Mapping[str, Any]:
-    """A dvc.lock that is absent or damaged has no stages."""
-    try:
-        content = parse_yaml(lock or b"", LOCK)
-    except UserError:
-        return {}
+    """Return every stage's entry, with its values as text. An absent or damaged dvc.lock has none."""
+    content = parse_as_text(lock or b"")
     return (content.get("stages") or {}) if isinstance(content, dict) else {}

@@ -9,11 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from expcore.config.params import parse_params
 from expcore.config.variants import BASE
-from expcore.config.yaml12 import parse_yaml, to_yaml
+from expcore.config.yaml12 import parse_yaml, to_yaml, yaml_reader
 from expcore.dvc.internals import dvc_root, locked_outputs, locked_params, read_lock
 from expcore.dvc.pipeline import PARAMS, PIPELINE, USED_BY
 from expcore.errors import UserError, listing
@@ -99,7 +97,7 @@ def remove_line(project: Project, path: str) -> None:
 def _read_deps(project: Project) -> tuple[str, Any]:
     """Return the text of dvc.yaml, and the YAML node of the deps of prepare-run."""
     text = (project.root / PIPELINE).read_bytes().decode()
-    deps: Any = yaml.compose(text, yaml.SafeLoader)
+    deps: Any = yaml_reader().compose(text)
     for key in ("stages", PREPARE, "deps"):
         deps = next(value for name, value in deps.value if name.value == key)
     return text, deps

@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from expcore import UserError
-from expcore.config.yaml12 import Date, parse_yaml, to_yaml
+from expcore.config.yaml12 import Date, parse_as_text, parse_yaml, to_yaml
 
 WORDS = [
     "yes",
@@ -92,6 +92,8 @@ TOWER = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1,
     ("text", "message"),
     [
         ("a: 1\nb:\n  c: 1\n  c: 2", "line 4: duplicate key 'c', first given on line 3"),
+        ("a: &a {b: 1}\nc: {<<: *a, d: 1, d: 2}", "line 2: duplicate key 'd'"),
+        ("a: 1\nb: 0x_", "line 2: '0x_' looks like a number"),
         ("a: " + "x" * 1_000_000, "larger than 1 MB"),
         ("a: " + "[" * 500_000, "nested more than 64"),
         ("".join(" " * depth + "a:\n" for depth in range(66)), "nested more than 64"),
@@ -121,3 +123,9 @@ def test_changing_what_was_read_does_not_change_the_next_reading():
     content = b"train: {seeds: [0]}"
     parse_yaml(content, "params.yaml")["train"]["seeds"].append(1)
     assert parse_yaml(content, "params.yaml") == {"train": {"seeds": [0]}}
+
+
+def test_a_large_file_is_read_as_text():
+    content = b"".join(b"stage%d: {md5: 1e5, size: 3, note: %b}\n" % (n, b"x" * 600) for n in range(2000))
+    assert parse_as_text(content)["stage1999"]["md5"] == "1e5"
+    assert parse_as_text(b"a: [") is None

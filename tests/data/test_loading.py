@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from expcore import Data, UserError
-from expcore.data.batches import IndexedSource, Sampler
+from expcore.data.batches import IndexedSource, epoch_order
 from expcore.data.datasets import check_data
 from expcore.data.loader import BatchReader, LoaderOptions
 from expcore.util.ranks import Ranks
@@ -37,7 +37,7 @@ def test_a_source_with_another_batch_size_keeps_the_epochs_done_and_its_state_re
     resumed.load_state_dict(new.state_dict())
     assert (old.epoch(13), resumed.epoch(13), resumed.last_step(3, None)) == (3, 3, 15)
     assert [resumed.ends_epoch(step) for step in (12, 13, 14, 15)] == [True, False, False, True]
-    assert torch.equal(resumed.peek(13), Sampler(0, 12).indices(2)[:4])
+    assert torch.equal(resumed.peek(13), epoch_order(0, 2, 12)[:4])
 
 
 def test_augmentation_differs_by_example_epoch_and_seed_and_not_by_workers():
@@ -55,7 +55,7 @@ def test_each_epoch_is_another_permutation():
 
 def test_weighted_sampling_follows_the_weights():
     weights = torch.tensor([0.0, 1.0, 3.0]).repeat(2000)
-    drawn = Sampler(0, 6000, weights).indices(0)
+    drawn = epoch_order(0, 0, 6000, weights)
     assert (torch.bincount(drawn % 3) / 6000).tolist() == pytest.approx([0, 0.25, 0.75], abs=0.02)
     assert (drawn % 3).min() == 1
 

@@ -1,4 +1,4 @@
-"""Defines the data function for a folder of images, and its dataset."""
+"""The built-in reader of a folder of images, which has a subfolder for each class."""
 
 import hashlib
 from collections import Counter
@@ -62,7 +62,7 @@ class ImageDataset(Dataset[tuple[Tensor, int]]):
     files: Labelled
     preprocessing: Preprocessing
     pixels: Sequence[Pixels] | None
-    """These are all its images, resized, if they fit into memory."""
+    """All its images, resized, or None if they do not fit into memory."""
     groups: list[str] | None = None
     flip: bool = False
     crop: int = 0
@@ -82,6 +82,7 @@ class ImageDataset(Dataset[tuple[Tensor, int]]):
         return self.preprocessing.normalized(pixels), self.files[index][1]
 
     def plain(self, index: int) -> Pixels:
+        """Return an image's resized pixels, with no augmentation."""
         if self.pixels is None:
             return self.preprocessing.pixels(self.files[index][0])
         return self.pixels[index]
@@ -97,11 +98,7 @@ class ImageDataset(Dataset[tuple[Tensor, int]]):
                 f"data.params.transform returned a {type(image).__name__}. Return a PIL image: it is "
                 "resized, made a tensor and normalised afterwards."
             )
-        return (
-            resized(image, about)
-            if image.mode == about["mode"]
-            else resized(image.convert(about["mode"]), about)
-        )
+        return resized(image.convert(about["mode"]), about)
 
 
 def images(
@@ -198,10 +195,8 @@ def _split(
 def _read(files: Labelled, preprocessing: Preprocessing) -> tuple[Pixels | None, Rows | None]:
     """Return all the images, and the numbers that show copies. If they are too many, read only headers."""
     about = preprocessing.about
-    shape, dtype = (
-        (len(about["mode"]), *about["size"]),
-        np.dtype(np.float32 if "range" in about else np.uint8),
-    )
+    shape = (len(about["mode"]), *about["size"])
+    dtype = np.dtype(np.float32 if "range" in about else np.uint8)
     if len(files) * np.prod(shape) * dtype.itemsize > _MOST_BYTES:
         for path, _ in files:
             with opened(path):
@@ -247,16 +242,15 @@ def file_copies(paths: Sequence[Path]) -> Rows:
 
 
 def pixel_copies(paths: Sequence[Path], pixels: Pixels, about: Mapping[str, Any]) -> Rows:
-    """Give one number to the same picture saved twice. Those that are equal once resized are read in full."""
-    kinds = numbered(hashlib.sha256(each).digest() for each in pixels)
+    """Give images with the same pixels one number. Those that are equal once resized are read in full."""
+    kinds = numbered(hashlib.sha256(image).digest() for image in pixels)
     is_repeated = np.bincount(kinds)[kinds] > 1
 
     def content(path: Path) -> bytes:
         with opened(path) as stored:
             values = deep_values(stored)
-            return hashlib.sha256(
-                (eight_bits(stored, about) if values is None else values).tobytes()
-            ).digest()
+            whole = eight_bits(stored, about) if values is None else values
+            return hashlib.sha256(whole.tobytes()).digest()
 
     return numbered(
         (kind, repeated and content(path))
@@ -265,9 +259,9 @@ def pixel_copies(paths: Sequence[Path], pixels: Pixels, about: Mapping[str, Any]
 
 
 def subfolders(below: Sequence[tuple[str, ...]], classes: Sequence[str]) -> list[str | None]:
-    """Name each image's subfolder, given its folders `below` its class. Folders that only wrap are skipped.
+    """Name each image's subfolder, given its folders `below` its class.
 
-    A folder wraps if it holds every image, as `images` may, or repeats the name of its class.
+    A folder is skipped if it contains every image, as `images` may, or repeats the name of its class.
     """
     inner = [folders[folders[:1] == (name,) :] for folders, name in zip(below, classes, strict=True)]
     while inner[0] and all(folders[:1] == inner[0][:1] for folders in inner):

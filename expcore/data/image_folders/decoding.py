@@ -20,9 +20,8 @@ def deep_values(stored: Any) -> NDArray[np.float32] | None:
         return np.where(np.abs(values) < 1e30, values, np.float32(np.nan))  # The largest floats mean no data.
     layout = str(stored.tile[0].args) if getattr(stored, "tile", None) else ""
     tags = getattr(stored, "tag_v2", {})
-    has_deep_planes = (
-        tags.get(284) == 2 and np.max(tags.get(258, 8)) > 8
-    )  # These give the layout and the bits.
+    # TIFF's tags 284 and 258 give the layout of the planes and the bits of a sample.
+    has_deep_planes = tags.get(284) == 2 and np.max(tags.get(258, 8)) > 8
     if has_deep_planes or "LA;16" in layout or "'RGB', 65535" in layout:
         raise ValueError("Pillow drops bits of this 16-bit layout; save it as a PNG of grey or RGB")
     if not re.search(r"RGB[AX]?;16[BLN]", layout):
@@ -35,7 +34,7 @@ def deep_values(stored: Any) -> NDArray[np.float32] | None:
             raw, *rest = tile.args if isinstance(tile.args, tuple) else (str(tile.args),)
             tiles.append(tile._replace(args=(raw[:-1] + other[raw[-1]], *rest)))
         again.tile = tiles
-        high, low = (np.asarray(ImageOps.exif_transpose(each), np.float32) for each in (stored, again))
+        high, low = (np.asarray(ImageOps.exif_transpose(image), np.float32) for image in (stored, again))
     return (high * 256 + low)[..., :3]
 
 
@@ -63,7 +62,7 @@ def eight_bits(stored: Image.Image, about: Mapping[str, Any]) -> Image.Image:
 
 
 def resized(image: Image.Image, about: Mapping[str, Any]) -> NDArray[Any]:
-    """Scale it to cover the size, cut the rest off evenly, and return channels x height x width."""
+    """Scale an image to cover the size, crop it evenly, and return channels x height x width."""
     height, width = about["size"]
     if image.size != (width, height):
         image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)

@@ -1,4 +1,4 @@
-"""Finds the image files of each split and class, and passes over what else a folder holds."""
+"""Finds the image files of each split and class, and skips the other files of a folder."""
 
 import logging
 import os
@@ -34,9 +34,9 @@ class Listing:
     classes: list[str]
     files: Labelled
     splits: list[str]
-    """This names each file's split. Without folders for the splits, all are `train`."""
+    """Each file's split. Without folders for the splits, all are `train`."""
     below: list[tuple[str, ...]]
-    """These are the folders between each file and its class's."""
+    """The folders between each file and its class's."""
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -48,7 +48,8 @@ def image_files(folder: Path) -> list[Path]:
     if others := sorted(path.as_posix() for path in found if path.suffix.lower() not in SUFFIXES):
         log.warning("Leaving out what is not named as an image: %s.", listing(others))
     return sorted(
-        (path for path in found if path.suffix.lower() in SUFFIXES), key=lambda path: _text(path.as_posix())
+        (path for path in found if path.suffix.lower() in SUFFIXES),
+        key=lambda path: _composed(path.as_posix()),
     )
 
 
@@ -60,7 +61,7 @@ def labelled_files(path: Path, *, has_group: bool) -> Listing:
     folders = {split: _subfolders(folder) for split, folder in splits.items()}
     _require_classes(splits["train"], folders["train"], has_group=has_group)
     numbers = {name: number for number, name in enumerate(folders["train"])}
-    found = Listing([_text(folder.name) for folder in folders["train"].values()], [], [], [])
+    found = Listing([_composed(folder.name) for folder in folders["train"].values()], [], [], [])
     for split, classes in folders.items():
         _warn_of_loose_images(splits[split])
         for name, folder in classes.items():
@@ -79,15 +80,16 @@ def labelled_files(path: Path, *, has_group: bool) -> Listing:
 
 def folded(name: str) -> str:
     """Normalise a folder's name, so that Cat in one split is cat in another."""
-    return _text(name).casefold()
+    return _composed(name).casefold()
 
 
 def _split_folders(path: Path) -> dict[str, Path]:
+    """Map each split to its folder. With no folder for training, `path` itself is that."""
     folders = _subfolders(path)
     # A class may be named "train".
-    trains = [each for name, each in folders.items() if _SPLITS.get(name) == "train" and _subfolders(each)]
+    trains = [child for name, child in folders.items() if _SPLITS.get(name) == "train" and _subfolders(child)]
     if not trains or (
-        len(folders) > 1 and len(_split_kinds(folders)) == 1 and _is_like_the_rest(trains[0], folders)
+        len(folders) > 1 and len(_split_kinds(folders)) == 1 and _are_classes_of_clips(folders)
     ):
         return {"train": path}
     splits: dict[str, Path] = {}
@@ -105,18 +107,18 @@ def _split_folders(path: Path) -> dict[str, Path]:
     return splits
 
 
-def _is_like_the_rest(train: Path, folders: Mapping[str, Path]) -> bool:
-    """Test whether `train` is one of several classes that each hold clips, and no folder of classes."""
+def _are_classes_of_clips(folders: Mapping[str, Path]) -> bool:
+    """Tell whether every folder contains numbered clips, so that one named `train` is a class too."""
     inner = [_subfolders(folder) for folder in folders.values()]
     return all(inner) and all(_is_numbered(name) and not name.isdigit() for names in inner for name in names)
 
 
 def _require_classes(path: Path, classes: Mapping[str, Path], *, has_group: bool) -> None:
     """Refuse folders that would teach the model to tell apart splits, sources, or pictures and masks."""
-    names, where = listing(each.name for each in classes.values()), path.as_posix()
+    names, where = listing(child.name for child in classes.values()), path.as_posix()
     if len(classes) < 2:
         raise UserError(f"{where} needs a folder for each class, and has {len(classes)}. {_LAYOUTS}")
-    inner = Counter(folded(each.name) for folder in classes.values() for each in _folders_in(folder))
+    inner = Counter(folded(child.name) for folder in classes.values() for child in _folders_in(folder))
     if len(_split_kinds(classes)) > 1:
         raise UserError(f"The folders of {where} ({names}) name splits, and not classes. {_LAYOUTS}")
     if classes.keys() & _IMAGES and classes.keys() & _MASKS:
@@ -139,6 +141,7 @@ def _require_classes(path: Path, classes: Mapping[str, Path], *, has_group: bool
 
 
 def _split_kinds(names: Iterable[str]) -> set[str]:
+    """Return the splits that words in these folder names stand for."""
     words = {word for name in names for word in re.findall("[a-z]+", name)}
     return {(_SPLITS | {"dev": "val", "eval": "test"}).get(word, "") for word in words} - {""}
 
@@ -148,7 +151,7 @@ def _is_numbered(name: str) -> bool:
 
 
 def _warn_of_loose_images(folder: Path) -> None:
-    names = [each.name for each in folder.iterdir() if each.suffix.lower() in SUFFIXES]
+    names = [file.name for file in folder.iterdir() if file.suffix.lower() in SUFFIXES]
     if loose := sorted(filter(_is_wanted, names)):
         log.warning(
             "Leaving out the images of %s that are in no class: %s.", folder.as_posix(), listing(loose)
@@ -157,23 +160,23 @@ def _warn_of_loose_images(folder: Path) -> None:
 
 def _subfolders(folder: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
-    for each in _folders_in(folder):
-        if (other := found.setdefault(folded(each.name), each)) != each:
+    for child in _folders_in(folder):
+        if (other := found.setdefault(folded(child.name), child)) != child:
             raise UserError(
-                f"{other.as_posix()} and {each.name} differ only in their letter case. Merge them."
+                f"{other.as_posix()} and {child.name} differ only in their letter case. Merge them."
             )
     return dict(sorted(found.items()))
 
 
 def _folders_in(folder: Path) -> list[Path]:
     with os.scandir(folder) as entries:
-        return [Path(each) for each in entries if each.is_dir() and _is_wanted(each.name)]
+        return [Path(entry) for entry in entries if entry.is_dir() and _is_wanted(entry.name)]
 
 
 def _is_wanted(name: str) -> bool:
     return not name.startswith(".") and name.lower() not in _STRAY
 
 
-def _text(name: str) -> str:
-    """macOS stores an accent apart from its letter."""
+def _composed(name: str) -> str:
+    """Compose a name's accents, which macOS stores apart from their letters."""
     return unicodedata.normalize("NFC", name)

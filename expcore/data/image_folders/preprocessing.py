@@ -1,4 +1,4 @@
-"""Turns an image file into a model's input, and refuses one that would lose its content on the way."""
+"""Turns an image file into a model's input, with settings fitted on a sample of the training split."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ from expcore.data.image_folders.decoding import decode, deep_values
 from expcore.errors import UserError
 
 Pixels = NDArray[Any]
-"""These are channels x height x width, from 0 to 255: bytes, or floats for images of more than 8 bits."""
+"""An image as channels x height x width, from 0 to 255: bytes, or floats for images of more than 8 bits."""
 
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 _NEARLY_BLACK = 16
@@ -41,7 +41,7 @@ def opened(path: Path) -> Iterator[Image.Image]:
 @dataclass
 class Preprocessing:
     about: Mapping[str, Any]
-    """This is `Data.info["image"]`: what `decode` needs, and each channel's mean and std."""
+    """The value of `Data.info["image"]`: what `decode` needs, and each channel's mean and std."""
     strict: bool = False
     """Whether to refuse an image that comes out blank only because training had none of its kind."""
 
@@ -60,6 +60,7 @@ class Preprocessing:
         return self.normalized(self.pixels(path))
 
     def _require_blank(self, path: Path) -> None:
+        """Refuse an image that decodes as blank unless it really is blank."""
         with opened(path) as stored:
             values = None if "range" in self.about else deep_values(stored)
             if values is not None and np.nanmax(values) > np.nanmin(values):
@@ -81,6 +82,7 @@ class Preprocessing:
 
 
 def sample(count: int) -> range:
+    """Choose up to 2,000 evenly spaced indices."""
     return range(0, count, -(-count // _SAMPLE))
 
 
@@ -129,16 +131,14 @@ def fit_normalisation(images: Iterable[Pixels], *, deep: bool) -> dict[str, list
         values = (pixels.reshape(len(pixels), -1).astype(np.float32) * fineness).round().astype(np.int64)
         sums, squares = sums + values.sum(1).astype(object), squares + (values * values).sum(1).astype(object)
         count += values.shape[1]
-    means, mean_squares = (
-        (sums / fineness / count).astype(float),
-        (squares / fineness**2 / count).astype(float),
-    )
+    means = (sums / fineness / count).astype(float)
+    mean_squares = (squares / fineness**2 / count).astype(float)
     deviations = np.sqrt((mean_squares - means**2).clip(0))
     return {"mean": (means / 255).tolist(), "std": (np.maximum(deviations, 1 / fineness) / 255).tolist()}
 
 
 def _vanishes(image: Image.Image) -> NDArray[np.bool_]:
-    """Say for each ground whether nearly all that is drawn on a transparent image has its colour."""
+    """Tell for each background whether nearly all visible pixels of a transparent image have its colour."""
     pixels = np.asarray(image.convert("RGBA")).reshape(-1, 4).astype(np.int16)
     drawn = pixels[pixels[:, 3] > 0, :3]
     if not len(drawn) or not np.ptp(pixels[:, 3]):

@@ -1,9 +1,12 @@
-"""Defines the public functions. They import Arrow late, because every data function imports this module."""
+"""The built-in table reader: its public functions and their options.
+
+A file becomes a sheet of text cells, and its columns become tensors. Arrow is imported late, because every
+data function imports this module.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -40,6 +43,8 @@ Names = Annotated[list[Name], BeforeValidator(_listed), Field(description="a lis
 
 
 class TableOptions(Section):
+    """The validated arguments of `table`, which params.yaml gives under data.params."""
+
     model_config = ConfigDict(alias_generator=lambda name: f"data.params.{name}")
 
     label: Name = Field(description="the name of one column")
@@ -73,20 +78,6 @@ class TableOptions(Section):
             return validate(value)
         except ValidationError:
             raise ValueError(f"is {value!r}. Give {cls.model_fields[info.field_name].description}") from None
-
-
-@dataclass(frozen=True)
-class Form:
-    """The options that say how a file is written."""
-
-    header: bool | list[str]
-    missing: list[str]
-    decimal: str | None
-    trained_mark: str | None = None
-    """The training file's decimal mark settles numbers that read both ways."""
-    trained_delimiter: str | None = None
-    new_rows: bool = False
-    """The rows are for a trained model: an empty one counts, and no message suggests a change to params."""
 
 
 if TYPE_CHECKING:

@@ -1,6 +1,6 @@
-"""Converts between Arrow and NumPy through buffers. Arrow's own conversions spend 0.4 s importing pandas."""
+"""Converts between Arrow and NumPy without pandas, which Arrow's usual calls spend 0.4 s importing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 
 def to_numpy(array: pa.Array, null: float) -> NDArray[Any]:
-    """Convert an array of floats or signed integers, and put `null` in place of the nulls."""
-    dtype = np.dtype(f"{'float' if pa.types.is_floating(array.type) else 'int'}{array.type.bit_width}")
-    values = np.frombuffer(array.buffers()[1] or b"", dtype, len(array), array.offset * dtype.itemsize)
-    return np.where(flags(array.is_valid()), values, null) if array.null_count else values
+    """Convert an array of numbers, and put `null` in place of the nulls."""
+    if array.null_count:
+        array = array.fill_null(array_of(np.array([null])).cast(array.type)[0])
+    return np.from_dlpack(array)
 
 
 def flags(mask: pa.Array) -> NDArray[np.bool_]:
@@ -20,18 +20,14 @@ def flags(mask: pa.Array) -> NDArray[np.bool_]:
     return to_numpy(mask.cast(pa.int8()), 0).astype(bool)
 
 
-def mask_of(values: NDArray[np.bool_]) -> pa.Array:
-    bits = pa.py_buffer(np.packbits(values, bitorder="little"))
-    return pa.Array.from_buffers(pa.bool_(), len(values), [None, bits])
-
-
 def array_of(values: NDArray[Any]) -> pa.Array:
-    """Convert contiguous numbers."""
+    """Wrap contiguous numbers, or convert booleans. `Array.from_dlpack` needs a very recent Arrow."""
+    if values.dtype == bool:
+        return array_of(values.view(np.int8)).cast(pa.bool_())
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)])
 
 
-def text_of(texts: Sequence[str]) -> pa.Array:
-    encoded = [text.encode(errors="replace") for text in texts]
-    ends = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
-    buffers = [None, pa.py_buffer(ends), pa.py_buffer(b"".join(encoded))]
-    return pa.Array.from_buffers(pa.large_string(), len(texts), buffers)
+def text_of(texts: Iterable[str]) -> pa.Array:
+    builder = pa.lib.StringBuilder()
+    builder.append_values([text.encode(errors="replace") for text in texts])
+    return builder.finish().cast(pa.large_string())

@@ -1,4 +1,4 @@
-"""Decides which columns hold numbers, and parses them."""
+"""Decides what a column contains, and parses it as numbers, times or categories."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -27,10 +27,11 @@ _CODE = r"^\pL.*\d|^\d+(\.\d+){2,}$"
 _FEWEST_CODES = 5
 _DECORATION = rf"[{_GAP}]*\p{{Sc}}[{_GAP}]*"
 
-_FIX = "Give data.params.time a column of numbers, or of dates such as 2024-01-31 or 2024-01-31 17:30."
+_TIME_FIX = "Give data.params.time a column of numbers, or of dates such as 2024-01-31 or 2024-01-31 17:30."
 
 
 def _grammar(mark: str) -> str:
+    """Return the pattern of a number with this decimal mark, and with or without thousands separators."""
     group = "," if mark == "." else "."
     whole = rf"(\d+|[1-9]\d{{0,2}}([{group}{_GAP}]\d{{3}})+)"
     return rf"^[-+]?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
@@ -50,17 +51,18 @@ def content_of(column: Column) -> str:
     weights = np.bincount(places + 1)[1:]
     if _is_common(_matches(values, _DATE_OR_TIME), weights):
         return "date"
-    if _is_common(_matches(values, _NUMBER_LIKE), weights) and not _holds_codes(values, weights):
+    if _is_common(_matches(values, _NUMBER_LIKE), weights) and not _are_codes(values, weights):
         return "number"
     return "text"
 
 
 def _is_common(alike: NDArray[np.bool_], weights: NDArray[np.int64]) -> bool:
+    """Tell whether half of the different values, or half of the cells, are `alike`."""
     return bool(2 * alike.sum() >= len(alike) or 2 * weights[alike].sum() >= weights.sum())
 
 
-def _holds_codes(values: pa.Array, weights: NDArray[np.int64]) -> bool:
-    """Tell codes, of which many may be plain digits, from numbers with a few typos."""
+def _are_codes(values: pa.Array, weights: NDArray[np.int64]) -> bool:
+    """Tell whether the values are codes, many of which may be plain digits, and not numbers with typos."""
     codes = _matches(values, _CODE) & ~_matches(values, _grammar(","))
     if codes.sum() < _FEWEST_CODES or 10 * weights[codes].sum() < weights.sum():
         return False
@@ -109,6 +111,7 @@ def decimal_mark(sheet: Sheet, names: Sequence[str]) -> str:
 
 
 def _written(sheet: Sheet, names: Iterable[str]) -> list[Column]:
+    """Return those of the named columns that came as text, and so have a decimal mark."""
     columns = [sheet.columns[key(name)] for name in names if key(name) in sheet.columns]
     return [column for column in columns if column.declared is None]
 
@@ -160,18 +163,15 @@ def _refuse_two_currencies(column: Column) -> None:
 
 
 def read_times(column: Column, mark: str) -> NDArray[Any]:
-    """Return values that sort as the times do. A date such as 03/04/2024 has two readings, and is refused."""
-    if column.cells.null_count:
-        raise column.error(
-            flags(column.cells.is_null()), "is missing, and data.params.time needs it. Fill it in."
-        )
+    """Parse the column into values that sort by time. An ambiguous date such as 03/04/2024 is refused."""
+    column.require_filled("time")
     if content_of(column) == "number":
-        return read_numbers(column, mark, _FIX)
+        return read_numbers(column, mark, _TIME_FIX)
     import pandas as pd
 
     times = pd.to_datetime(column.cells.to_pandas(), format="ISO8601", utc=True, errors="coerce")
     if times.isna().any():
-        raise column.error(times.isna().to_numpy(), f"is no date with the year first. {_FIX}")
+        raise column.error(times.isna().to_numpy(), f"is no date with the year first. {_TIME_FIX}")
     return np.asarray(times.dt.tz_localize(None))
 
 

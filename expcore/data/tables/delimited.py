@@ -1,4 +1,4 @@
-"""Parses CSV and other delimited text into cells, with Arrow."""
+"""Parses CSV and other delimited or space-aligned text into cells, and finds its delimiter and header."""
 
 import csv
 import io
@@ -16,9 +16,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from expcore.data.tables import Form
-from expcore.data.tables.arrays import array_of, flags, mask_of
-from expcore.data.tables.sheet import Sheet, given_names, log, make_sheet
+from expcore.data.tables.arrays import array_of, flags
+from expcore.data.tables.sheet import Form, Sheet, given_names, log, make_sheet
 from expcore.data.tables.spelling import key
 from expcore.errors import UserError
 
@@ -45,7 +44,7 @@ class TopRow:
     def filled(self) -> int:
         return sum(bool(cell.strip()) for cell in self.cells)
 
-    def holds(self, names: Collection[str]) -> bool:
+    def has_any(self, names: Collection[str]) -> bool:
         return not {key(cell) for cell in self.cells}.isdisjoint(map(key, names))
 
 
@@ -53,23 +52,23 @@ def read_text(source: str, content: bytes, form: Form, expected: Sequence[Sequen
     """Read UTF-8 text. Spaces separate the cells only where no other delimiter fits."""
     if form.new_rows:
         content = content.rstrip(b"\r\n") + b"\n"  # Empty lines count as rows, but not at the end.
-    header, names = form.header is True, [name for each in expected for name in each]
+    header, names = form.header is True, [name for choice in expected for name in choice]
     top = find_top_row(content, DELIMITERS, header=header, names=names)
     spaced = find_top_row(content, " ", header=header, names=names)
     if top is None or spaced is None:
         raise UserError(f"{source} has no rows of data.")
     if header:
         # Commas within aligned cells make a later row pass for the top of a CSV file.
-        header_above = spaced.start < top.start and spaced.holds(names)
-        aligned = not top.holds(names) and (len(top.cells) == 1 or header_above)
+        header_above = spaced.start < top.start and spaced.has_any(names)
+        aligned = not top.has_any(names) and (len(top.cells) == 1 or header_above)
     else:
-        one_cell = len(top.cells) == 1 and all(len(each) > 1 for each in expected)
+        one_cell = len(top.cells) == 1 and all(len(choice) > 1 for choice in expected)
         aligned = one_cell or bool(_ALIGNED_NUMBERS.match(top.cells[0]))
     if not aligned:
         return _read_delimited(source, content, top, form, expected)
     above = content[: spaced.start].splitlines()
     rows = aligned_rows(source, content[spaced.start :], len(above) + 1, header=header)
-    if form.new_rows:  # A rule of dashes needs no answer.
+    if form.new_rows:  # A rule of dashes is no row to predict.
         rows = [row for row in rows if any(row)]
     return read_rows(source, [*([line.decode()] for line in above), *rows], form, expected)
 
@@ -80,7 +79,7 @@ def read_rows(
     """Read rows of cells by way of CSV, so that titles, totals and empty rows follow one set of rules."""
     text = io.StringIO()
     csv.writer(text).writerows(rows)
-    content, names = text.getvalue().encode(), [name for each in expected for name in each]
+    content, names = text.getvalue().encode(), [name for choice in expected for name in choice]
     top = find_top_row(content, ",", header=form.header is True, names=names)
     return replace(_read_delimited(source, content, top, form, expected), delimiter=" ")
 
@@ -115,7 +114,9 @@ def _read_delimited(
     if form.new_rows and skipped:
         everything = np.arange(len(rows) + len(skipped)) + first_row
         places = array_of(np.searchsorted(rows, everything))
-        table = table.take(pc.if_else(mask_of(np.isin(everything, rows)), places, pa.nulls(1, pa.int64())[0]))
+        table = table.take(
+            pc.if_else(array_of(np.isin(everything, rows)), places, pa.nulls(1, pa.int64())[0])
+        )
         rows = everything
     arrays = table.columns
     del table
@@ -181,7 +182,7 @@ def _refuse_open_quote(source: str, table: pa.Table, names: Sequence[str], rows:
 def _refuse_swallowed_rows(
     source: str, table: pa.Table, names: Sequence[str], rows: Any, delimiter: str
 ) -> None:
-    """Refuse a cell that two stray quotes have made of the rows between them."""
+    """Refuse a cell that contains whole rows because of two stray quotes."""
 
     @cache
     def known(column: int) -> set[str]:
@@ -204,7 +205,7 @@ def _refuse_swallowed_rows(
 
 
 def find_top_row(content: bytes, delimiters: str, *, header: bool, names: Collection[str]) -> TopRow | None:
-    """Find the header, which should hold some of `names`, or else the first row of data."""
+    """Find the header, which should contain some of `names`, or else the first row of data."""
     lines = [match.group() for match in islice(_LINE.finditer(content), _LINES_SEEN)]
     # A cell of data could equal a name such as "7", so only names with letters mark a header.
     keys = {key(name) for name in names if any(letter.isalpha() for letter in name)}
@@ -214,7 +215,7 @@ def find_top_row(content: bytes, delimiters: str, *, header: bool, names: Collec
         if not rows:
             continue
         widths = Counter(len(row.cells) for row in rows)
-        width = max(widths, key=lambda each: (each > 1, widths[each], each))
+        width = max(widths, key=lambda size: (size > 1, widths[size], size))
         named = _named_row(rows, keys, width) if header else None
         score = (named is not None, named is not None and named.filled > 1, width > 1, widths[width])
         # A title has one cell. Without a header, any other short row is damage, and must be reported.
@@ -226,9 +227,10 @@ def find_top_row(content: bytes, delimiters: str, *, header: bool, names: Collec
 
 
 def _named_row(rows: list[TopRow], keys: set[str], width: int) -> TopRow | None:
+    """Find the row that contains one of the column names in `keys`, above the first row of data."""
     alone = None
     for row in rows:
-        if row.holds(keys):
+        if row.has_any(keys):
             if row.filled > 1:
                 return row
             alone = alone or row  # This is a title, unless no better row follows.
@@ -249,7 +251,7 @@ def _filled_rows(lines: list[bytes], delimiter: str) -> list[TopRow]:
 
 
 def aligned_rows(source: str, content: bytes, first_row: int, *, header: bool) -> list[list[str]]:
-    """Return the cells of each line. An empty line, or a rule of dashes, has none."""
+    """Split space-aligned lines into cells. An empty line, or a rule of dashes, has none."""
     lines = [line.decode().expandtabs().rstrip() for line in content.splitlines()]
     lines = ["" if re.fullmatch(r" *[-=]{3}[-= ]*", line) else line for line in lines]
     try:

@@ -1,4 +1,4 @@
-"""Fits each column's encoding on the training rows, and applies it to make a model's inputs."""
+"""Encodes columns as a model's inputs, fitted on the training rows, and the label as its targets."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -29,10 +29,17 @@ _FURTHEST = 10.0  # A scaled input is at most this far from 0.
 FIX = "Correct the cell, add it to data.params.missing, or list the column in data.params.categories or drop."
 
 Encoding = dict[str, Any]
-"""An encoding has `name`, and either `categories` or `fill`, `center`, `factor` and perhaps `limit`."""
+"""A column's `name`, and either its `categories` or its `fill`, `center`, `factor` and perhaps `limit`."""
 
 MOST_NUMBERED_CLASSES = 20
 MOST_CLASSES = 10_000
+
+
+@dataclass(frozen=True)
+class Labels:
+    values: list[NDArray[Any]]
+    """For each file, the class numbers or the unscaled values."""
+    classes: list[str] | None
 
 
 def fit_encodings(
@@ -55,16 +62,16 @@ def fit_encodings(
             encodings.append({"name": column.name, "categories": categories})
 
     if scale == "shared" and spreads:
-        numbers = [each for each in encodings if "fill" in each]
-        means = np.array([each["fill"] for each in numbers])
+        numbers = [fitted for fitted in encodings if "fill" in fitted]
+        means = np.array([fitted["fill"] for fitted in numbers])
         deviation = float(np.sqrt(np.mean(np.square(spreads)) + means.var()))
-        for each in numbers:
-            each.update(center=float(means.mean()), factor=1 / deviation if deviation else 0.0)
+        for fitted in numbers:
+            fitted.update(center=float(means.mean()), factor=1 / deviation if deviation else 0.0)
     return encodings
 
 
 def input_width(encodings: Sequence[Mapping[str, Any]]) -> int:
-    return sum(len(each["categories"]) if "categories" in each else 1 for each in encodings)
+    return sum(len(encoding["categories"]) if "categories" in encoding else 1 for encoding in encodings)
 
 
 def encode_inputs(
@@ -72,11 +79,12 @@ def encode_inputs(
 ) -> tuple[list[NDArray[np.float32]], int]:
     """Return a matrix of inputs for each list of rows in `parts`.
 
-    With `respell`, a category may be written as another program would. The columns with one are counted.
+    With `respell`, a category also matches another program's spelling of it, such as 7.0 for 7. The number of
+    columns that needed this is returned too.
     """
     features = input_width(encodings)
     if len(sheet) * features > MOST_VALUES:
-        widest = max(encodings, key=lambda each: input_width([each]))["name"]
+        widest = max(encodings, key=lambda candidate: input_width([candidate]))["name"]
         raise UserError(
             f"{sheet.source}: {len(sheet):,} rows of {features:,} inputs take more than "
             f"{4 * MOST_VALUES / 1e9:g} GB. List columns such as {widest!r} in data.params.drop."
@@ -115,6 +123,7 @@ def encode_inputs(
 
 
 def is_identifier(column: Column, rows: Rows | slice = slice(None)) -> bool:
+    """Tell whether most of the column's cells are different, so that it is useless as a category."""
     different, filled = _count_values(column, rows)
     return different > max(_FEW_CATEGORIES, filled / 2)
 
@@ -126,6 +135,7 @@ def _count_values(column: Column, rows: Rows | slice) -> tuple[int, int]:
 
 
 def _fit_numbers(name: str, values: NDArray[np.float64], *, standardise: bool) -> tuple[Encoding, float]:
+    """Return a column's encoding, and its standard deviation."""
     values = values[~np.isnan(values)]
     mean = float(values.mean()) if len(values) else 0.0
     # The deviation of a constant such as 0.1 is rounding noise, not zero.
@@ -139,6 +149,7 @@ def _fit_numbers(name: str, values: NDArray[np.float64], *, standardise: bool) -
 
 
 def _fit_categories(column: Column, train: Rows, *, wanted: bool) -> list[str]:
+    """List the commonest categories in the training rows, or none if the column is left out."""
     different, filled = _count_values(column, train)
     where = f"{column.source}: column {column.name!r}"
     if not different:
@@ -165,13 +176,6 @@ def _fit_categories(column: Column, train: Rows, *, wanted: bool) -> list[str]:
 def _warn_of_counts(sheet: Sheet, counts: Mapping[str, int], what: str) -> None:
     if found := [f"{name} ({count:,})" for name, count in counts.items() if count]:
         log.warning(f"{sheet.source} has {what}: {listing(found, 10)}.")
-
-
-@dataclass(frozen=True)
-class Labels:
-    values: list[NDArray[Any]]
-    """Each file has an array of class numbers, or of unscaled values."""
-    classes: list[str] | None
 
 
 def labelled_rows(sheet: Sheet, name: str) -> Sheet:
@@ -212,8 +216,8 @@ def read_labels(
     if kind == "numbers" or (kind == "auto" and not _look_like_classes(values[0])):
         return Labels(values, None)
     distinct = np.unique(np.concatenate(values))
-    classes = [str(int(each)) if each.is_integer() else repr(each) for each in distinct.tolist()]
-    return _classes(columns[0], [np.searchsorted(distinct, each) for each in values], classes)
+    classes = [str(int(value)) if value.is_integer() else repr(value) for value in distinct.tolist()]
+    return _classes(columns[0], [np.searchsorted(distinct, part) for part in values], classes)
 
 
 def _look_like_classes(values: NDArray[np.float64]) -> bool:
@@ -231,4 +235,4 @@ def _classes(column: Column, numbers: list[NDArray[np.int64]], classes: list[str
             f"{where} has {len(classes):,} classes, and the most is {MOST_CLASSES:,}. "
             "Name another column in data.params.label, or set data.params.kind: numbers."
         )
-    return Labels([each.astype(np.int64) for each in numbers], classes)
+    return Labels([part.astype(np.int64) for part in numbers], classes)

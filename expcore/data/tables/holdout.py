@@ -13,19 +13,20 @@ from expcore.data.tables.columns import category_codes, decimal_mark, read_numbe
 from expcore.data.tables.encoding import FIX, Labels, is_identifier
 from expcore.data.tables.leaks import find_copies, likely_groups, read_groups
 from expcore.data.tables.sheet import Column, Sheet, log
-from expcore.data.tables.spelling import key, meaning
+from expcore.data.tables.spelling import key, loose_form
 from expcore.errors import UserError, listing
 
 
 @dataclass(frozen=True)
 class Files:
-    """Holds the sheet and the decimal mark of each split that has a file. The training file comes first."""
+    """The sheet and the decimal mark of each split that has a file. The training file comes first."""
 
     sheets: Mapping[str, Sheet]
     marks: Mapping[str, str]
 
     @property
     def rows(self) -> Splits:
+        """Map each split to its rows' numbers, which run on from one file to the next."""
         ends = np.cumsum([len(sheet) for sheet in self.sheets.values()])
         return dict(zip(self.sheets, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
 
@@ -37,6 +38,7 @@ class Files:
 
 
 def refuse_mixed_splits(options: TableOptions) -> None:
+    """Refuse folds that are incomplete, or that conflict with a fixed split."""
     if options.fold is None and options.folds is None:
         return
     if options.fold is None or options.folds is None or options.fold >= options.folds:
@@ -58,7 +60,7 @@ def copies_of(files: Files, inputs: Sequence[tuple[Column, str]], options: Table
         for column, content in inputs:
             if content == "number":
                 pairs = zip(files.columns(column.name), files.marks.values(), strict=True)
-                parts = [read_numbers(each, mark, FIX) for each, mark in pairs]
+                parts = [read_numbers(own, mark, FIX) for own, mark in pairs]
                 yield parts[0] if len(parts) == 1 else np.concatenate(parts)
             elif (content == "category" or not is_identifier(column)) and files.all_have(column.name):
                 yield _codes(files.columns(column.name)).astype(np.float64)
@@ -81,7 +83,7 @@ def split_table(
             first, second, shared = found
             raise UserError(
                 f"{files.sheets[second].source} shares {len(shared):,} groups of {options.group!r} with "
-                f"{files.sheets[first].source} ({listing(known[each] for each in shared)}), so the metrics "
+                f"{files.sheets[first].source} ({listing(known[group] for group in shared)}), so the metrics "
                 "would be too good. Give each group to one file, or set data.params.group to false."
             )
     if options.time is not None:
@@ -127,7 +129,8 @@ def _codes(columns: Sequence[Column]) -> Rows:
         return columns[0].categories[1]
     numbers: dict[str, int] = {}
     parts = [
-        category_codes(each, lambda name: numbers.setdefault(meaning(name), len(numbers))) for each in columns
+        category_codes(column, lambda name: numbers.setdefault(loose_form(name), len(numbers)))
+        for column in columns
     ]
     return np.concatenate(parts)
 

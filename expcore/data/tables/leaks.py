@@ -1,4 +1,4 @@
-"""Recognises a row counter or a numbered identifier, which gives the label away in a file sorted by it."""
+"""Finds what would leak the label or the held-out rows: row counters, copied rows and groups of rows."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expcore.data.splits import Rows, shuffled
-from expcore.data.tables.arrays import flags
 from expcore.data.tables.columns import category_codes, content_of, known_codes
 from expcore.data.tables.sheet import Column
 from expcore.data.tables.spelling import category_finder, key
@@ -30,7 +29,7 @@ _PLAIN = re.compile(r"-?\d+(\.\d+)?")
 _FEWEST_GROUPS = 10
 _FEWEST_PEOPLE = 4
 _MOST_WITHIN = 0.2
-"""A label that varies by less than this share of its variance within a value is that value's own."""
+"""A column decides the label if less than this share of the label's variance lies within its values."""
 
 
 def names_identifier(name: str) -> bool:
@@ -38,7 +37,10 @@ def names_identifier(name: str) -> bool:
 
 
 def counts_rows(name: str, values: NDArray[np.float64]) -> bool:
-    """Test for whole numbers that go up or down by one, in the file's order or before it was shuffled."""
+    """Tell whether a column is a row counter or a numbered id, which reveals the label in a sorted file.
+
+    It has whole numbers that go up or down by one, in the file's order or before it was shuffled.
+    """
     if (values[:100] % 1 > 0).any():
         return False
     is_index = bool(_INDEX.fullmatch(key(name)))
@@ -62,7 +64,7 @@ def counts_rows(name: str, values: NDArray[np.float64]) -> bool:
 
 
 def _starts_as_measurement(name: str, lowest: float) -> bool:
-    """Test for a name or a unit, or a scale such as ages from 18. Counters start at 0, 1 or 100."""
+    """Tell whether the name or the lowest value suggests a measurement. Counters start at 0, 1 or 100."""
     words = key(name).replace("_", " ")
     return not _COUNTED.search(words) and bool(_MEASURED.search(words) or lowest < 0 or 10 <= lowest < 100)
 
@@ -91,6 +93,7 @@ def find_copies(columns: Iterable[NDArray[np.float64]], *, certain: bool) -> Row
 
 
 def _exceeds_chance(hashes: Hashes, columns: list[NDArray[np.float64]]) -> bool:
+    """Tell whether rows repeat more than by chance, which is measured by shuffling each column alone."""
     rows, mixed = shuffled(len(hashes), 0)[:_SAMPLE], np.zeros(1, np.uint64)
     for place, values in enumerate(columns):
         mixed = _mixed(mixed, values[np.roll(rows, place)])
@@ -99,7 +102,7 @@ def _exceeds_chance(hashes: Hashes, columns: list[NDArray[np.float64]]) -> bool:
 
 
 def _is_precise(values: NDArray[np.float64]) -> bool:
-    """Test for a measurement with so many digits that it would not repeat, which a shuffle cannot show."""
+    """Tell whether a column has too many digits to repeat by chance, which a shuffle cannot show."""
     if not (values[:100] % 1 > 0).any():
         return False
     distinct = np.unique(values[~np.isnan(values)])
@@ -110,6 +113,7 @@ def _is_precise(values: NDArray[np.float64]) -> bool:
 
 
 def _mixed(hashes: Hashes, values: NDArray[np.float64]) -> Hashes:
+    """Mix a column's bits into the rows' hashes."""
     mixed = hashes ^ values.view(np.uint64)
     mixed ^= mixed >> np.uint64(32)
     mixed *= np.uint64(0x9E3779B97F4A7C15)
@@ -117,6 +121,7 @@ def _mixed(hashes: Hashes, values: NDArray[np.float64]) -> Hashes:
 
 
 def _repeats(hashes: Hashes) -> int:
+    """Count the rows whose hash an earlier row has."""
     ordered = np.sort(hashes)
     return int((ordered[1:] == ordered[:-1]).sum())
 
@@ -124,10 +129,7 @@ def _repeats(hashes: Hashes) -> int:
 def read_groups(columns: Sequence[Column]) -> tuple[list[str], Rows]:
     """Return the groups' names, and the index among them of each row of each file."""
     for column in columns:
-        if column.cells.null_count:
-            raise column.error(
-                flags(column.cells.is_null()), "is missing, and data.params.group needs it. Fill it in."
-            )
+        column.require_filled("group")
     names = sorted(columns[0].categories[0])
     parts = [known_codes(columns[0], names)]
     for column in columns[1:]:
@@ -138,7 +140,7 @@ def read_groups(columns: Sequence[Column]) -> tuple[list[str], Rows]:
 
 
 def likely_groups(columns: Sequence[Column], labels: NDArray[Any], rows: Rows) -> list[Column]:
-    """List the columns that look like groups in `rows`, with the named ones first. Integers are classes."""
+    """List the columns that look like groups in `rows`, those named so first. Integer labels are classes."""
     sample = np.sort(rows[shuffled(len(rows), 0)[:_SAMPLE]])
     found = [column for column in columns if _looks_like_groups(column, labels, rows, sample)]
     return sorted(found, key=lambda column: not _has_name_of_group(column))
@@ -146,11 +148,12 @@ def likely_groups(columns: Sequence[Column], labels: NDArray[Any], rows: Rows) -
 
 def _has_name_of_group(column: Column) -> bool:
     return names_identifier(column.name) or any(
-        each.fullmatch(key(column.name)) for each in (_PEOPLE, _SOURCES)
+        pattern.fullmatch(key(column.name)) for pattern in (_PEOPLE, _SOURCES)
     )
 
 
 def _looks_like_groups(column: Column, labels: NDArray[Any], rows: Rows, sample: Rows) -> bool:
+    """Tell whether a column's values repeat, and it is named like a group or decides the label."""
     fewest = _FEWEST_PEOPLE if _PEOPLE.fullmatch(key(column.name)) else _FEWEST_GROUPS
     # A copy of the column does the counting for numbers, so that their million values are not kept.
     cells, codes = (column if column.plain is None else replace(column)).distinct

@@ -1,4 +1,4 @@
-"""Reads a table's files into datasets."""
+"""Reads a table's files into datasets, and new rows into a trained model's inputs."""
 
 import hashlib
 import os
@@ -17,8 +17,8 @@ from torch.utils.data import TensorDataset
 
 from expcore.data.datasets import Data, HeldOutRows
 from expcore.data.splits import Rows, Splits
-from expcore.data.tables import Form, TableOptions
-from expcore.data.tables.arrays import flags, mask_of, to_numpy
+from expcore.data.tables import TableOptions
+from expcore.data.tables.arrays import array_of, flags, text_of, to_numpy
 from expcore.data.tables.columns import content_of, decimal_mark, has_leading_zeros, read_numbers, shows
 from expcore.data.tables.encoding import (
     FIX,
@@ -38,7 +38,7 @@ from expcore.data.tables.holdout import (
     split_table,
 )
 from expcore.data.tables.leaks import counts_rows
-from expcore.data.tables.sheet import Column, Sheet, log
+from expcore.data.tables.sheet import Column, Form, Sheet, log
 from expcore.data.tables.sources import read_file, read_frame, read_sheets
 from expcore.errors import UserError, listing
 
@@ -54,7 +54,7 @@ def read_data(path: Path, options: TableOptions) -> Data:
 
 
 def _read_data(path: Path, options: TableOptions) -> Data:
-    sheets = {name: labelled_rows(each, options.label) for name, each in read_sheets(path, options).items()}
+    sheets = {name: labelled_rows(sheet, options.label) for name, sheet in read_sheets(path, options).items()}
     first = sheets["train"]
     label = first.column(options.label, "data.params.label")
     categories, kept = _named(first, options, "categories"), _named(first, options, "keep")
@@ -69,11 +69,11 @@ def _read_data(path: Path, options: TableOptions) -> Data:
     form = replace(first.form, trained_mark=shown, trained_delimiter=first.delimiter)
     # A workbook's numbers have been written out with a point, whatever the training file's mark.
     others = {
-        name: each if each.delimiter == " " else replace(each, form=form) for name, each in sheets.items()
+        name: sheet if sheet.delimiter == " " else replace(sheet, form=form) for name, sheet in sheets.items()
     }
     del others["train"]
     files = Files(
-        sheets, {"train": mark} | {name: decimal_mark(each, numbers) for name, each in others.items()}
+        sheets, {"train": mark} | {name: decimal_mark(sheet, numbers) for name, sheet in others.items()}
     )
     label_columns = files.columns(label.name, "data.params.label")
     labels = read_labels(
@@ -88,7 +88,7 @@ def _read_data(path: Path, options: TableOptions) -> Data:
     splits, adjusted, groups = split_table(files, labels, copies, options)
     if options.group is None and len(splits) > 1:
         time = options.time and first.column(options.time, "data.params.time")
-        columns = [each for each in first.columns.values() if each is not label and each is not time]
+        columns = [column for column in first.columns.values() if column is not label and column is not time]
         refuse_likely_groups(files, columns, labels, distinct, splits)
 
     encodings = fit_encodings(inputs, mark, splits["train"], scale=options.scale)
@@ -101,8 +101,8 @@ def _read_data(path: Path, options: TableOptions) -> Data:
     target = f"{label.name} as {target_info['kind']}"
     datasets, respelled = _datasets(files, splits, encodings, targets, target, groups)
     respelled += sum(
-        files.marks[name] == "," and shows(each, numbers, ".") and not shows(each, numbers, ",")
-        for name, each in others.items()
+        files.marks[name] == "," and shows(sheet, numbers, ".") and not shows(sheet, numbers, ",")
+        for name, sheet in others.items()
         if not options.decimal
     )
     reading = {"names": first.names, **options.model_dump(include={"header", "missing", "decimal"})}
@@ -126,10 +126,10 @@ def _named(sheet: Sheet, options: TableOptions, option: str) -> set[str]:
 
 
 def _inputs(sheet: Sheet, options: TableOptions, label: Column, categories: set[str]) -> Inputs:
-    """Pair each column that may be an input with its content. Held-out groups and times are all new."""
+    """Pair each input column with its content. The group and the time are left out, as are dates."""
     dropped = {label.name}.union(*(_named(sheet, options, option) for option in ("drop", "group", "time")))
     inputs = []
-    for column in (each for each in sheet.columns.values() if each.name not in dropped):
+    for column in (column for column in sheet.columns.values() if column.name not in dropped):
         if (content := "category" if column.name in categories else content_of(column)) == "date":
             log.warning(
                 f"{column.source}: column {column.name!r} holds dates or times, and is left out. "
@@ -141,6 +141,7 @@ def _inputs(sheet: Sheet, options: TableOptions, label: Column, categories: set[
 
 
 def _without_counters(inputs: Inputs, mark: str, kept: set[str], rows: Rows | slice) -> Inputs:
+    """Leave out each column that only counts or identifies the rows, unless it is `kept`."""
     left = []
     for column, content in inputs:
         is_candidate = content == "number" and column.name not in kept
@@ -182,6 +183,7 @@ def _datasets(
 
 
 def _targets(label: Column, labels: Labels, train: Rows) -> tuple[list[Any], dict[str, Any]]:
+    """Return each file's targets, and the fields of `Data.info` that describe them."""
     seen = labels.values[0][train]
     if labels.classes is None:
         mean, scale = float(seen.mean()), float(seen.std()) if seen.min() < seen.max() else 1.0
@@ -198,6 +200,7 @@ def _targets(label: Column, labels: Labels, train: Rows) -> tuple[list[Any], dic
 
 
 def read_inputs(rows: Any, info: Mapping[str, Any], decimal: str | None) -> Tensor:
+    """Read a file or a dataframe, and encode it as the training rows in `info` were."""
     if "columns" not in info or "reading" not in info:
         raise UserError("table_inputs needs task.data.info of a run whose data came from expcore.data.table.")
     if decimal not in (".", ",", None):
@@ -211,20 +214,24 @@ def read_inputs(rows: Any, info: Mapping[str, Any], decimal: str | None) -> Tens
         sheet = read_file(Path(rows), form, expected)
     else:
         sheet = read_frame(rows, form, expected)
-    mark = decimal_mark(sheet, [each["name"] for each in encodings if "fill" in each])
+    mark = decimal_mark(sheet, [column["name"] for column in encodings if "fill" in column])
     (inputs,), _ = encode_inputs(sheet, mark, encodings, [np.arange(len(sheet))], respell=True)
     return torch.from_numpy(inputs)
 
 
 def rows_digest(sheet: Sheet, rows: NDArray[np.int64], target: str) -> str:
-    """Hash every cell of the rows, in dropped columns too, with `target`, which says what is predicted."""
+    """Hash every cell of the rows, in dropped columns too, with `target`, which says what is predicted.
+
+    Their tensors could not identify held-out rows, since they change with the training rows' scaling.
+    """
     chosen = np.bincount(rows, minlength=len(sheet)) > 0
     digest = hashlib.sha256(target.encode())
     for name in sorted(sheet.columns):
         cells = sheet.columns[name].cells
         present = flags(cells.is_valid())
-        text = cells.filter(mask_of(chosen & present))
+        text = cells.filter(array_of(chosen & present))
         lengths = to_numpy(pc.binary_length(text), 0).astype("<i8")
         digest.update(present[chosen].tobytes() + lengths.tobytes())
-        digest.update(memoryview(text.buffers()[2] or b"")[: int(lengths.sum())])
+        as_one_list = pa.LargeListArray.from_arrays(array_of(np.array([0, len(text)])), text)
+        digest.update(pc.binary_join(as_one_list, text_of([""])[0])[0].as_buffer())
     return digest.hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""Holds a table's cells as text, whatever their source, with the row numbers that messages need."""
+"""Stores a table's cells as text, whatever their source, with the row numbers that messages need."""
 
 import logging
 import re
@@ -11,8 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from expcore.data.tables import Form
-from expcore.data.tables.arrays import flags, mask_of, text_of, to_numpy
+from expcore.data.tables.arrays import array_of, flags, text_of, to_numpy
 from expcore.data.tables.spelling import canonical, key
 from expcore.errors import UserError, suggestion
 
@@ -22,15 +21,29 @@ _TOTALS = ("total", "totals", "grand total", "sum", "average", "mean", "summe", 
 
 
 @dataclass(frozen=True)
+class Form:
+    """The options that say how a file is written."""
+
+    header: bool | list[str]
+    missing: list[str]
+    decimal: str | None
+    trained_mark: str | None = None
+    """The training file's decimal mark, which settles numbers that read both ways."""
+    trained_delimiter: str | None = None
+    new_rows: bool = False
+    """Whether the rows are for a trained model. Empty rows are then kept, and no message mentions params."""
+
+
+@dataclass(frozen=True)
 class Column:
     source: str
     name: str
     cells: pa.Array
-    """A cell is trimmed text, or null where the value is missing."""
+    """The trimmed text of each cell, or null where the value is missing."""
     rows: NDArray[np.int64]
-    """Rows are numbered as in a spreadsheet."""
+    """Each cell's row number, as a spreadsheet shows it."""
     declared: str | None
-    """A source that has types may declare the column a "number" or a "category"."""
+    """The type that a Parquet file or a dataframe gives the column: "number" or "category"."""
 
     @cached_property
     def plain(self) -> NDArray[np.float64] | None:
@@ -49,11 +62,17 @@ class Column:
 
     @cached_property
     def categories(self) -> tuple[list[str], NDArray[np.int64]]:
-        """Work as `distinct` does, with the spellings of one text merged."""
+        """Return the categories and each cell's index among them, merging the spellings of one text."""
         cells, places = self.distinct
         codes: dict[str, int] = {}
         merged = [codes.setdefault(canonical(name), len(codes)) for name in cells.to_pylist()]
         return list(codes), np.array([*merged, -1])[places]
+
+    def require_filled(self, option: str) -> None:
+        """Refuse a missing cell in the column that data.params.`option` names."""
+        if self.cells.null_count:
+            problem = f"is missing, and data.params.{option} needs it. Fill it in."
+            raise self.error(flags(self.cells.is_null()), problem)
 
     def error(self, wrong: NDArray[np.bool_], problem: str) -> UserError:
         """Make the error for the first of the `wrong` cells. `problem` follows the cell's text."""
@@ -70,26 +89,28 @@ class Column:
 class Sheet:
     source: str
     columns: dict[str, Column]
-    """The columns are in the file's order, under the `key` of their names."""
+    """The columns in the file's order, under the `key` of their names."""
     names: list[str]
     form: Form
     delimiter: str | None
     unreadable: frozenset[str] = frozenset()
-    """These columns of new rows hold lists or other objects, and must be no input."""
+    """The columns of new rows that contain lists or other objects, and so cannot be inputs."""
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())).cells)
 
     def select(self, keep: NDArray[np.bool_]) -> "Sheet":
-        mask = mask_of(keep)
+        """Return a sheet with only the rows where `keep` is true."""
+        mask = array_of(keep)
         rows = next(iter(self.columns.values())).rows[keep]
         columns = {
-            name: replace(each, cells=each.cells.filter(mask), rows=rows)
-            for name, each in self.columns.items()
+            name: replace(column, cells=column.cells.filter(mask), rows=rows)
+            for name, column in self.columns.items()
         }
         return replace(self, columns=columns)
 
     def column(self, name: str, why: str) -> Column:
+        """Find a column by its name. `why` tells the user, in an error, what asked for it."""
         if key(name) in self.unreadable:
             raise UserError(f"{self.source}: column {name!r} ({why}) holds objects. Give it numbers or text.")
         if key(name) in self.columns:
@@ -98,7 +119,7 @@ class Sheet:
             fix = f" Without a header, the columns are numbered from 1 to {len(self.names)}."
         elif (
             not self.form.new_rows
-            and sum(not each[:1].isalpha() for each in self.names) > len(self.names) / 2
+            and sum(not title[:1].isalpha() for title in self.names) > len(self.names) / 2
         ):
             fix = " If the file has no header, set data.params.header: false and give the column's number."
         else:
@@ -120,7 +141,7 @@ def make_sheet(
     names = [" ".join(name.split()) for name in names]
     _refuse_repeats(source, names)
     trimmed = [pc.utf8_trim_whitespace(text) for text in texts]
-    used = np.full(len(rows), delimiter is None or form.new_rows)  # Each of these needs its answer.
+    used = np.full(len(rows), delimiter is None or form.new_rows)  # Here an empty row is a row too.
     for place, (name, text) in enumerate(zip(names, trimmed, strict=True), 1):
         filled = flags(pc.binary_length(text).cast(pa.bool_()))
         used |= filled
@@ -129,14 +150,14 @@ def make_sheet(
     if not used.any() or not any(names):
         raise UserError(f"{source} has no rows of data.")
 
-    missing = text_of(["", *(each for marker in form.missing for each in _spellings(marker))])
+    missing = text_of(["", *(word for marker in form.missing for word in _spellings(marker))])
     lower = pc.ascii_lower if "".join(form.missing).isascii() else pc.utf8_lower  # The first is faster.
     nothing, rows = pa.nulls(1, pa.large_string())[0], rows[used]
     columns = {}
     for name, type_ in zip(names, declared or [None] * len(names), strict=True):
         text = trimmed.pop(0)  # This frees each column as the next is made.
         if name:
-            text = text if used.all() else text.filter(mask_of(used))
+            text = text if used.all() else text.filter(array_of(used))
             absent = pc.is_in(lower(text), missing)
             cells = pc.if_else(absent, nothing, text) if absent.true_count else text
             columns[key(name)] = Column(source, name, cells, rows, type_)
@@ -157,13 +178,13 @@ def given_names(source: str, width: int, form: Form, choices: Sequence[Sequence[
 
 
 def _spellings(marker: str) -> list[str]:
-    """List the ways to write a word for missing. A program that holds -999 as a float writes -999.0."""
+    """List the ways to write a word for missing. A program that stores -999 as a float writes -999.0."""
     marker = marker.strip().lower()
     if not (number := re.fullmatch(r"(-?\d+)(?:\.(\d*?)0*)?", marker)):
         return [marker]
     whole, fraction = number[1], number[2] or ""
     # Three decimals could be thousands.
-    endings = [each for zeros in range(7) if len(each := fraction + "0" * zeros) != 3]
+    endings = [digits for zeros in range(7) if len(digits := fraction + "0" * zeros) != 3]
     return [marker, *(f"{whole}{mark}{ending}".rstrip(mark) for mark in ".," for ending in endings)]
 
 

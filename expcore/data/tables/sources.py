@@ -1,25 +1,28 @@
-"""Opens files and dataframes as sheets. A file's format comes from its bytes, never from its name."""
+"""Finds each split's file, and opens text, Parquet, workbooks and dataframes as sheets.
+
+A file's format comes from its bytes, never from its name.
+"""
 
 import gzip
+import json
 import zlib
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from charset_normalizer import from_bytes
 
-from expcore.data.tables import Form, TableOptions
+from expcore.data.tables import TableOptions
 from expcore.data.tables.delimited import read_rows, read_text
-from expcore.data.tables.sheet import Sheet, given_names, log, make_sheet
+from expcore.data.tables.sheet import Form, Sheet, given_names, log, make_sheet
 from expcore.data.tables.spelling import key
 from expcore.errors import UserError, listing, suggestion
 
 MOST_BYTES = 2 * 10**9
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _ROWS_SEEN = 100
 
 
@@ -32,6 +35,7 @@ def read_sheets(path: Path, options: TableOptions) -> dict[str, Sheet]:
 
 
 def _files(path: Path, options: TableOptions) -> dict[str, Path]:
+    """Map each split that has a file of its own to that file."""
     given = {"train": options.train, "val": options.val, "test": options.test}
     names = {split: name for split, name in given.items() if isinstance(name, str)}
     if not path.exists():
@@ -45,7 +49,7 @@ def _files(path: Path, options: TableOptions) -> dict[str, Path]:
             )
         return {"train": path}
 
-    present = sorted(each.name for each in path.iterdir() if not each.name.startswith("."))
+    present = sorted(file.name for file in path.iterdir() if not file.name.startswith("."))
     if "train" not in names:
         raise UserError(
             f"data.path is a folder, {path.as_posix()}. Name the training file in data.params.train. "
@@ -79,7 +83,7 @@ def read_file(path: Path, form: Form, expected: Sequence[Sequence[str]]) -> Shee
         _check_size(path, path.stat().st_size)
         if start in _WORKBOOKS:
             mark = form.decimal or form.trained_mark or "."
-            rows = workbook_rows(path, [name for each in expected for name in each], mark)
+            rows = workbook_rows(path, [name for choice in expected for name in choice], mark)
             _check_size(path, sum(len(cell) + 1 for row in rows for cell in row))
             return read_rows(source, rows, form, expected)
         content = _unzipped(path) if start.startswith(b"\x1f\x8b") else path.read_bytes()
@@ -118,8 +122,9 @@ def _read_parquet(path: Path, form: Form, expected: Sequence[Sequence[str]]) -> 
 
 
 def _typed_sheet(source: str, table: pa.Table, form: Form, expected: Sequence[Sequence[str]]) -> Sheet:
+    """Turn an Arrow table into a sheet of text, and note which columns were numbers or categories."""
     names = table.column_names
-    known = {key(name) for each in expected for name in each}
+    known = {key(name) for choice in expected for name in choice}
     if form.header is False or (form.header is not True and known.isdisjoint(map(key, names))):
         names = given_names(source, len(names), form, expected)
     texts, declared, unreadable = [], [], set()
@@ -158,19 +163,18 @@ def _check_size(path: Path, size: int) -> None:
 
 
 def _as_utf8(source: str, content: bytes) -> bytes:
-    # With no sample to score, the library goes by the BOM and by which encoding is valid, UTF-8 first.
-    # Its scores are made for prose, and take some UTF-8 tables for Windows-1252.
-    # UTF-16 with no BOM is valid UTF-8 too, so a zero byte in the first character leaves only UTF-16.
-    allowed = {0: ["utf_32", "utf_16_be"], 1: ["utf_16_le"]}.get(content.find(0, 0, 2), _ENCODINGS)
-    match = from_bytes(
-        content, cp_isolation=allowed, steps=1, chunk_size=0, preemptive_behaviour=False
-    ).best()
+    """Recode a text file. It is Windows-1252 only if it is not valid in the UTF that its start shows."""
     fix = "Save the table as CSV in UTF-8, or as Parquet."
-    if match is None:
+    # This goes by the BOM, or by the first zero bytes. Detectors for prose misread tables.
+    detected = json.detect_encoding(content)
+    for encoding in [detected, "cp1252"] if detected == "utf-8" else [detected]:
+        with suppress(UnicodeDecodeError):
+            content = content.decode(encoding).lstrip("\ufeff").encode()
+            break
+    else:
         raise UserError(f"{source} is not text in UTF-8, UTF-16 or Windows-1252. {fix}")
-    if match.encoding != "utf_8":
-        log.info(f"{source} is not UTF-8, and is read as {match.encoding}.")
-    content = str(match).lstrip("\ufeff").encode()
+    if not encoding.startswith("utf-8"):
+        log.info(f"{source} is not UTF-8, and is read as {encoding}.")
     if (zero := content.find(0)) >= 0:
         line = content.count(b"\n", 0, zero) + 1
         raise UserError(f"{source}, line {line}: a zero byte is not text. {fix}")
@@ -178,7 +182,7 @@ def _as_utf8(source: str, content: bytes) -> bytes:
 
 
 def workbook_rows(path: Path, names: Collection[str], mark: str) -> list[list[str]]:
-    """Return the rows of the first visible worksheet that holds one of `names`, or else of the first."""
+    """Return the rows of the first visible worksheet that contains one of `names`, or else of the first."""
     source = path.as_posix()
     try:
         import python_calamine as calamine
@@ -190,9 +194,9 @@ def workbook_rows(path: Path, names: Collection[str], mark: str) -> list[list[st
     try:
         with path.open("rb") as file, calamine.CalamineWorkbook.from_filelike(file) as book:
             visible = [
-                each.name
-                for each in book.sheets_metadata
-                if each.visible == calamine.SheetVisibleEnum.Visible
+                entry.name
+                for entry in book.sheets_metadata
+                if entry.visible == calamine.SheetVisibleEnum.Visible
             ]
             sheets = [sheet for sheet in map(book.get_sheet_by_name, visible) if sheet.height]
     except calamine.CalamineError as error:

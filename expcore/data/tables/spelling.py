@@ -19,7 +19,7 @@ def canonical(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
-def meaning(text: str) -> str:
+def loose_form(text: str) -> str:
     """Give one spelling to 7, 007 and 7.0, to true and 1, and to a date with and without its midnight."""
     text = re.sub(r"(?<=\d)[ t]00:00:00(\.0+)?$", "", key(text))
     text = {"true": "1", "false": "0"}.get(text, text)
@@ -30,9 +30,9 @@ def meaning(text: str) -> str:
 
 
 def category_finder(known: Sequence[str]) -> Callable[[str], int]:
-    """Return a function that gives a category's index, or that of the only one with its meaning, or -1."""
+    """Return a function that gives a category's index, or that of the only loose match, or -1."""
     exact = {name: index for index, name in enumerate(known)}
     loose: dict[str, int] = {}
-    for index, name in enumerate(map(meaning, known)):
+    for index, name in enumerate(map(loose_form, known)):
         loose[name] = -1 if name in loose else index
-    return lambda name: exact[name] if name in exact else loose.get(meaning(name), -1)
+    return lambda name: exact[name] if name in exact else loose.get(loose_form(name), -1)
