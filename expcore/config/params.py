@@ -56,13 +56,14 @@ def variant_params(base: Params, name: str) -> Params:
 
 
 def validate(section: type[S], values: Mapping[str, Any], name: str, prefix: str = "") -> S:
+    """Validate `values` as a section. An error starts with `name`, and its key with `prefix`."""
     try:
         return section.model_validate(values)
     except ValidationError as error:
         # A misspelt key is reported as both unknown and missing. The unknown one tells the user more.
         first = min(
             error.errors(),
-            key=lambda each: ("_target_" not in each["loc"], each["type"] != "extra_forbidden"),
+            key=lambda found: ("_target_" not in found["loc"], found["type"] != "extra_forbidden"),
         )
         raise UserError(f"{name}: {_explain(section, first, prefix)}") from None
 
@@ -96,6 +97,7 @@ def override_traps(path: Path) -> list[str]:
 
 
 def _explain(root: type[Section], error: Mapping[str, Any], prefix: str) -> str:
+    """Reword one of pydantic's errors as a sentence about a dotted key."""
     where = error["loc"]
     key = prefix + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in where).lstrip(".")
     key = key.rstrip(".")

@@ -1,4 +1,4 @@
-"""Declares every key of params.yaml, with its type and default."""
+"""Declares every key of params.yaml, with its type and default, and fills in what a stored config omits."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -164,7 +164,7 @@ class InitParams(Section):
 
     @property
     def folder(self) -> str:
-        """This is the folder that holds every seed's file, or the one file that all seeds share."""
+        """Return the folder that contains every seed's file, or the one file that all seeds share."""
         return self.path.partition("{seed}")[0].rpartition("/")[0] if "{seed}" in self.path else self.path
 
 
@@ -243,7 +243,7 @@ class VerifyParams(Section):
 
 
 class TrainingParams(Section):
-    """Holds the sections that can change the trained weights."""
+    """The sections that can change the trained weights."""
 
     code: Location = "project"
     data: DataParams
@@ -277,6 +277,11 @@ OMITTED = {
     "train.save": "all",
     "train.shuffle_buffer": None,
 }
+"""The keys that a plan leaves out at these values, and that older runs and results lack altogether.
+
+A new key of params.yaml gets a line here, with the value that runs had before it existed, and then retrains
+nothing. The values are part of the stored formats, and stay as they are when a default changes.
+"""
 
 
 def filled(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -288,7 +293,7 @@ def filled(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def filled_flat(params: Mapping[str, Any]) -> dict[str, Any]:
-    """Do the same for a mapping of dotted keys."""
+    """Return a copy of a stored mapping of dotted keys with every key."""
     sections = {key.rpartition(".")[0] for key in params}
     absent = {key: value for key, value in OMITTED.items() if key not in params}
     return {**params, **{key: value for key, value in absent.items() if key.rpartition(".")[0] in sections}}

@@ -1,4 +1,4 @@
-"""Builds objects from `{target, params}` mappings."""
+"""Builds objects from `{target, params}` mappings, and finds the orders of keys that a target can see."""
 
 import functools
 import inspect
@@ -9,12 +9,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from expcore.config.values import leaves
 from expcore.errors import UserError, closest, suggestion
 
 _KEYS = ("target", "params", "partial")
 
 KeyOrders = dict[str, list[str]]
-"""This maps the dotted key of each mapping to the order of its keys."""
+"""The order of each mapping's keys, by the mapping's dotted key."""
 
 
 def build(spec: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -23,6 +24,8 @@ def build(spec: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
     A value inside `params` that has a `target` is built first. With `partial: true` the target is not
     called, but returned with its arguments bound. Other keys beside `target` are left for the caller,
     unless they look like a slip for `params` or `partial`.
+
+    Example: `build({"target": "torch.nn.Linear", "params": {"out_features": 2}}, 8)` is `Linear(8, 2)`.
     """
     if not isinstance(spec, Mapping) or "target" not in spec:
         raise UserError(f"build needs a mapping with a target, such as {{target: torch.nn.ReLU}}: {spec!r}")
@@ -71,17 +74,24 @@ def resolve(target: str, where: str) -> Callable[..., Any]:
     return found  # type: ignore[no-any-return]
 
 
+def named_targets(config: Mapping[str, Any]) -> list[str]:
+    """List the dotted name of every target in a config, at any depth."""
+    return [value for key, value in leaves(config) if key.endswith("target") and isinstance(value, str)]
+
+
 def declares(function: Callable[..., Any], name: str) -> bool:
+    """Tell whether a function has an argument of this name."""
     signature = _signature(function)
     return signature is not None and name in _named(signature)
 
 
 def takes_kwargs(target: str) -> bool:
+    """Tell whether a target may take **kwargs."""
     try:
         signature = _signature(resolve(target, ""))
     except UserError:  # A user's own loop need not build every section.
         return False
-    return signature is None or any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+    return signature is None or _takes_any(signature)
 
 
 def unknown_argument(where: str, target: str, name: str, known: Sequence[str], key: str = "") -> UserError:
@@ -142,10 +152,9 @@ class _Builder:
         if (signature := _signature(function)) is not None:
             free = _named(signature, skip=len(args))
             offered = {name: self.offers[name] for name in free if name in self.offers and name not in params}
-            takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
             for name in params:
-                if name not in free and not takes_any:
-                    raise unknown(name, [each for each in free if each not in {**offered, **given}])
+                if name not in free and not _takes_any(signature):
+                    raise unknown(name, [known for known in free if known not in {**offered, **given}])
             bind = signature.bind_partial if spec.get("partial") else signature.bind
             _check_call(bind, target, where, args, {**offered, **given, **params})
         arguments = {**offered, **self._build_values(params, f"{key}.params"), **given}
@@ -159,7 +168,7 @@ class _Builder:
             raise
 
     def _build_values(self, values: Mapping[Any, Any], key: str) -> dict[Any, Any]:
-        # Keys are sorted because building draws random numbers, and DVC sees no change in their order.
+        # Keys are sorted because building uses random numbers, and DVC sees no change in their order.
         built = {name: self._build_value(values[name], f"{key}.{name}") for name in sorted(values, key=str)}
         return {name: built[name] for name in values}
 
@@ -191,7 +200,7 @@ def _rejected_by_bases(function: Callable[..., Any], error: TypeError) -> list[s
     if kwargs is None or not isinstance(instance, function) or getattr(instance, "__dict__", None):
         return []
     constructors = [vars(base)["__init__"] for base in function.__mro__ if "__init__" in vars(base)]
-    return [name for name in variables[kwargs] if not any(declares(each, name) for each in constructors)]
+    return [name for name in variables[kwargs] if not any(declares(init, name) for init in constructors)]
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
@@ -201,17 +210,25 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
         return None
 
 
+def _takes_any(signature: inspect.Signature) -> bool:
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+
+
 def _named(signature: inspect.Signature, skip: int = 0) -> list[str]:
     """List the arguments that can be given by name, once `skip` are given by position."""
     return [
-        each.name
-        for index, each in enumerate(signature.parameters.values())
-        if each.kind is each.KEYWORD_ONLY or (each.kind is each.POSITIONAL_OR_KEYWORD and index >= skip)
+        argument.name
+        for index, argument in enumerate(signature.parameters.values())
+        if argument.kind is argument.KEYWORD_ONLY
+        or (argument.kind is argument.POSITIONAL_OR_KEYWORD and index >= skip)
     ]
 
 
 def key_orders(sections: Mapping[str, Any], takes_kwargs: Callable[[str], bool]) -> KeyOrders:
-    """A target sees the order of a mapping among its params, and that of its params if it takes **kwargs."""
+    """Return the order of each mapping that a target can see. DVC takes a new order for no change.
+
+    A target sees the order of a mapping among its params, and that of its params if it takes **kwargs.
+    """
 
     def visit(value: Any, key: str, *, is_argument: bool) -> Iterator[tuple[str, list[str]]]:
         if isinstance(value, list | tuple):

@@ -8,7 +8,7 @@ from expcore.errors import UserError, suggestion
 
 BASE = "base"
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
-"""A name goes into paths, stage names and a shell command, and `-S` cannot reach a key with a dot."""
+"""A variant's name. It goes into paths, stage names and a command, and `-S` cannot reach one with a dot."""
 SECTIONS = ("data", "model", "task", "optimizer", "scheduler", "train", "evaluate")
 
 # These keys of a section do not belong to its target, so they outlast a change of it.
@@ -62,6 +62,7 @@ def _merge(old: Any, new: Any, kept: tuple[str, ...] = ()) -> Any:
 
 
 def _why_not(key: str) -> str:
+    """Explain why a variant cannot have this key."""
     if key.partition(".")[0] in SECTIONS:
         nested = "VALUE"
         for part in reversed(key.split(".")):

@@ -11,6 +11,7 @@ from expcore.config.targets import unknown_argument
 from expcore.config.variants import BASE
 from expcore.errors import UserError, suggestion
 from expcore.plan.project import Project
+from expcore.plan.source import read_source
 
 _MOVED = {"expcore.data.table": "expcore.data.tables.__init__.table"}
 
@@ -69,7 +70,9 @@ def _require_importable(project: Project, module: str, source: Path, failure: st
 
 
 def _script_edits_path(project: Project) -> bool:
-    return any(b"sys.path" in path.read_bytes() for path in (project.root / "stages").glob("*.py"))
+    """Tell whether a stage's script may make modules importable in a way that its imports do not show."""
+    scripts = (project.root / "stages").glob("*.py")
+    return any("all" in read_source(path.name, path.read_bytes()).widenings for path in scripts)
 
 
 def _argument_names(node: ast.FunctionDef | ast.ClassDef | None, positional: int) -> list[str] | None:

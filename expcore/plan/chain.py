@@ -13,7 +13,7 @@ from expcore.config.targets import key_orders
 from expcore.errors import UserError, listing
 from expcore.plan.digests import WatchedFiles, combined
 from expcore.plan.inputs import Inputs, canonical, changed_files, command_of, stale_plan, value_digests
-from expcore.plan.reach import meaning_of
+from expcore.plan.reach import syntax_digest
 from expcore.plan.run_id import EVALUATE, RunId, evaluation_plan_folder
 from expcore.plan.used_files import evaluation_dependencies
 from expcore.runs.metadata import Provenance
@@ -74,7 +74,7 @@ def evaluation_plan(training: Inputs, absent: Sequence[str] = ()) -> EvaluationP
     own = WatchedFiles(project.root, listed, project.relative(project.params.evaluate.path)).digests
     own = {name: own[name] for name in own.keys() - WrittenFiles(project.root).among(own)}
     if training.used.code:
-        own = {name: meaning_of(project.root / name, digest) for name, digest in own.items()}
+        own = {name: syntax_digest(project.root / name, digest) for name, digest in own.items()}
     inputs = dict(sorted((prepared.inputs | own).items()))
     values = project.stage(EVALUATE.name_for(project.variant)).other_params()
     inputs |= value_digests(values | command_of(project, EVALUATE))

@@ -1,4 +1,7 @@
-"""Finds the files that DVC must be told of, and the lines that they need in the deps of prepare-run."""
+"""Finds the files that DVC must be told of, and edits their lines in the deps of prepare-run.
+
+All else in dvc.yaml stays as it is.
+"""
 
 import os
 import re
@@ -51,9 +54,11 @@ _MOST_LINES = 4  # More files than this, under one top folder, get one line for 
 
 @dataclass(frozen=True)
 class Line:
+    """One line in the deps of prepare-run."""
+
     path: str
     user: str | None = None
-    """With no user, the path counts for every training."""
+    """Who uses the path, for the line's comment. With no user, it counts for every training."""
 
     def __str__(self) -> str:
         spelled = self.path if self.path.startswith("${") else to_yaml([self.path], width=10_000)[2:].strip()
@@ -75,7 +80,7 @@ def write_line(project: Project, line: Line) -> None:
     text, deps = _read_deps(project)
     if deps.flow_style:
         raise UserError(f"dvc.yaml: give each dep of prepare-run a line of its own, and add `{line}`.")
-    own = next((each for each in deps.value if project.relative(each.value) == line.path), None)
+    own = next((dep for dep in deps.value if project.relative(dep.value) == line.path), None)
     start = (own or deps.value[-1]).end_mark.index
     end = start + len(re.split(r"\r?\n", text[start:], maxsplit=1)[0])
     if own is None:
@@ -89,7 +94,7 @@ def write_line(project: Project, line: Line) -> None:
 
 def remove_line(project: Project, path: str) -> None:
     text, deps = _read_deps(project)
-    own = next(each for each in deps.value if project.relative(each.value) == path)
+    own = next(dep for dep in deps.value if project.relative(dep.value) == path)
     lines = text.splitlines(keepends=True)
     _write_pipeline(project, "".join(lines[: own.start_mark.line] + lines[own.end_mark.line + 1 :]))
 
@@ -134,7 +139,7 @@ def declare_inputs(project: Project) -> list[str]:
             lines.append(Line(PARAMS))
         if not lines:
             with suppress(UserError):  # An earlier stage may be yet to make a dependency.
-                inputs = [Inputs(each) for each in project.configurations]
+                inputs = [Inputs(own) for own in project.configurations]
                 lines = [line for line, _ in _missing_lines(project, inputs)]
         said = {line.news: line for line in lines}
         if not (new := [sentence for sentence in said if sentence not in done]):
@@ -153,7 +158,7 @@ def declare_named(project: Project) -> list[str]:
 
 
 def refuse_unplanned(inputs: Inputs, files: Mapping[str, str | None], who: str, *, evaluating: bool) -> str:
-    """Word the refusal of a stage that used `files` outside its plan, and store the lines that it needs."""
+    """Return the error for a stage that used `files` outside its plan, and store the lines that it needs."""
     if caches := sorted(path for path, reader in files.items() if reader == OUTDATED):
         return (
             f"{who} read {listing(caches)}, which a run wrote before {inputs.data} changed, so nothing is "
@@ -191,7 +196,7 @@ def undeclared_lines(project: Project) -> Iterator[tuple[Line, str]]:
         if key in _ALWAYS_DECLARED:
             is_missing = not within_any(path, declared) and (project.root / path).exists()
         else:
-            is_missing = unseen.holds(path, [] if path in named else evaluation_dependencies(project))
+            is_missing = unseen.has_file(path, [] if path in named else evaluation_dependencies(project))
         if is_missing:
             is_shipped = key in _ALWAYS_DECLARED[:3] and project.variant == BASE
             line = Line(f"${{{key}}}") if is_shipped else Line(path, PARAMS)
@@ -199,9 +204,9 @@ def undeclared_lines(project: Project) -> Iterator[tuple[Line, str]]:
 
 
 def _missing_lines(project: Project, inputs: Sequence[Inputs]) -> Iterator[tuple[Line, str]]:
-    """Yield each line with the reason for it."""
-    for each in project.configurations:
-        yield from undeclared_lines(each)
+    """Yield each line that dvc.yaml lacks, with the reason for it."""
+    for configuration in project.configurations:
+        yield from undeclared_lines(configuration)
     declared, unseen = project.dependencies(PREPARE), _Unseen(project)
     searched = set()
     for own in inputs:
@@ -213,12 +218,12 @@ def _missing_lines(project: Project, inputs: Sequence[Inputs]) -> Iterator[tuple
             imported = {name.partition(".")[0] for source in sources.values() for name in source.modules}
             left_to_the_run = _OPENED_BY_PYTHON if imported.isdisjoint(_COMPILED_READERS) else _NEVER_COMPILED
             for path, source in spelled_paths(own.project, sources).items():
-                if not path.endswith(left_to_the_run) and unseen.holds(path, more):
+                if not path.endswith(left_to_the_run) and unseen.has_file(path, more):
                     problem = f"{source} names {path}, which is no dependency, so a change to it would rerun"
                     yield Line(path, user or source), f"{problem} nothing."
         for line in _noted_lines(own):
             has_line = line.path in declared and line.user in (None, *project.users.get(line.path, ()))
-            if not has_line and unseen.holds_input(line.path):
+            if not has_line and unseen.has_input(line.path):
                 yield line, f"A run has used {line.path}, which its plan does not hold."
         for link in sorted(own.used.watched.linked_folders - set(declared)):
             user = PARAMS if within_any(link, training_paths(own.project)) else None
@@ -232,17 +237,17 @@ class _Unseen:
         self._root, self._declared = project.root, project.dependencies(PREPARE)
         self._is_exempt, self._written = Exemptions.of(project), WrittenFiles(project.root)
 
-    def holds(self, path: str, more: Sequence[str]) -> bool:
-        """Tell whether there is such a file at or under `path`, which is not among `more` either."""
+    def has_file(self, path: str, more: Sequence[str]) -> bool:
+        """Tell whether there is an unwatched file at or under `path`. `more` are watched too."""
         declared, whole = [*self._declared, *more], Path(os.path.normpath(self._root / path))
         if within_any(path, declared) or overlaps(path, OUTPUTS):
             return False
-        return whole.is_relative_to(dvc_root(self._root)) and self.holds_input(path, declared)
+        return whole.is_relative_to(dvc_root(self._root)) and self.has_input(path, declared)
 
-    def holds_input(self, path: str, without: Sequence[str] = ()) -> bool:
+    def has_input(self, path: str, without: Sequence[str] = ()) -> bool:
         """Tell whether `path` has a file that can be an input, other than those `without`."""
         return os.path.exists(self._root / path) and any(  # noqa: PTH110 - A text may be too long for a path.
-            not (within_any(name, without) or self._is_exempt(name) or self._written.may_hold(name))
+            not (within_any(name, without) or self._is_exempt(name) or self._written.may_include(name))
             for name in scan(self._root, path)
         )
 
@@ -258,11 +263,11 @@ def _left_over(project: Project) -> list[Line]:
         with suppress(UserError):
             params = parse_params({**Plan.read(file.parent).config, "seeds": [0]}, PARAMS)
             earlier.append(Project(project.root, params, file.parent.name))
-    trainings: dict[str, set[str]] = {path: set() for each in earlier for path in evaluation_paths(each)}
-    for each in earlier:
-        for path in training_paths(each):
-            trainings.setdefault(path, set()).add(each.variant)
-    now, code = {each.variant for each in project.configurations}, project.relative(project.params.code)
+    trainings: dict[str, set[str]] = {path: set() for own in earlier for path in evaluation_paths(own)}
+    for own in earlier:
+        for path in training_paths(own):
+            trainings.setdefault(path, set()).add(own.variant)
+    now, code = {own.variant for own in project.configurations}, project.relative(project.params.code)
     return [
         Line(path, PARAMS) for path in sorted(unclaimed & trainings.keys() - {code}) if now - trainings[path]
     ]
@@ -283,7 +288,7 @@ def _lines_for(project: Project, files: Mapping[str, str | None]) -> list[Line]:
             lines.append(Line(top if top.isidentifier() and not within_any(evaluation, [top]) else path))
     for (_, user), paths in groups.items():
         folder = Path(os.path.commonpath(paths)).as_posix()
-        is_whole = len(paths) > _MOST_LINES and not any(within(each, folder) for each in OUTPUTS)
+        is_whole = len(paths) > _MOST_LINES and not any(within(output, folder) for output in OUTPUTS)
         for path in [folder] if is_whole and folder != ".." else paths:
             if user != EVALUATION and chosen_by_params(project, [path]) and path not in declared:
                 lines.append(Line(path, PARAMS))
@@ -296,7 +301,7 @@ def _lines_for(project: Project, files: Mapping[str, str | None]) -> list[Line]:
 
 
 def _notes(inputs: Inputs) -> Path:
-    """Name the file of the lines that these very inputs were found to need."""
+    """Return the file that stores the lines which a run with exactly these inputs was found to need."""
     evaluation = {"params": inputs.project.params.evaluate.model_dump(), **inputs.used.evaluation}
     return state_folder() / "undeclared" / f"{combined({'plan': inputs.plan.fingerprint, **evaluation})}.json"
 
@@ -307,15 +312,13 @@ def _noted_lines(inputs: Inputs) -> list[Line]:
 
 def _remove_dead_lines(project: Project) -> list[str]:
     """Remove each line with a user whose file is gone, unless the params name it or DVC can bring it back."""
-    named = [
-        path for each in project.configurations for path in training_paths(each) | evaluation_paths(each)
-    ]
+    named = [path for own in project.configurations for path in training_paths(own) | evaluation_paths(own)]
     kept = [*named, *locked_outputs(read_lock(project.root))]
     dead = [
         path
         for path in project.users
         if not (os.path.lexists(project.root / path) or overlaps(path, kept) or path.startswith(("/", "../")))
-        and not any((project.root / f"{each}.dvc").exists() for each in (path, *Path(path).parents))
+        and not any((project.root / f"{place}.dvc").exists() for place in (path, *Path(path).parents))
     ]
     for path in dead:
         remove_line(project, path)

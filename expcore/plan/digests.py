@@ -1,4 +1,4 @@
-"""Lists the files under a dependency as DVC sees them, and hashes each once per change."""
+"""Lists a dependency's files as DVC sees them, hashes each once per change, and watches them for edits."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ from expcore.util.atomic import keep_out_of_git, write_text
 from expcore.util.paths import within
 
 Stamps = dict[str, str]
-"""This maps each path to its size, mtime and ctime."""
+"""The size, mtime and ctime of each path."""
 
 _NEVER = (".git", ".hg", ".dvc", "__pycache__")
 _MEMO = "digests-1.json"
@@ -108,6 +108,7 @@ def only_ctime_differs(before: str, after: str) -> bool:
 
 
 def combined(value: Mapping[str, object]) -> str:
+    """Hash a mapping of JSON values, whatever the order of its keys."""
     return text_digest(json.dumps(value, sort_keys=True, default=str))
 
 
@@ -116,7 +117,7 @@ def text_digest(text: str) -> str:
 
 
 def _read_memo(root: Path) -> dict[str, str]:
-    """The memo maps each path to "stamp=digest"."""
+    """Read the remembered digests, as a mapping of each path to "stamp=digest"."""
     with suppress(OSError, ValueError):
         file = (root / ".expcore" / _MEMO).absolute()
         return _parse_memo(file, _stamp(file.stat()))
@@ -164,7 +165,7 @@ def _stamp(status: os.stat_result) -> str:
 
 
 def _outwait_clock(stamps: Iterable[str]) -> None:
-    """A second edit within one tick of the file system's clock would leave the stamp as it is."""
+    """Wait out the file system's clock tick of the newest edit, so that another would change its stamp."""
     newest = max(int(stamp.split()[2]) for stamp in stamps)
     tick = 2.0 if newest % 10**9 == 0 else 0.02
     time.sleep(min(tick, max(0.0, newest / 1e9 + tick - time.time())))
@@ -191,7 +192,7 @@ class IgnoreRules:
         from pathspec import PathSpec
 
         rules: list[tuple[str, re.Pattern[str], bool]] = []
-        for above in reversed([each for each in (folder, *folder.parents) if each.is_relative_to(top)]):
+        for above in reversed([place for place in (folder, *folder.parents) if place.is_relative_to(top)]):
             with suppress(FileNotFoundError):
                 lines = (above / ".dvcignore").read_text("utf-8").splitlines()
                 prefix = "" if above == folder else folder.relative_to(above).as_posix() + "/"
@@ -208,7 +209,10 @@ class IgnoreRules:
 
 
 class WatchedFiles:
-    """Holds the digest of each file at or under `dependencies`, except those under `without`."""
+    """The digest of each file at or under `dependencies`, except those under `without`.
+
+    It notices every later change, including one that is undone.
+    """
 
     def __init__(self, root: Path, dependencies: Sequence[str], without: str | None = None) -> None:
         self._root, self._without = root, without
@@ -250,7 +254,10 @@ class WatchedFiles:
         return sorted(touched.keys() - same), sorted(self._stamps.keys() - now.keys()), sorted(set(rewritten))
 
     def _may_have_differed(self, path: str, stamp: str) -> bool:
-        """A lock file is always empty, and DVC changes the ctime of a file in its cache as it links to it."""
+        """Tell whether a file with a new stamp and its old content may have had other content meanwhile.
+
+        A lock file is always empty, and DVC changes the ctime of a file in its cache as it links to it.
+        """
         status = (self._root / path).stat()
         is_linked = status.st_nlink > 1 or not status.st_mode & 0o222
         return status.st_size > 0 and not (is_linked and only_ctime_differs(self._stamps[path], stamp))
@@ -275,12 +282,15 @@ class WatchedFiles:
 
 
 def _was_moved(before: tuple[int, int, int], after: tuple[int, int, int]) -> bool:
-    """Moving a folder changes its ctime alone, whereas a new file in it changes its mtime too."""
+    """Tell whether a folder or link was swapped. A move changes the ctime alone, a new file the mtime too."""
     return before[0] != after[0] or (before[1] == after[1] and before[2] != after[2])
 
 
 def drop_stale_bytecode(sources: Iterable[Path]) -> None:
-    """Python trusts bytecode if its source has the old size and mtime, as after `cp -p`. The ctime tells."""
+    """Delete bytecode that is older than its source's ctime.
+
+    Python trusts bytecode if its source has the old size and mtime, as after `cp -p`.
+    """
     for source in sources:
         with suppress(OSError):
             bytecode = Path(cache_from_source(os.fspath(source)))

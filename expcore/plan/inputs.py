@@ -1,6 +1,6 @@
 """Makes the plan, which fingerprints all that can change the weights, and checks that it still holds."""
 
-import sys
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +19,7 @@ from expcore.plan.run_id import PLAN, PREPARE, TRAIN, RunId, Stage, training_pla
 from expcore.plan.source import NOTES
 from expcore.plan.used_files import UsedFiles
 from expcore.runs.metadata import Plan, Provenance
+from expcore.util.executed import executed_files
 from expcore.util.paths import within
 from expcore.util.records import plain
 from expcore.util.secrets import redact_settings
@@ -34,7 +35,7 @@ class Inputs:
         """The `absent` dependencies are left out, for a check on a machine that lacks them."""
         self.project = project
         self.data = project.relative(project.params.data.path)
-        self._loaded: set[str] | None = None
+        self._loaded: Counter[str] | None = None
         sections, values = project.params.training(), project.stage(PREPARE).other_params()
         config = canonical(sections)
         self.used = used = UsedFiles(project, {**config, **values}, absent)
@@ -85,7 +86,7 @@ class Inputs:
     def mark_loaded(self) -> None:
         """Check that nothing was edited while it was being read. Later edits to loaded code do no harm."""
         self.require_unchanged()
-        self._loaded = self._imported()
+        self._loaded = executed_files()
 
     def require_unchanged(self, *, any_file: bool = False) -> None:
         """Fail if this process may have read a file that was not as planned, or if `any_file` has changed."""
@@ -101,8 +102,8 @@ class Inputs:
             changed = [path for path in changed if path not in own]
         if not any_file:
             changed = [path for path in changed if self._matters(path, is_rewritten=path in rewritten)]
-        if self._loaded is not None:
-            imported_since = self._imported() - self._loaded
+        if changed and self._loaded is not None:
+            imported_since = set(map(self.project.relative, executed_files() - self._loaded))
             changed = [path for path in changed if path in imported_since or self._may_be_read_later(path)]
         if changed:
             raise self._stale(
@@ -134,15 +135,6 @@ class Inputs:
         code = self.project.relative(self.project.params.code)
         is_new_beside_code = path not in self.used.watched.digests and within(path, code)
         return not (path.endswith((".py", ".ipynb", ".md")) or is_new_beside_code) or within(path, self.data)
-
-    def _imported(self) -> set[str]:
-        files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-        root = str(self.project.root)
-        return {
-            self.project.relative(file)
-            for file in files
-            if isinstance(file, str) and file.startswith(root) and "site-packages" not in file
-        }
 
     def _stale(self, what: str) -> UserError:
         return stale_plan(self.project.root, what)

@@ -1,4 +1,7 @@
-"""Lists the installed packages that a stage uses, from its code and params alone."""
+"""Lists the installed packages that a stage uses, and reads and writes the pin of expcore's own release.
+
+Training depends on the pin, and not on the library's files.
+"""
 
 import json
 import re
@@ -6,7 +9,6 @@ import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,16 +19,15 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import expcore
-from expcore.config.values import leaves
+from expcore.config.targets import named_targets
 from expcore.plan.source import Source
-from expcore.runs.modules import installed_packages
+from expcore.runs.modules import installed_packages, package_providers
 
 _RECORDED_APART = ("expcore", "numpy", "torch")  # What these require does not compute a result.
 _READERS = {"expcore.data.table": ("pandas", "pyarrow"), "expcore.data.images": ("pillow",)}
 
-_all_providers = cache(metadata.packages_distributions)  # This takes about a second.
 PIN = "requirements-expcore.txt"
-"""The pin is kept apart from requirements.txt, so that adding another package does not retrain."""
+"""The file that pins expcore. It is apart from requirements.txt, so that a new package does not retrain."""
 _HEADER = "# The release of expcore that trains. A change here retrains; `expcore init --pin` rewrites it.\n"
 _UNKNOWN = (
     "# Fill in the git URL or wheel that expcore comes from, and remove the # before it.\n"
@@ -36,11 +37,10 @@ _UNKNOWN = (
 
 def used_packages(sources: Mapping[str, Source], params: Mapping[str, Any]) -> dict[str, str]:
     """Map each package that the code imports or a target names, and all they require, to its version."""
-    targets = [value for key, value in leaves(params) if key.endswith("target") and isinstance(value, str)]
+    targets = named_targets(params)
     code = [source for path, source in sources.items() if not path.startswith("stages/")]
-    modules = {
-        name.partition(".")[0] for name in [*targets, *(name for each in code for name in each.modules)]
-    }
+    imported = [name for source in code for name in source.modules]
+    modules = {name.partition(".")[0] for name in [*targets, *imported]}
     installed = {canonicalize_name(name): version for name, version in installed_packages().items()}
     found = {name for target in targets for name in _READERS.get(target, ())}
     pending = [name for module in modules - sys.stdlib_module_names for name in _providers(module, installed)]
@@ -60,14 +60,15 @@ def _providers(module: str, installed: Iterable[str]) -> list[str]:
         if spec and canonicalize_name(module) in installed:
             return [module]
         if any("-packages" in place for place in places):
-            return _all_providers().get(module, [])
+            return package_providers().get(module, [])
     return []
 
 
 def _required(name: str) -> list[str]:
+    """List the packages that a package requires here, without its extras."""
     with suppress(metadata.PackageNotFoundError, ValueError):
         requirements = map(Requirement, metadata.requires(name) or ())
-        return [each.name for each in requirements if not each.marker or each.marker.evaluate({"extra": ""})]
+        return [need.name for need in requirements if not need.marker or need.marker.evaluate({"extra": ""})]
     return []
 
 
@@ -128,6 +129,7 @@ def read_pin(root: Path) -> Release | None:
 
 
 def other_release(pinned: Release, installed: Release) -> list[str]:
+    """Return a warning if the installed release is not the pinned one."""
     if pinned.version not in (None, installed.version):
         install = "pip install -r requirements.txt"
     elif pinned.build and installed.build and pinned.build != installed.build:

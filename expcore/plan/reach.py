@@ -1,7 +1,11 @@
-"""Follows imports from a run's targets to the files that it can use. When in doubt, a file counts."""
+"""Chooses the code that counts for a run, by following imports from its targets and its stage's script.
+
+This is the one rule under `train.track_code: imports`, and the audit hook of util/executed.py checks it as
+the run goes. When in doubt, a file counts.
+"""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -15,9 +19,9 @@ from expcore.plan.project import Project, state_folder
 from expcore.plan.run_id import EVALUATE
 from expcore.plan.source import NOTES, SETTINGS, Source, content_digest, read_source
 from expcore.util.atomic import keep_out_of_git, write_text
-from expcore.util.paths import within
+from expcore.util.paths import within, within_any
 
-_MEMO = "sources-2.json"
+_MEMO = "sources-3.json"
 _MOST_REMEMBERED = 5000
 _LIBRARY = "expcore"  # Its own repository depends on it. All of it counts, byte for byte.
 _LARGEST_SOURCE = 2**20
@@ -33,50 +37,46 @@ _CONSEQUENCES = {
 
 @dataclass(frozen=True)
 class Reach:
-    digests: Mapping[str, str]
+    digests: dict[str, str]
     notes: Sequence[str]
-    """Each of these says why more counts than the imports show."""
+    """Sentences that say why more counts than the imports show."""
 
 
 class TrackedCode:
-    """Holds the watched files that count only if a run can reach them: Python files and notes.
+    """The watched files that count only if a run can reach them: Python files and notes.
 
     Those are in `code`, in evaluate.path, and in each top-level package or module that dvc.yaml lists.
     """
 
     def __init__(self, project: Project, dependencies: Sequence[str], digests: Mapping[str, str]) -> None:
-        self._project, self._digests = project, dict(digests)
-        params, self._memo = project.params, _memo(state_folder())
-        self._data, code = project.relative(params.data.path), project.relative(params.code)
-        self._evaluation = project.relative(params.evaluate.path)
+        """`digests` are those of the watched files' bytes."""
+        self._project, self._digests, self._memo = project, dict(digests), _memo(state_folder())
+        data, code = project.relative(project.params.data.path), project.relative(project.params.code)
+        self._evaluation = project.relative(project.params.evaluate.path)
         has_python = {path.partition("/")[0] for path in digests if path.endswith(".py")} - {_LIBRARY}
-        packages = [path for path in dependencies if path in has_python and not within(self._data, path)]
+        packages = [path for path in dependencies if path in has_python and not within(data, path)]
         folders = [code, self._evaluation, *packages]
-        self._in_code = {
-            path for path in digests if any(within(path, each) for each in folders) and self._is_code(path)
-        }
+        candidates = [path for path in digests if not (within(path, data) or within(path, _LIBRARY))]
+        in_code = {path for path in candidates if within_any(path, folders)}
         # A file that has a line of its own in dvc.yaml always counts, unless it is a module at the top.
         listed = {path for path in dependencies if "/" in path}
-        self.optional = {path for path in self._in_code - listed if path.endswith((".py", *NOTES))}
-        self._known = self._in_code | {
-            path for path in digests if path.endswith(".py") and self._is_code(path)
-        }
-        roots = [*folders, PurePosixPath(code).parent.as_posix()]
-        self._files = CodeFiles({path: digests[path] for path in sorted(self._known)}, roots, self._read)
+        self.optional = {path for path in in_code - listed if path.endswith((".py", *NOTES))}
+        self._known = in_code | {path for path in candidates if path.endswith(".py")}
+        self._modules = _by_module(self._known, ["", *folders, PurePosixPath(code).parent.as_posix()])
 
     def for_training(self, sections: Mapping[str, Any]) -> Reach:
         """Return the digest of each file that counts. `sections` are the params that training reads."""
-        ours = {path for path in self._known - self.optional if not self._is_evaluation(path)}
-        reach = self._reach(ours, sections)
+        always = {path for path in self._known - self.optional if not self._is_evaluation(path)}
+        reach = self._reach(always, sections)
         others = {
             path: digest
             for path, digest in self._digests.items()
             if path not in self._known and not self._is_evaluation(path)
         }
-        return Reach(others | dict(reach.digests), reach.notes)
+        return Reach(others | reach.digests, reach.notes)
 
     def for_evaluation(self) -> Reach:
-        """Start from evaluate.path less its notes, the evaluate section and the stage's script."""
+        """Return the files reached from evaluate.path, the evaluate section and the stage's script."""
         project = self._project
         listed = [project.root / name for name in project.dependencies(EVALUATE.name_for(project.variant))]
         scripts = [path for path in listed if path.suffix == ".py" and path.is_file()]
@@ -85,25 +85,56 @@ class TrackedCode:
         return self._reach(own, {**project.params.evaluate.model_dump(), "imports": imports})
 
     def _reach(self, paths: Iterable[str], params: Mapping[str, Any]) -> Reach:
-        texts = [
-            value for key, value in leaves(params) if isinstance(value, str) and key not in ("code", "path")
-        ]
-        reach = self._files.reach(paths, texts, spared=self._is_evaluation)
+        """Follow imports and names from `paths`, and from the texts in `params`."""
+        given = Source("", "")
+        for key, text in leaves(params):
+            if isinstance(text, str) and key not in ("code", "path"):
+                given.add_text(text)
+                given.modules += [text] * text.isidentifier()
+        sources: dict[str, Source] = {}
+        pending = [*paths, *self._leads("", given)]
+        while pending:
+            if (path := pending.pop()) not in sources:
+                sources[path] = self._read(path)
+                pending += self._leads(path, sources[path])
         self._memo.save()
-        return reach
+        widenings = {how for source in sources.values() for how in source.widenings}
+        digests, notes = {}, []
+        for path, source in sorted(sources.items()):
+            parsed = source.documented if "docstrings" in widenings else source.syntax
+            digests[path] = self._digests[path] if "text" in widenings else parsed
+            notes += [f"{path} {why}, {_CONSEQUENCES[how]}." for how, why in source.widenings.items()]
+        return Reach(digests, notes)
 
-    def _is_code(self, path: str) -> bool:
-        return not (within(path, self._data) or within(path, _LIBRARY))
+    def _leads(self, path: str, source: Source) -> list[str]:
+        """List the files that a source leads to. One under evaluate.path counts only if it is named."""
+        found = [file for name in source.modules for file in self._files_of(_absolute(name, path))]
+        for name in [*source.files, *["*.py"] * ("all" in source.widenings)]:
+            # A bare suffix is joined to a name that is computed.
+            pattern = f"*{name}" if name.startswith(".") or name.endswith(NOTES) else name
+            named = [file for file in self._known if fnmatchcase(file.rpartition("/")[2], pattern)]
+            is_exact = not any(sign in pattern for sign in "*?")
+            found += [file for file in named if is_exact or not self._is_evaluation(file)]
+        return found
+
+    def _files_of(self, name: str) -> list[str]:
+        """List the files that importing `name` runs, its packages' too. Its last parts may be attributes."""
+        parts = name.split(".")
+        modules = [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
+        if name.endswith("*"):
+            modules += [module for module in self._modules if module.startswith(name[:-1])]
+        return [path for module in modules for path in self._modules.get(module, ())]
 
     def _is_evaluation(self, path: str) -> bool:
         return within(path, self._evaluation)
 
     def _read(self, path: str) -> Source:
-        return self._memo.source(self._project.root / path, self._digests[path])
+        raw, is_readable = self._digests[path], path.endswith((".py", *SETTINGS))
+        return self._memo.source(self._project.root / path, raw) if is_readable else Source(raw, raw)
 
 
 def possible_digests(path: Path) -> set[str]:
-    """List each digest that a plan may hold for a file as it is now."""
+    """Return each digest that a plan may have for a file as it is now."""
     try:
         return digests_of(path.name, path.read_bytes())
     except OSError:
@@ -112,7 +143,7 @@ def possible_digests(path: Path) -> set[str]:
 
 def digests_of(name: str, content: bytes) -> set[str]:
     source = read_source(name, content)
-    return {content_digest(content), source.meaning, source.documented}
+    return {content_digest(content), source.syntax, source.documented}
 
 
 def python_sources(project: Project, digests: Mapping[str, str]) -> dict[str, Source]:
@@ -127,8 +158,9 @@ def python_sources(project: Project, digests: Mapping[str, str]) -> dict[str, So
     return sources
 
 
-def meaning_of(path: Path, digest: str) -> str:
-    return _memo(state_folder()).source(path, digest).meaning if path.suffix == ".py" else digest
+def syntax_digest(path: Path, digest: str) -> str:
+    """Return the digest of a Python file's syntax tree. Any other file keeps `digest`, that of its bytes."""
+    return _memo(state_folder()).source(path, digest).syntax if path.suffix == ".py" else digest
 
 
 class _Memo:
@@ -163,71 +195,19 @@ class _Memo:
 _memo = cache(_Memo)
 
 
-class CodeFiles:
-    """Knows the files of a project's code by the names under which they can be imported."""
-
-    def __init__(
-        self, digests: Mapping[str, str], roots: Iterable[str], read: Callable[[str], Source]
-    ) -> None:
-        """`digests` are those of the files' bytes, and `roots` the folders that may be on the import path."""
-        self._digests, self._read = digests, read
-        self._modules: dict[str, list[str]] = {}
-        for root in dict.fromkeys(["", *roots]):
-            for path in digests:
-                if path.endswith(".py") and path.startswith(prefix := f"{root}/" if root else ""):
-                    name = path[len(prefix) : -3].removesuffix("/__init__").replace("/", ".")
-                    self._modules.setdefault(name, []).append(path)
-
-    def reach(self, paths: Iterable[str], texts: Iterable[str], *, spared: Callable[[str], bool]) -> Reach:
-        """Start from `paths`, and from the names in `texts`. A `spared` file counts only if it is named."""
-        given = Source("", "")
-        for text in texts:
-            given.add_text(text)
-            given.modules += [text] * text.isidentifier()
-        sources: dict[str, Source] = {}
-        pending = [*paths, *self._leads("", given, spared)]
-        while pending:
-            if (path := pending.pop()) not in sources:
-                raw, is_readable = self._digests[path], path.endswith((".py", *SETTINGS))
-                sources[path] = self._read(path) if is_readable else Source(raw, raw)
-                pending += self._leads(path, sources[path], spared)
-        widenings = {how for source in sources.values() for how in source.widenings}
-
-        def digest(path: str) -> str:
-            if "text" in widenings:
-                return self._digests[path]
-            return sources[path].documented if "docstrings" in widenings else sources[path].meaning
-
-        notes = [
-            f"{path} {why}, {_CONSEQUENCES[how]}."
-            for path in sorted(sources)
-            for how, why in sources[path].widenings.items()
-        ]
-        return Reach({path: digest(path) for path in sorted(sources)}, notes)
-
-    def _leads(self, path: str, source: Source, spared: Callable[[str], bool]) -> list[str]:
-        found = [file for name in source.modules for file in self._files_of(_absolute(name, path))]
-        if "all" in source.widenings:
-            found += [file for file in self._digests if file.endswith(".py") and not spared(file)]
-        for name in source.files:
-            # A bare suffix is joined to a name that is computed.
-            pattern = f"*{name}" if name.startswith(".") or name.endswith(NOTES) else name
-            named = [file for file in self._digests if fnmatchcase(PurePosixPath(file).name, pattern)]
-            if any(sign in pattern for sign in "*?"):
-                named = [file for file in named if not spared(file)]
-            found += named
-        return found
-
-    def _files_of(self, name: str) -> list[str]:
-        """Importing a module runs each package above it. A name's last parts may be attributes."""
-        parts = name.split(".")
-        names = [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
-        if name.endswith("*"):
-            names += [each for each in self._modules if each.startswith(name[:-1])]
-        return [path for each in names for path in self._modules.get(each, ())]
-
-
 def _absolute(name: str, path: str) -> str:
+    """Resolve a module's name that is relative to the file at `path`."""
     if not (level := len(name) - len(name.lstrip("."))):
         return name
     return ".".join([*path.split("/")[:-level], name[level:]])
+
+
+def _by_module(paths: Collection[str], roots: Iterable[str]) -> dict[str, list[str]]:
+    """Map each module's name to the files that it may mean, if any of `roots` is on the import path."""
+    modules: dict[str, list[str]] = {}
+    for prefix in {f"{root}/" if root else "" for root in roots}:
+        for path in paths:
+            if path.endswith(".py") and path.startswith(prefix):
+                name = path[len(prefix) : -3].removesuffix("/__init__").replace("/", ".")
+                modules.setdefault(name, []).append(path)
+    return modules

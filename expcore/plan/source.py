@@ -1,4 +1,4 @@
-"""Sums up one file: the digests of its meaning, and each way in which it can lead to another file."""
+"""Parses one file for the digest of its syntax tree, and for each way in which it leads to other files."""
 
 import ast
 import hashlib
@@ -12,7 +12,7 @@ from typing import Any
 
 NOTES = (".md", ".markdown", ".rst", ".ipynb")
 SETTINGS = (".yaml", ".yml", ".json", ".toml", ".gin", ".cfg", ".ini")
-"""A file of these kinds may name modules, as params.yaml does."""
+"""The kinds of file that may name modules, as params.yaml does."""
 
 _DOTTED = re.compile(r"[^\W\d]\w*(?:\.[^\W\d]\w*)+|[^\W\d]\w*(?=:[^\W\d])")
 _FILE = re.compile(rf"[\w*?-]*(?:{'|'.join(map(re.escape, (*NOTES, '.py')))})\b")
@@ -26,27 +26,31 @@ _RUNNERS = {
     "addsitedir",
     "load_module",
 }
+_IGNORED_FIELDS = {"ctx", "kind", "type_comment", "type_ignores"}
 _SOURCE_READERS = {"getsource", "getsourcelines", "findsource", "getcomments"}
 
 
 @dataclass
 class Source:
-    """A module's name begins with dots if it is relative. With a `*`, it stands for all that begin so."""
+    """What one file contains, as far as it decides which files count for a run."""
 
-    meaning: str
+    syntax: str
+    """The digest of its syntax tree, without comments and docstrings."""
     documented: str
-    """This digest covers the docstrings too."""
+    """The digest of its syntax tree and its docstrings."""
     modules: list[str] = field(default_factory=list)
+    """The modules that it imports or names. A relative one starts with dots, and a prefix ends with `*`."""
     files: list[str] = field(default_factory=list)
-    """These are the names, or patterns, of the Python files and notes that its text spells out."""
+    """The names, or patterns, of the Python files and notes that its text spells out."""
     widenings: dict[str, str] = field(default_factory=dict)
-    """This maps `modules`, `all`, `docstrings` or `text` to why more must count than its imports show."""
+    """Why more must count than its imports show, by what: `modules`, `all`, `docstrings` or `text`."""
     texts: list[str] = field(default_factory=list)
-    """Each of these strings in its code could be a path."""
+    """The strings in its code that could be paths."""
     variables: list[str] = field(default_factory=list)
-    """Its code reads the environment variables of these names."""
+    """The environment variables that its code reads."""
 
     def add_text(self, text: str) -> None:
+        """Note the dotted names and the file names in a piece of text."""
         if "." in text or ":" in text:
             self.modules += _DOTTED.findall(text)
             self.files += _FILE.findall(text)
@@ -61,19 +65,21 @@ def read_source(path: str, content: bytes) -> Source:
     reader = _Reader()
     try:
         with warnings.catch_warnings(action="ignore"):
-            meaning, documented = tree_digests(ast.parse(content), reader.visitors())
+            syntax, documented = tree_digests(ast.parse(content), reader.visitors())
     except (SyntaxError, ValueError, RecursionError):
         return Source(raw, raw, widenings={"all": "is not Python that this version can read"})
     source = reader.source
-    source.meaning, source.documented = documented if reader.reads_own_doc else meaning, documented
+    source.syntax, source.documented = documented if reader.reads_own_doc else syntax, documented
     if b"# type: (" in content:  # TorchScript reads these comments.
-        source.meaning = source.documented = raw
+        source.syntax = source.documented = raw
     for names in (source.modules, source.files, source.texts, source.variables):
         names[:] = sorted(set(names))
     return source
 
 
 class _Reader:
+    """Fills in a `Source` from the nodes of a syntax tree."""
+
     def __init__(self) -> None:
         self.source, self.reads_own_doc = Source("", ""), False
         self._understood: set[ast.AST] = set()
@@ -94,17 +100,19 @@ class _Reader:
         self.source.widenings.setdefault(how, why)
 
     def _import(self, node: ast.Import) -> None:
-        self.source.modules += [each.name for each in node.names]
-        self._names_of_sys.update(each.asname for each in node.names if each.name == "sys" and each.asname)
+        self.source.modules += [alias.name for alias in node.names]
+        self._names_of_sys.update(
+            alias.asname for alias in node.names if alias.name == "sys" and alias.asname
+        )
 
     def _import_from(self, node: ast.ImportFrom) -> None:
         package = "." * node.level + (f"{node.module}." if node.module else "")
-        self.source.modules += [package + each.name for each in node.names]
-        for each in node.names:
-            if (node.module, each.name) == ("sys", "path"):
+        self.source.modules += [package + alias.name for alias in node.names]
+        for alias in node.names:
+            if (node.module, alias.name) == ("sys", "path"):
                 self._widen("all", "uses sys.path")
-            elif each.asname:
-                self._use(each.name)
+            elif alias.asname:
+                self._use(alias.name)
 
     def _call(self, node: ast.Call) -> None:
         name = _last_name(node.func)
@@ -113,7 +121,7 @@ class _Reader:
         if name not in _IMPORTERS or not node.args:
             return
         start, is_whole = _beginning(node.args[0])
-        more = [*node.args[1:], *(each.value for each in node.keywords)]
+        more = [*node.args[1:], *(keyword.value for keyword in node.keywords)]
         if start.startswith(".") and more:
             package, is_whole_package = _beginning(more[0])
             if is_whole_package and package and not start.startswith(".."):
@@ -159,6 +167,7 @@ class _Reader:
                 self._use(node.value)
 
     def _use(self, name: str) -> None:
+        """Widen what counts if `name` is that of a function that runs code or reads source text."""
         if name in _IMPORTERS:
             self._widen("all", "imports by a name that it computes")
         elif name in _RUNNERS:
@@ -207,11 +216,11 @@ def _joined(parts: list[ast.expr]) -> tuple[str, bool]:
     return text, True
 
 
-_NO_MEANING = {"ctx", "kind", "type_comment", "type_ignores"}
-
-
 def tree_digests(tree: ast.AST, visitors: Mapping[type, Callable[[Any], None]]) -> tuple[str, str]:
-    """Return the digests without and with the docstrings. Each node also goes to the visitor of its type."""
+    """Hash a syntax tree without and with its docstrings, alike under every Python and formatter.
+
+    Each node also goes to the visitor of its type.
+    """
     words: list[str] = []
     docstrings: list[str] = []
     add = words.append
@@ -235,7 +244,7 @@ def tree_digests(tree: ast.AST, visitors: Mapping[type, Callable[[Any], None]]) 
                 value = getattr(node, attribute, None)
                 if type(value) is list:
                     if attribute == "body":
-                        value = [each for each in value if not is_comment(each)]
+                        value = [line for line in value if not is_comment(line)]
                     if value:
                         add(f"[{attribute}")
                         for item in value:
@@ -248,13 +257,10 @@ def tree_digests(tree: ast.AST, visitors: Mapping[type, Callable[[Any], None]]) 
             add(")")
 
     def is_comment(statement: ast.stmt) -> bool:
-        if (
-            type(statement) is ast.Expr
-            and type(text := statement.value) is ast.Constant
-            and type(text.value) is str
-        ):
-            docstrings.append(f"{len(words)}{text.value!a}")
-            return True
+        match statement:
+            case ast.Expr(value=ast.Constant(value=str(text))):
+                docstrings.append(f"{len(words)}{text!a}")
+                return True
         return type(statement) is ast.Pass
 
     visit(tree)
@@ -268,11 +274,11 @@ def content_digest(content: bytes) -> str:
 
 @cache
 def _fields(kind: type[ast.AST]) -> tuple[str, list[str]]:
-    return f"({kind.__name__}", sorted(set(kind._fields) - _NO_MEANING)
+    return f"({kind.__name__}", sorted(set(kind._fields) - _IGNORED_FIELDS)
 
 
 def _plain_fstring(node: ast.JoinedStr) -> ast.expr:
-    """Python's versions split an f-string's text in other places, and some add empty pieces."""
+    """Join an f-string's neighbouring texts and drop empty ones, since Python's versions differ in those."""
     parts: list[ast.expr] = []
     for part in node.values:
         if isinstance(part, ast.Constant) and parts and isinstance(last := parts[-1], ast.Constant):

@@ -26,12 +26,12 @@ from expcore.util.secrets import is_private_file
 from expcore.util.written import WrittenFiles
 
 EVALUATION = "evaluation"
-"""A line's comment names this, params.yaml or a source file as the user of its path."""
+"""A user that a line's comment in dvc.yaml may name, beside params.yaml and source files."""
 _PATH_KEY = re.compile(r"(path|dir|directory|root|folder|file|pretrained|checkpoint)s?(\[\d+\])*$", re.I)
 
 
 class UsedFiles:
-    """Holds the digests of a configuration's files, as they stood when this was made."""
+    """The digests of a configuration's files, as they stood when this was made."""
 
     def __init__(self, project: Project, params: Mapping[str, Any], absent: Sequence[str]) -> None:
         """`params` are those that training reads. The `absent` dependencies are left out."""
@@ -46,10 +46,10 @@ class UsedFiles:
         self.evaluation_watched = WatchedFiles(project.root, self._present([self._evaluate_path]))
         self.code = TrackedCode(project, first, self.watched.digests) if by_imports else None
         self.notes: Sequence[str] = ()
-        """Each of these says why more code counts than its imports show."""
+        """Sentences that say why more code counts than its imports show."""
         if self.code:
             reaches = self.code.for_training(params), self.code.for_evaluation()
-            trains, evaluates = (dict(reach.digests) for reach in reaches)
+            trains, evaluates = (reach.digests for reach in reaches)
             self.notes, raw = [note for reach in reaches for note in reach.notes], self.watched.digests
         else:
             trains, evaluates = dict(self.watched.digests), dict(self.evaluation_watched.digests)
@@ -58,7 +58,7 @@ class UsedFiles:
         self.evaluation_sources = python_sources(
             project, {path: raw[path] for path in evaluates.keys() - trains}
         )
-        """These are the Python files that only evaluation reaches."""
+        """The Python files that only evaluation reaches."""
 
         spelled = spelled_paths(project, self.evaluation_sources).keys()
         self._claimed |= {path for path in spelled if not path.endswith(".py")}
@@ -69,14 +69,14 @@ class UsedFiles:
         )
         self._own += by_code
         self.dependencies = self._dependencies()
-        """These are the paths in which training's files lie."""
+        """The paths in which training's files lie."""
         added = [path for path in self.dependencies if not within_any(path, first)]
         self.watched.add(added)
         notes = [path for path in by_code if path in project.users and path.endswith(NOTES)]
         trains |= {
-            path: each
+            path: digest
             for name in [*added, *notes]
-            for path, each in files_under(name, self.watched.digests).items()
+            for path, digest in files_under(name, self.watched.digests).items()
         }
         self._foreign = [
             path
@@ -101,7 +101,7 @@ class UsedFiles:
             for path, digest in sorted(evaluates.items())
             if self.training.get(path) != digest and path not in unused
         }
-        """prepare-run watches these files for evaluation alone."""
+        """The digests of the files that prepare-run watches for evaluation alone."""
 
     def is_foreign(self, path: str) -> bool:
         """Tell whether a watched file counts only for other configurations, or for evaluation."""
@@ -109,11 +109,13 @@ class UsedFiles:
         return within_any(path, self._foreign) and not (is_code or within_any(path, self._own))
 
     def _dependencies(self) -> list[str]:
+        """List the deps that count for this training: the unclaimed ones, and those that it uses."""
         shared = [path for path in self._project.dependencies(PREPARE) if path not in self._claimed]
         own = declared_parts(self._project, [*self._own, self._evaluate_path])
         return self._present(shared + [path for path in own if not within_any(path, shared)])
 
     def _evaluation_data(self, spelled: Iterable[str]) -> list[str]:
+        """List the deps of prepare-run, other than code, that this configuration's evaluation uses."""
         project = self._project
         paths = [*evaluation_paths(project), *spelled]
         paths += [path for path, users in project.users.items() if EVALUATION in users]
@@ -136,6 +138,7 @@ def training_paths(project: Project) -> dict[str, str]:
 
 
 def evaluation_paths(project: Project) -> dict[str, str]:
+    """Map each path that the evaluation's params may name to its key."""
     section = project.params.evaluate
     named = {project.relative(section.path): "evaluate.path"}
     return _argument_paths(project, {"evaluate": section.model_dump()}) | named
@@ -151,7 +154,7 @@ def claimed_paths(project: Project) -> set[str]:
     """List the paths that any configuration's params name, or that have users in dvc.yaml."""
     if project.pipeline.claimed is None:
         named = {
-            path for each in project.configurations for path in training_paths(each) | evaluation_paths(each)
+            path for own in project.configurations for path in training_paths(own) | evaluation_paths(own)
         }
         project.pipeline.claimed = (named | project.users.keys()) - {project.relative(project.params.code)}
     return set(project.pipeline.claimed)
@@ -189,7 +192,7 @@ def chosen_by_params(project: Project, paths: Iterable[str]) -> set[str]:
 
 
 def declared_parts(project: Project, paths: Iterable[str]) -> list[str]:
-    """List what prepare-run's deps hold of `paths`: each dep within one, and each one within a dep."""
+    """List the watched parts of `paths`: each dep of prepare-run within one, and each one within a dep."""
     declared, wanted = project.dependencies(PREPARE), list(paths)
     lines = [line for line in declared if any(within(line, path) for path in wanted)]
     inner = [path for path in wanted if within_any(path, declared) and not within_any(path, lines)]
@@ -218,6 +221,7 @@ class Exemptions:
 
 
 def _argument_paths(project: Project, sections: Mapping[str, Any]) -> dict[str, str]:
+    """Map each argument of a target that could be a path to its key."""
     found = {}
     for key, text in leaves(sections):
         if ".params." not in key or not isinstance(text, str) or not re.fullmatch(r"[^\0\n]{1,255}", text):

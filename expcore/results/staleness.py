@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
-from importlib.metadata import packages_distributions
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +37,7 @@ from expcore.results.revisions import (
 )
 from expcore.results.summary import ResultRecord, Summary, folded
 from expcore.runs.metadata import Provenance
-from expcore.runs.modules import installed_packages
+from expcore.runs.modules import installed_packages, package_providers
 from expcore.util.layout import PROVENANCE
 from expcore.util.paths import overlaps
 from expcore.util.records import plain
@@ -260,7 +258,4 @@ def _release(version: str) -> str:
 def _distribution(module: str) -> str:
     if canonicalize_name(module) in map(canonicalize_name, installed_packages()):
         return canonicalize_name(module)
-    return canonicalize_name(next(iter(_providers().get(module, ())), module))
-
-
-_providers = cache(packages_distributions)  # This takes about a second.
+    return canonicalize_name(next(iter(package_providers().get(module, ())), module))

@@ -5,7 +5,6 @@ The same inputs give the same bytes, so no time, host or commit goes in.
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import packages_distributions
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -46,7 +45,7 @@ from expcore.results.summary import (
     training_caveats,
 )
 from expcore.runs.metadata import Provenance, TaskRecord
-from expcore.runs.modules import MAIN
+from expcore.runs.modules import MAIN, package_providers
 from expcore.util.atomic import write_text
 from expcore.util.executed import describes_machine
 from expcore.util.history import read_trace
@@ -195,7 +194,7 @@ def _imported(packages: Sequence[str], provenances: Sequence[Provenance]) -> lis
     """Keep those of `packages` that a run imported."""
     if not packages:
         return []
-    providers = packages_distributions()  # This takes about a second, so it waits until a version differs.
+    providers = package_providers()  # This takes about a second, so it waits until a version differs.
     names = {name for provenance in provenances for name in provenance.imported}
     names |= {package for name in names for package in providers.get(name, ())}
     return sorted({canonicalize_name(name).replace("-", "_") for name in names}.intersection(packages))

@@ -1,6 +1,5 @@
 """Keeps a run's provenance.json up to date: its starts, its environment and its uncommitted edits."""
 
-import inspect
 import logging
 import os
 import platform
@@ -14,12 +13,19 @@ from typing import Any
 
 import torch
 
-from expcore.config.values import diff, differences, flatten, leaves
+from expcore.config.targets import named_targets
+from expcore.config.values import diff, differences, flatten
 from expcore.devices import list_devices, tf32_in_use
 from expcore.errors import listing
 from expcore.runs.git_state import describe_git, make_patch
 from expcore.runs.metadata import Provenance, Start
-from expcore.runs.modules import MAIN, installed_packages, local_modules, source_digest
+from expcore.runs.modules import (
+    imported_packages,
+    imported_versions,
+    installed_packages,
+    local_modules,
+    source_digest,
+)
 from expcore.util.atomic import write_bytes
 from expcore.util.kernels import ANY_CPU, cpu_name, describe_kernels, is_portable
 from expcore.util.secrets import redact_command
@@ -29,7 +35,7 @@ log = logging.getLogger("expcore")
 
 @dataclass(frozen=True)
 class DeclaredPaths:
-    """A pipeline declares its files. A script declares none, so its whole repository counts."""
+    """The files that a pipeline's run depends on. A script has none, so its whole repository counts."""
 
     code: Sequence[str]
     data: Sequence[str]
@@ -59,11 +65,8 @@ class ProvenanceWriter:
         self.save()
 
     def note_environment(self, device: torch.device, processes: int, config: Mapping[str, Any]) -> None:
-        """Call this once the run's code is imported."""
-        targets = [
-            value for key, value in leaves(config) if key.endswith("target") and isinstance(value, str)
-        ]
-        record, now = self.record, environment(device, processes, targets)
+        """Record the environment and the imported code, and warn of changes. Call it after the imports."""
+        record, now = self.record, environment(device, processes, named_targets(config))
         modules = {name: source_digest(path) for name, path in sorted(local_modules().items())}
         kernels, packages = kernels_in_use(device), installed_packages()
         self._start.replaced = {
@@ -71,10 +74,7 @@ class ProvenanceWriter:
             "packages": _replaced(record.installed, packages),
             "modules": _replaced(record.modules, modules),
         }
-        record.modules = modules
-        record.imported = sorted(
-            {name.partition(".")[0] for name in list(sys.modules)} - sys.stdlib_module_names
-        )
+        record.modules, record.imported = modules, imported_packages()
         record.environment, record.kernels = record.environment or now, record.kernels or kernels
         if changes := differences(record.environment, now):
             log.warning("Resuming in another environment, so the last bits may differ: %s.", listing(changes))
@@ -104,7 +104,7 @@ class ProvenanceWriter:
 
 
 def environment(device: torch.device, processes: int, targets: Iterable[str] = ()) -> dict[str, Any]:
-    """Describe what can change a result's last bits. It names no host or time, so results/ may hold it."""
+    """Describe what can change a result's last bits. It names no host or time, so it can go in results/."""
     on_gpu = device.type == "cuda"
     return {
         "python": platform.python_version(),
@@ -117,26 +117,12 @@ def environment(device: torch.device, processes: int, targets: Iterable[str] = (
         "gpu": torch.cuda.get_device_name(device) if on_gpu else None,
         "cuda": torch.version.cuda,
         "cudnn": torch.backends.cudnn.version() if on_gpu else None,
-        "packages": _packages_in_use(targets),
+        "packages": imported_versions(targets),
     }
 
 
-def _packages_in_use(targets: Iterable[str]) -> dict[str, str]:
-    """List the packages that the user's code or config names. Their own imports can vary with `runtime`."""
-    names = {"expcore", "numpy", "torch", *(target.partition(".")[0] for target in targets)}
-    local = local_modules()
-    for module in local.keys() - MAIN:
-        for value in list(vars(sys.modules[module]).values()):
-            if inspect.ismodule(value):
-                names.add(value.__name__.partition(".")[0])
-            elif inspect.isclass(value) or inspect.isfunction(value):
-                names.add(str(value.__module__).partition(".")[0])
-    names -= {*local, *sys.stdlib_module_names}
-    versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in sorted(names)}
-    return {name: str(version) for name, version in versions.items() if version is not None}
-
-
 def _replaced(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """List the keys that both mappings have, with different values."""
     return [name for name in diff(before, after) if name in before and name in after]
 
 

@@ -7,6 +7,7 @@ has them.
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -22,12 +23,13 @@ from expcore.util.written import WrittenFiles, append_lines, end_entries, note_w
 
 FILES, VARIABLES = "unplanned.jsonl", "variables.jsonl"
 OUTDATED = "<outdated>"
-"""This stands for the reader of a cache that was written while the data was other than now."""
+"""The reader that is noted for a cache which was written before the data changed."""
 
 _LISTINGS = ("os.listdir", "os.scandir")
 _EVENTS = frozenset(("exec", "open", "compile", "os.rename", "sqlite3.connect", *_LISTINGS))
 _LIBRARY = str(Path(__file__).parents[1]) + os.sep
 _BUILDER = str(Path(_LIBRARY, "config", "targets.py"))  # params.yaml may name `os.getenv` as a target.
+# What these parts of expcore read for their own records is no input.
 _BOOKKEEPERS = tuple(
     str(Path(_LIBRARY, name))
     for name in ("plan", "dvc", "runs/provenance", "runs/git_state", "runs/loggers", "runs/tensorboard")
@@ -44,18 +46,20 @@ _OF_THE_MACHINE = (
 
 @dataclass(frozen=True)
 class ExecutionWatch:
+    """The settings of one stage's run-time check, and the reader of its notes."""
+
     notes: Path
-    """The notes go into this folder."""
+    """The folder for the notes."""
     root: Path
     top: Path
-    """A file outside the repository is part of the environment, as an installed package is."""
+    """The repository's top. A file outside it is part of the environment, as an installed package is."""
     planned: frozenset[str]
     is_exempt: Callable[[str], bool]
-    """This tells whether a path can be no input."""
+    """Tells whether a path can be no input."""
     expected: Sequence[str]
-    """The run's params or code name these paths, and none is an input, so the run may write them."""
+    """The paths that the run's params or code name, and that are no inputs, so the run may write them."""
     other_data: Sequence[tuple[int, int]]
-    """In these spans of time, runs had other data at data.path."""
+    """The spans of time in which runs had other data at data.path."""
     environment: Mapping[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
 
     def unplanned(self) -> dict[str, str | None]:
@@ -71,6 +75,7 @@ class ExecutionWatch:
         }
 
     def is_outdated(self, cache: str) -> bool:
+        """Tell whether a run wrote this file while the data was other than now."""
         with suppress(OSError):
             written = (self.root / cache).stat().st_mtime_ns
             return any(began <= written < ended for began, ended in self.other_data)
@@ -85,7 +90,7 @@ class ExecutionWatch:
 
     @property
     def since(self) -> int:
-        """This is when the work first began, by the file system's clock."""
+        """Return when the work first began, by the file system's clock."""
         return (self.notes / FILES).stat().st_mtime_ns
 
     @contextmanager
@@ -95,7 +100,7 @@ class ExecutionWatch:
         note_written(self.root, self.notes.name, self.expected, self.since)
         continue_watch(self)
         try:
-            listener = _hook().listener
+            listener = _hook.listener
             assert listener is not None
             for path in imported:
                 listener.ran(str(path))
@@ -103,14 +108,14 @@ class ExecutionWatch:
                 listener.note_variable(name)
             yield
         finally:
-            _hook().listener = None
-            report_reads(None)
+            _hook.listener = None
+            _report_variables(None)
             with suppress(OSError):  # DVC deletes a killed experiment's copy while its stage still runs.
                 end_entries(self.root, self.notes.name)
 
 
 class _Listener:
-    """Takes one process's events for a watch."""
+    """Turns one process's audit events into the notes of a watch."""
 
     def __init__(self, watch: ExecutionWatch) -> None:
         self.watch, self._since = watch, watch.since
@@ -160,6 +165,7 @@ class _Listener:
         append_lines(self.watch.notes / VARIABLES, [(name, value)])
 
     def _read(self, file: Any) -> None:
+        """Note a file that is opened, with the project's outermost source file on the stack as its reader."""
         if (name := self._unplanned_name(file)) is None:
             return
         if name.endswith(".py"):  # Tracebacks and warnings read sources too, so it counts only if it runs.
@@ -182,6 +188,7 @@ class _Listener:
             note_written(self.watch.root, self.watch.notes.name, [name], self._since)
 
     def _note(self, name: str, reader: str | None) -> None:
+        """Note a file outside the plan as a run's own cache, or else as unplanned."""
         path = self.watch.root / name
         if path.is_file() and (path.suffix != ".py" or path.stat().st_size):
             self._settled.add(name)
@@ -191,14 +198,15 @@ class _Listener:
                     append_lines(self.watch.notes / FILES, [(name, OUTDATED, None)])
             else:
                 above = map(str, reversed(PurePosixPath(name).parents)) if path.suffix != ".py" else ()
-                listed = next((each for each in above if each in self._listed), None)
+                listed = next((folder for folder in above if folder in self._listed), None)
                 append_lines(self.watch.notes / FILES, [(name, reader, listed)])
 
     def _is_own(self, name: str) -> bool:
-        if (self.watch.root / name).stat().st_ctime_ns > self._since or self._written.may_hold(name):
+        """Tell whether this run or another wrote the file."""
+        if (self.watch.root / name).stat().st_ctime_ns > self._since or self._written.may_include(name):
             return True
         self._written = WrittenFiles(self.watch.root)  # A run beside this one may have written it since.
-        return self._written.may_hold(name)
+        return self._written.may_include(name)
 
     def _unplanned_name(self, file: Any) -> str | None:
         name = None if isinstance(file, int) else self._project_name(os.fsdecode(file))
@@ -207,7 +215,7 @@ class _Listener:
         return name
 
     def _project_name(self, file: str) -> str | None:
-        """Spell a file of the repository from the project's root. Any other has no name."""
+        """Return a file's path from the project's root, or None if it is no user's file of the repository."""
         path = os.path.abspath(file)  # noqa: PTH100 - This runs for each file of a dataset.
         if file.startswith("<") or not path.startswith(self._top) or path.startswith(_LIBRARY):
             return None
@@ -220,7 +228,8 @@ class _Listener:
 def _is_pythons(path: str, top: str) -> bool:
     """Tell whether a path lies in a Python environment within the repository."""
     return any(
-        each.startswith(top) and path.startswith(each + os.sep) for each in (sys.prefix, sys.base_prefix)
+        prefix.startswith(top) and path.startswith(prefix + os.sep)
+        for prefix in (sys.prefix, sys.base_prefix)
     )
 
 
@@ -231,14 +240,22 @@ def _callers() -> Iterator[str]:
         frame = frame.f_back
 
 
+@dataclass
 class _Hook:
+    """Passes Python's audit events to the current watch's listener, and keeps the tallies that need none."""
+
     listener: _Listener | None = None
     opened: set[str] | None = None
+    executed: Counter[str] = field(default_factory=Counter)
 
     def __call__(self, event: str, args: tuple[Any, ...]) -> None:
-        if event == "open" and self.opened is not None and not isinstance(args[0], int):
+        if event not in _EVENTS:
+            return
+        if event == "exec":
+            self.executed[getattr(args[0], "co_filename", "<")] += 1
+        elif event == "open" and self.opened is not None and not isinstance(args[0], int):
             self.opened.add(os.fsdecode(args[0]))
-        if event in _EVENTS and (listener := self.listener):
+        if listener := self.listener:
             with suppress(OSError, ValueError, TypeError):
                 listener.hear(event, args)
 
@@ -248,63 +265,73 @@ class _Hook:
                 listener.hear_variable(name, reader)
 
 
+_hook = _Hook()
+
+
 @cache
-def _hook() -> _Hook:
+def _install_hook() -> None:
     """Add the audit hook. It cannot be removed, so a process gets one at most."""
-    sys.addaudithook(hook := _Hook())
-    return hook
+    sys.addaudithook(_hook)
+
+
+def executed_files() -> Counter[str]:
+    """Count how often this process has run each file's code, at least since the first call."""
+    _install_hook()
+    return _hook.executed.copy()
 
 
 @contextmanager
 def recording_reads() -> Iterator[tuple[set[str], set[str]]]:
-    """Collect the paths that the block opens, and the variables that it reads. A stage's watch goes first."""
+    """Collect the paths that the block opens, and the variables that it reads, unless a stage is watched."""
     if current_watch():
         yield set(), set()
         return
     files, variables = set[str](), set[str]()
-    _hook().opened = files
-    report_reads(lambda name, reader: variables.add(name))
+    _install_hook()
+    _hook.opened = files
+    _report_variables(lambda name, reader: variables.add(name))
     try:
         yield files, variables
     finally:
-        _hook().opened = None
-        report_reads(None)
+        _hook.opened = None
+        _report_variables(None)
 
 
 @contextmanager
 def unwatched() -> Iterator[None]:
-    listener = _hook().listener if current_watch() else None
-    if listener:
-        _hook().listener = None
+    """Suspend the current watch for the block."""
+    listener, _hook.listener = _hook.listener, None
     try:
         yield
     finally:
-        if listener:
-            _hook().listener = listener
+        _hook.listener = listener or _hook.listener
 
 
 def current_watch() -> ExecutionWatch | None:
-    listener = _hook().listener if _hook.cache_info().currsize else None
-    return listener.watch if listener else None
+    return _hook.listener.watch if _hook.listener else None
 
 
 def continue_watch(watch: ExecutionWatch | None) -> None:
     """Start to watch this process. A data worker that was not forked must be told of its parent's watch."""
     if watch is not None:
-        _hook().listener = _Listener(watch)
-        report_reads(_hook().hear_variable)
+        _install_hook()
+        _hook.listener = _Listener(watch)
+        _report_variables(_hook.hear_variable)
 
 
 _PLAIN: Any = type(os.environ)
 
 
 def describes_machine(name: str) -> bool:
-    """Tell whether a variable says where a run ran. Such a one differs between runs that are alike."""
+    """Tell whether a variable only says where a run ran, and so may differ between equal runs."""
     return any(fnmatchcase(name, pattern) for pattern in _OF_THE_MACHINE)
 
 
-def report_reads(listener: Callable[[str, str], None] | None) -> None:
-    """Call `listener` with the variable's name and the reader's file at each read. None ends that."""
+def _report_variables(listener: Callable[[str, str], None] | None) -> None:
+    """Call `listener` with the name and the reader's file at each read of a variable. None ends that.
+
+    Python has no audit event for such a read, so this swaps the class of `os.environ`.
+    """
     if listener is None:
         os.environ.__class__ = _PLAIN
         return

@@ -39,12 +39,13 @@ class WrittenFiles:
         tops = tuple(self._spans.keys() - {ANYWHERE})
         return {path for path in paths if path.startswith(tops) and self._covers(path, guess=False)}
 
-    def may_hold(self, path: str) -> bool:
+    def may_include(self, path: str) -> bool:
         """Tell whether a run wrote the file, or it appeared while a stage was loading."""
         return self._covers(path, guess=True)
 
     def _covers(self, path: str, *, guess: bool) -> bool:
-        places = [each.as_posix() for each in (Path(path), *Path(path).parents)][: None if guess else -1]
+        """Tell whether an entry covers the file. With `guess`, those for the whole project count too."""
+        places = [folder.as_posix() for folder in (Path(path), *Path(path).parents)][: None if guess else -1]
         spans = [span for place in places for span in self._spans.get(place, ())]
         with suppress(OSError):
             stat = (self._root / path).stat()  # A copy of the project keeps only the mtime.
@@ -58,6 +59,7 @@ def _journal(root: Path, stage: str) -> Path:
 
 
 def note_written(root: Path, stage: str, paths: Iterable[str], since: int) -> None:
+    """Open an entry for each path that a running stage writes from `since` on."""
     _append_entries(root, stage, [(path, since) for path in paths])
 
 
@@ -70,19 +72,19 @@ def note_copies(root: Path, paths: Iterable[str]) -> None:
 def times_of_other_data(root: Path, data: str, digest: str) -> list[tuple[int, int]]:
     """Note that runs have this data from now on, and list the spans of time in which they had other."""
     file = root / ".expcore" / "data-versions-1.jsonl"
-    versions = [(began, each) for path, each, began in read_lines(file) if path == data]
+    versions = [(began, version) for path, version, began in read_lines(file) if path == data]
     if not versions or versions[-1][1] != digest:
         since = time.time_ns() - _CLOCK_TICK if versions else 0
         versions.append((since, digest))
         with suppress(OSError, UserError):
             keep_out_of_git(file.parent)
             append_lines(file, [(data, digest, since)])
-    return [(began, ended) for (began, each), (ended, _) in pairwise(versions) if each != digest]
+    return [(began, ended) for (began, version), (ended, _) in pairwise(versions) if version != digest]
 
 
 @contextmanager
 def loading(root: Path) -> Iterator[None]:
-    """Take each file that appears in the block, while the data and the model are built, for a cache."""
+    """Record the block's span of time, so that a file which appears in it counts as a run's cache."""
     since = time.time_ns()
     try:
         yield

@@ -1,9 +1,11 @@
-"""`train.track_code: imports`: what a plan holds, and the last net under it."""
+"""`train.track_code: imports`: what a plan contains, and the run-time check for untracked code."""
 
 import importlib
 import logging
 import random
+import runpy
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +16,7 @@ from expcore.commands.init import init_project
 from expcore.pipeline.prepare import prepare_run
 from expcore.plan.inputs import Inputs
 from expcore.plan.project import Project
+from expcore.util import executed
 from tests.harness import QUICK, Workspace
 
 NETWORK = "from project import zoo\n{}\ndef network():\n    return zoo.network()\n"
@@ -273,6 +276,25 @@ def test_a_harmless_edit_while_code_loads_stops_nothing(space):
         space.append("project/own.py", "VALUE = 2\n")
         with pytest.raises(UserError, match=r"project/own\.py changed while this stage ran"):
             inputs.mark_loaded()
+
+
+def test_code_that_is_edited_after_loading_stops_the_stage_only_if_it_runs(space):
+    space.write("project/own.py", NETWORK.format("LATER = 'a.py'"))
+    with space.entered():
+        inputs = Inputs(Project.here())
+        inputs.mark_loaded()
+        space.append("project/a.py", "VALUE = 2\n")
+        inputs.require_unchanged()
+        runpy.run_path("project/a.py")
+        with pytest.raises(UserError, match=r"project/a\.py changed while this stage ran"):
+            inputs.require_unchanged()
+
+
+def test_the_hook_names_parts_of_expcore_that_exist():
+    named = [*executed._BOOKKEEPERS, executed._BUILDER]
+    assert [
+        name for name in named if not (Path(name).is_dir() or Path(name).with_suffix(".py").exists())
+    ] == []
 
 
 FORMS = [

@@ -31,24 +31,24 @@ class K(Base, metaclass=M):
 '''
 
 
-def meaning(text):
+def digest(text):
     source = read_source("m.py", text.encode())
     assert "all" not in source.widenings
-    return source.meaning
+    return source.syntax
 
 
 def test_the_digest_is_the_same_under_every_python():
     """This value has come out under 3.11, 3.12 and 3.13. The test also asks any of those on PATH."""
-    assert meaning(EVERYTHING) == "fa026e268d11e916a3585e238589299a"
+    assert digest(EVERYTHING) == "fa026e268d11e916a3585e238589299a"
     script = (
         "import sys; from expcore.plan.source import read_source;"
-        "print(read_source('m.py', sys.stdin.buffer.read()).meaning)"
+        "print(read_source('m.py', sys.stdin.buffer.read()).syntax)"
     )
     for python in filter(None, map(shutil.which, ("python3.12", "python3.13", "python3.14"))):
         done = subprocess.run(
             [python, "-c", script], cwd=REPOSITORY, input=EVERYTHING.encode(), capture_output=True
         )
-        assert done.returncode or done.stdout.decode().strip() == meaning(EVERYTHING), Path(python).name
+        assert done.returncode or done.stdout.decode().strip() == digest(EVERYTHING), Path(python).name
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_the_digest_is_the_same_under_every_python():
     ],
 )
 def test_comments_docstrings_and_formatting_mean_nothing(other):
-    assert meaning(other) == meaning("def f(a, b=1):\n    return a + 'x' * b\n")
+    assert digest(other) == digest("def f(a, b=1):\n    return a + 'x' * b\n")
 
 
 def test_texts_that_are_nearly_alike_have_other_meanings():
@@ -92,4 +92,4 @@ def test_texts_that_are_nearly_alike_have_other_meanings():
         *("def f(*, a=1, b): 0", "def f(*, a, b=1): 0", "def f(a, b=1): 0", "(a - b) - c", "a - (b - c)"),
         *("from . import a", "from .. import a", "import a.b", "import a as b", "lambda: 'a'", "lambda: 'b'"),
     ]
-    assert len({meaning(text) for text in texts}) == len(texts)
+    assert len({digest(text) for text in texts}) == len(texts)
