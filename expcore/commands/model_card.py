@@ -139,7 +139,9 @@ def encode_row(row: Mapping[Any, Any], about: Mapping[str, Any]) -> list[float]:
         value = values[key(column["name"])]
         text = str(value).strip()
         is_null = not isinstance(value, str) and text in ("None", "nan", "<NA>", "NaT")
-        is_missing = is_null or text.lower() in missing or (text[-1].isdigit() and loose_form(text) in missing)
+        is_missing = (
+            is_null or text.lower() in missing or (text[-1].isdigit() and loose_form(text) in missing)
+        )
         if "categories" in column:
             index = -1 if is_missing else category_finder(column["categories"])(canonical(text))
             inputs += [float(place == index) for place in range(len(column["categories"]))]

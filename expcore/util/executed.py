@@ -31,8 +31,7 @@ _LIBRARY = str(Path(__file__).parents[1]) + os.sep
 _BUILDER = str(Path(_LIBRARY, "config", "targets.py"))  # params.yaml may name `os.getenv` as a target.
 # What these parts of expcore read for their own records is no input.
 _BOOKKEEPERS = tuple(
-    str(Path(_LIBRARY, name))
-    for name in ("plan", "dvc", "runs/provenance", "runs/git_state", "runs/loggers", "runs/tensorboard")
+    str(Path(_LIBRARY, name)) for name in ("plan", "dvc", "runs/provenance", "runs/git_state", "runs/loggers")
 )
 _INSTALLED = ("site-packages", "dist-packages", "__pycache__", ".egg-info", ".dist-info")
 
