@@ -53,7 +53,7 @@ def channels_last(work: str, steps: int) -> None:
 
 
 def tuned(work: str, steps: int) -> None:
-    """The floor: sliced tensors and fused Adam, with no features."""
+    """Train with sliced tensors and fused Adam, and no features. This is the floor."""
     model, (inputs, targets) = workloads.network(work), workloads.examples(work).tensors
     orders = (torch.randperm(len(inputs)).split(workloads.BATCH_SIZES[work]) for _ in repeat(None))
     batches = ((inputs[rows], targets[rows]) for rows in chain.from_iterable(orders))

@@ -1,8 +1,9 @@
 """What logging a scalar and taking a checkpoint cost: python -m benchmarks.saving ROUNDS, in an empty folder.
 
-This has a process of its own, since it holds torch and measures its own memory.
+This has a process of its own, since it imports torch and measures its own memory.
 """
 
+import gc
 import os
 import resource
 import sys
@@ -30,7 +31,7 @@ def seconds(action: Callable[[], object]) -> float:
 
 
 def scalars() -> None:
-    """In ten blocks, each timed until its values are in the file."""
+    """Time logging in ten blocks, each until its values are in the file."""
     ours, theirs = 100_000, 10_000
     with Run("scalars", runtime=QUIET) as run, SummaryWriter("board") as board:
         blocks, board_blocks = count(0, ours), count(0, theirs)
@@ -54,7 +55,7 @@ def scalars() -> None:
 
 
 def large_model() -> nn.Module:
-    """400 MB, in 100 layers."""
+    """Build a model of 400 MB, in 100 layers."""
     return nn.Sequential(*(nn.Linear(1000, 1000, bias=False) for _ in range(100)))
 
 
@@ -73,16 +74,29 @@ def checkpoints(rounds: int) -> None:
             file.flush()
             os.fsync(file.fileno())
 
-    with Run("whole", runtime=QUIET) as run:
+    def first_pause() -> float:
+        with Run("first", replace=True, runtime=QUIET) as run:
+            run.track(model=model)
+            assert run.latest_checkpoint is None  # waits for the buffers, as the minute before it would
+            taken = pause(run)
+        del run
+        gc.collect()  # frees the buffers, so that the next round has to make its own
+        return taken
+
+    theirs, first = "torch.save and fsync", "expcore, the first checkpoint"
+    before = psutil.Process().memory_info().rss
+    samples = interleaved({theirs: lambda: seconds(torch_save) * 1e3, first: first_pause}, rounds)
+    with Run("later", runtime=QUIET) as run:
         run.track(model=model)
-        before, first = psutil.Process().memory_info().rss, pause(run)
-        contenders = {
-            "torch.save and fsync": lambda: seconds(torch_save) * 1e3,
-            "expcore": partial(pause, run),
-        }
-        samples = {**interleaved(contenders, rounds), "expcore's first, which makes the buffers": [first]}
+        at_once, *later = (pause(run) for _ in range(1 + rounds))
+    samples = {
+        **samples,
+        "expcore, a later one": later,
+        "expcore, the first, straight after run.track": [at_once],
+    }
     show("The pause for a checkpoint of 400 MB", "ms", samples)
-    target("over torch.save", ratio(samples, "expcore", "torch.save and fsync"), 0.25)
+    target("the first over torch.save", ratio(samples, first, theirs), 0.25)
+    target("a later one over torch.save", ratio(samples, "expcore, a later one", theirs), 0.25)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     target("extra copies in memory", (peak - before) / 400e6, 1.05)
 

@@ -56,7 +56,7 @@ def mlp(folder: Path, rounds: int) -> None:
         "plain loop with DVCLive": partial(peer, "dvclive", "mlp", 1000),
     }
     show("A step of an MLP, on tensors", "µs", samples := interleaved(contenders, rounds))
-    target("over the plain loop", ratio(samples, "expcore", "plain loop"), 0.75)
+    target("over the plain loop", ratio(samples, "expcore", "plain loop"), 0.70)
 
 
 def dataset(folder: Path, rounds: int) -> None:

@@ -1,6 +1,6 @@
 """The work that every contender does. It imports only torch, so that the peers' environment can run it.
 
-The network holds the clock, so each contender is timed alike: from one forward pass to a later one.
+The network reads the clock, so each contender is timed alike: from one forward pass to a later one.
 """
 
 import os

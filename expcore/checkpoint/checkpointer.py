@@ -109,6 +109,11 @@ class Checkpointer:
             "random": random_state() if with_random else None,
         }
 
+    def reserve(self) -> None:
+        """Prepare the memory for the first checkpoint in the background, so that it pauses training less."""
+        if self._writes:
+            self.store.reserve({name: self.stored_state(name) for name in self.tracked})
+
     def save(self, step: int, position: Position, *, keep: bool, with_random: bool) -> None:
         if step < self.step:
             raise UserError(

@@ -3,6 +3,7 @@
 A checkpoint may need parts, which lie beside it: frozen tensors, written once, and the best weights.
 """
 
+import ctypes
 import logging
 import pickle
 import threading
@@ -11,12 +12,13 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence, Set
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from expcore.checkpoint.weights import identity_of, is_dense
 from expcore.errors import UserError
@@ -31,6 +33,7 @@ _DAMAGE = (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib
 
 _ARRAY = "__ndarray__"
 _WORTH_SHARING = 2**20  # Fewer frozen bytes than this stay inside each checkpoint.
+_WORTH_RESERVING = 2**24  # Fewer bytes of buffers than this are not faulted in ahead.
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 StateKey = tuple[str, str]
 """The name of a tracked state, and a key in its state dict."""
@@ -97,10 +100,24 @@ class CheckpointStore:
             )
         return None
 
+    def reserve(self, states: Mapping[str, Mapping[str, Any]]) -> None:
+        """Fault in the first checkpoint's buffers in the background. That takes longer than the copy does."""
+        if self.writer.busy:
+            return
+        buffers = self._staging.reserve(states)
+
+        def job() -> None:
+            for buffer in buffers:  # Unlike `zero_`, this starts no second pool of torch's threads.
+                ctypes.memset(buffer.data_ptr(), 0, buffer.nbytes)
+
+        if sum(buffer.nbytes for buffer in buffers) >= _WORTH_RESERVING:
+            self.writer.start(job)
+
     def save(self, checkpoint: Mapping[str, Any], frozen: Set[StateKey]) -> None:
         """Copy the state, and return while the copy is being written."""
         path = self._run / CHECKPOINTS / step_name(checkpoint["step"], ".pt")
         write, files = self._prepare(path, checkpoint, frozen)
+        self._staging.reserved.clear()
         files = files.union(*(self._files_of[name] for name in self.needs))
         self._in_use = [self._in_use[0 if path.exists() else 1], files]
 
@@ -284,6 +301,7 @@ class StagingBuffers:
         self._buffers: dict[str, Tensor] = {}
         self._on_disk: dict[StateKey, tuple[str, Tensor]] = {}
         self._changing: set[StateKey] = set()
+        self.reserved: dict[object, list[Tensor]] = {}
 
     def remember(self, checkpoint: Mapping[str, Any]) -> None:
         """Take the frozen tensors of a checkpoint that was just read as already written."""
@@ -293,6 +311,23 @@ class StagingBuffers:
 
     def files(self) -> set[str]:
         return {file for file, _ in self._on_disk.values()}
+
+    def reserve(self, states: Mapping[str, Mapping[str, Any]]) -> list[Tensor]:
+        """Allocate the buffers that a copy of `states` still lacks, and return them, untouched."""
+        wanted: dict[object, Tensor] = {}
+        for name, state in states.items():
+            unwritten = [value for key, value in state.items() if (name, key) not in self._on_disk]
+            storable(unwritten, name, lambda tensor, _: wanted.setdefault(identity_of(tensor), tensor))
+        unclaimed, new = Counter(map(_form, chain(self._buffers.values(), *self.reserved.values()))), []
+        for tensor in filter(is_dense, wanted.values()):
+            unclaimed[form := _form(tensor)] -= 1
+            if unclaimed[form] < 0 and type(tensor) in (
+                Tensor,
+                nn.Parameter,
+            ):  # A subclass may own no memory.
+                new.append(torch.empty_like(tensor, device="cpu", requires_grad=False))
+                self.reserved.setdefault(form, []).append(new[-1])
+        return new
 
     def stage(
         self, checkpoint: Mapping[str, Any], frozen: Set[StateKey], new_file: str
@@ -326,8 +361,14 @@ class StagingBuffers:
             return tensor.detach().to("cpu", copy=True)
         buffer = self._buffers.get(where)
         if buffer is None or buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
-            buffer = self._buffers[where] = torch.empty_like(tensor, device="cpu", requires_grad=False)
+            spare = self.reserved.get(_form(tensor))
+            buffer = spare.pop() if spare else torch.empty_like(tensor, device="cpu", requires_grad=False)
+            self._buffers[where] = buffer
         return buffer.copy_(tensor.detach())
+
+
+def _form(tensor: Tensor) -> object:
+    return tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _same_bits(live: Tensor, written: Tensor) -> bool:

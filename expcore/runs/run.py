@@ -134,6 +134,8 @@ class Run:
             loop.replay.check_states()
         self._context.checkpointer.track(things, may_be_new=loop.started)
         loop.replay.remember_states()
+        if self._train is None and not loop.started:  # A script may save by itself, at any time.
+            self._context.checkpointer.reserve()
 
     def save(self, step: int | None = None, *, keep: bool = False) -> None:
         """Take a checkpoint of what is tracked. Inside `steps` or `batches`, it waits for the step's end.

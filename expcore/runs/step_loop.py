@@ -45,6 +45,8 @@ class StepLoop:
         self._completed = -1  # The latest loop that ran to its end had this last step.
         self._save_requested = self._keep_requested = False
         self._save_at = self._next_save_time()
+        # A run that ends long before its first checkpoint need not have the memory for one.
+        self._reserve_at = 0.0 if context.runtime.checkpoint_steps else (time.monotonic() + self._save_at) / 2
 
     @property
     def epoch(self) -> int | None:
@@ -65,7 +67,7 @@ class StepLoop:
 
     def iterate(self, items: Iterator[T], last: int, source: BatchSource | None) -> Generator[T]:
         """Yield an item for each step that is left, up to `last`."""
-        self._in_script = True
+        self._in_script, self._reserve_at = True, 0  # This loop ends with a checkpoint.
         with self.running(last, source):
             while self.step < last:
                 item = next(items)
@@ -137,6 +139,9 @@ class StepLoop:
             self._progress.update(self.step, now)
             # A slow disk delays a checkpoint that is due by time, and never the training.
             save = save or (now >= self._save_at and not writer.busy)
+            if now >= self._reserve_at and not (save or writer.busy):
+                self._reserve_at = math.inf
+                context.checkpointer.reserve()
         if context.ranks.size > 1:
             save, stop = context.ranks.any(save, stop)
             self._agreed_to_stop = stop

@@ -55,6 +55,7 @@ class Gradients:
         self._task, self._ranks, self._device, self._scaler = task, context.ranks, context.device, scaler
         self._batch_size = train.batch_size
         self._autocast = autocast(train.precision, context.device)
+        self._is_plain = train.precision == "fp32" and ddp_loss is None
         self._ddp = None
         if ddp_loss is not None:
             # Looking for unused parameters also stops DDP from regrouping its buckets after the first
@@ -68,6 +69,8 @@ class Gradients:
             self._ddp = DistributedDataParallel(module, **options)
 
     def _forward(self, objective: ObjectiveOptimizer, micro_batch: MicroBatch) -> Metrics:
+        if self._is_plain and micro_batch.examples > 1:  # This skips two contexts that would do nothing.
+            return as_metrics(objective.loss(micro_batch.batch))
         with self._autocast(), _single_example(self._task) if micro_batch.examples <= 1 else nullcontext():
             if self._ddp is None:
                 return as_metrics(objective.loss(micro_batch.batch))
@@ -171,6 +174,8 @@ class Gradients:
 
 
 def as_metrics(result: Any) -> Metrics:
+    if type(result) is Tensor and result.numel() == 1:
+        return {"loss": result}
     metrics = {"loss": result.get("loss"), **result} if isinstance(result, Mapping) else {"loss": result}
     loss = metrics["loss"]
     if not isinstance(loss, Tensor) or loss.numel() != 1:

@@ -21,10 +21,8 @@ def reseed(seed: int, stream: str, index: int = 0, rank: int = 0, device: torch.
     torch.default_generator.manual_seed(for_torch)  # torch.manual_seed costs 100 times as much
     np.random.seed(for_numpy)
     random.seed(for_python)
-    if device is not None and device.type == "cuda":
-        torch.cuda.manual_seed(for_torch)
-    elif device is not None and device.type == "mps":
-        torch.mps.manual_seed(for_torch)
+    if device is not None and (kind := device.type) in ("cuda", "mps"):
+        getattr(torch, kind).manual_seed(for_torch)
 
 
 def generator(seed: int, stream: str, index: int = 0) -> torch.Generator:

@@ -3,8 +3,9 @@ import torch
 from torch import nn
 
 from expcore import Run, UserError
-from expcore.checkpoint.store import read_checkpoint
+from expcore.checkpoint.store import CheckpointStore, read_checkpoint
 from expcore.util.layout import saved_checkpoints
+from tests.training.driving import train_in
 
 
 def mostly_frozen():
@@ -58,3 +59,63 @@ def test_a_checkpoint_from_a_later_release_is_refused_not_taken_for_damaged(tmp_
     torch.save({"format": 2}, tmp_path / "step-1.pt")
     with pytest.raises(UserError, match=r"has format 2.*Upgrade expcore"):
         read_checkpoint(tmp_path / "step-1.pt")
+
+
+def allocations(monkeypatch):
+    """A list that gets the size of each tensor that `empty_like` makes."""
+    sizes, original = [], torch.empty_like
+    monkeypatch.setattr(
+        torch, "empty_like", lambda like, **more: sizes.append(like.nbytes) or original(like, **more)
+    )
+    return sizes
+
+
+def test_the_first_checkpoint_uses_buffers_that_were_made_when_its_state_was_tracked(tmp_path, monkeypatch):
+    sizes, large = allocations(monkeypatch), torch.rand(2500, 2000)
+    state = {"large": large, "tied": large, "alike": large + 1, "turned": (large + 2).T}
+    with Run(tmp_path / "a") as run:
+        run.track(state=state)
+        assert sizes == [large.nbytes] * 3
+        run.save(1)
+        assert sizes.count(large.nbytes) == 3
+    torch.testing.assert_close(
+        read_checkpoint(run.latest_checkpoint)["states"]["state"], state, rtol=0, atol=0
+    )
+
+
+def test_a_loop_makes_the_buffers_for_an_optimizers_state_after_its_first_step(tmp_path, monkeypatch):
+    sizes, model = allocations(monkeypatch), nn.Linear(30, 20, bias=False)
+    optimizer = torch.optim.Adam(model.parameters())
+    with Run(tmp_path / "a") as run:
+        run.track(model=model, optimizer=optimizer)
+        for step in run.steps(3):
+            assert sizes.count(model.weight.nbytes) == (1 if step == 1 else 3)
+            model.weight.sum().backward()
+            optimizer.step()
+    assert sizes.count(model.weight.nbytes) == 3
+
+
+def test_a_run_that_ends_long_before_its_first_checkpoint_makes_no_buffers(tmp_path, monkeypatch):
+    sizes = allocations(monkeypatch)
+    train_in(tmp_path, {"train.monitor": None}, {"checkpoint_seconds": 10**6})
+    assert not sizes
+
+
+def test_a_resume_makes_no_buffer_for_a_frozen_tensor_that_is_written(tmp_path, monkeypatch):
+    with Run(tmp_path / "a") as run:
+        run.track(model=mostly_frozen())
+        run.save(1)
+    sizes = allocations(monkeypatch)
+    with Run(tmp_path / "a", resume=True) as run:
+        run.track(model=mostly_frozen())
+    assert 0 < sum(sizes) < 10_000
+
+
+def test_saving_the_best_weights_neither_drops_nor_doubles_the_reserved_buffers(tmp_path, monkeypatch):
+    sizes, store = allocations(monkeypatch), CheckpointStore(tmp_path)
+    states = {"task": {"weight": torch.rand(9)}, "optimizer": {"moment": torch.rand(9)}}
+    for _ in range(2):
+        store.save_part("best.pt", {"task": states["task"]}, set())
+        store.writer.wait()
+        store.reserve(states)
+        assert sizes == [36, 36]
