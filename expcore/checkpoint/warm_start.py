@@ -195,7 +195,7 @@ def _report(module: nn.Module, match: _Match, name: str, file: Path) -> None:
     if faults := match.fit.faults(_MOST_LISTED):
         log.warning("%s fits only in part. %s", file, faults)
     if skipped := match.candidate.skipped:
-        log.warning("%s also holds networks that were not loaded: %s.", file, listing(skipped))
+        log.warning("%s also contains networks that were not loaded: %s.", file, listing(skipped))
     outside = [key for key in plain_names(module).values() if not key.startswith(match.prefix)]
     if outside:
         log.warning("These lie outside the model, and keep their values: %s.", listing(outside, _MOST_LISTED))
@@ -228,7 +228,7 @@ def _unpickle(file: BinaryIO, path: Path, trust: bool) -> Any:
         except Exception as error:  # A damaged pickle can raise anything.
             if trust and isinstance(error, ImportError | AttributeError):
                 raise UserError(
-                    f"{path} holds a class that cannot be found: {error}. "
+                    f"{path} contains a class that cannot be found: {error}. "
                     "Make it importable under its old name."
                 ) from error
             if not trust and (isinstance(error, pickle.UnpicklingError) or _is_torchscript(path)):
@@ -250,7 +250,7 @@ def _unsafe_content(path: Path) -> str:
 
 def _refusal(path: Path, what: str) -> UserError:
     return UserError(
-        f"{path} holds {what}, and loading that can run any code. If you trust its maker, set `trust: true`."
+        f"{path} contains {what}, and loading it can run any code. If you trust its maker, set `trust: true`."
     )
 
 
@@ -269,8 +269,8 @@ def _find_candidates(content: Any, *, part: str | None, ema: bool, source: str) 
     found = _ema_candidates(content, source) if ema else _candidates(content)
     if not found:
         is_dict = isinstance(content, Mapping)
-        held = f"the entries {listing(content, 10)}" if is_dict else type(content).__name__
-        raise UserError(f"{source} holds no weights, but {held}. Name their entry with `part`.")
+        entries = f"the entries {listing(content, 10)}" if is_dict else type(content).__name__
+        raise UserError(f"{source} contains no weights, but {entries}. Name their entry with `part`.")
     if not part:
         return found
     picked = [replace(whole, weights=kept) for whole in found if (kept := _under(whole.weights, part))]
@@ -318,7 +318,9 @@ def _ema_candidates(content: Any, source: str) -> list[_Candidate]:
     if whole := _under(average or _state_dict(content) or {}, "ema_model"):
         return [_Candidate(whole)]
     if not average:
-        raise UserError(f"{source} holds no separate EMA weights. Leave out `ema`, or name them with `part`.")
+        raise UserError(
+            f"{source} contains no separate EMA weights. Leave out `ema`, or name them with `part`."
+        )
     # torch's AveragedModel keeps its count among the weights.
     average.pop("n_averaged", None)
     candidates = []

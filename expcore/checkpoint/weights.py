@@ -140,7 +140,7 @@ def read_weights(path: str | Path) -> dict[str, Any]:
 def _unsavable(value: Any) -> str | None:
     if isinstance(value, torch.dtype) or (isinstance(value, Tensor) and value.is_quantized):
         return (
-            "safetensors holds no converted quantized layers. Train the float model, with prepare_qat if "
+            "safetensors stores no converted quantized layers. Train the float model, with prepare_qat if "
             "you wish, and convert a copy in Task.artifacts or after expcore.load."
         )
     if not isinstance(value, Tensor):
@@ -153,9 +153,9 @@ def _unsavable(value: Any) -> str | None:
     if is_lazy(value) or value.is_meta:
         return "it has no values yet. Run a batch through its layer first, or remove the layer."
     if value.layout != torch.strided:
-        return "safetensors holds no sparse tensors. Make it dense, or a buffer with persistent=False."
+        return "safetensors stores no sparse tensors. Make it dense, or a buffer with persistent=False."
     if value.dtype not in _DTYPES:
-        return f"safetensors holds no {value.dtype}. Keep it in another type."
+        return f"safetensors stores no {value.dtype}. Keep it in another type."
     return None
 
 

@@ -229,7 +229,7 @@ class ReplayGuard:
         if changed := [name for name, checksum in self._checksums.items() if now[name] != checksum]:
             raise UserError(
                 f"Code outside the loop changed {listing(changed)} after the checkpoint of step {self._step} "
-                "was restored, which holds that change already. Make it before run.track, inside the loop, "
+                "was restored, which has that change already. Make it before run.track, inside the loop, "
                 "or only `if run.step` is the step at which it belongs."
             )
 

@@ -169,9 +169,9 @@ def test_a_misfit_needs_partial_which_lists_it(saved, caplog):
         ({"other": torch.ones(1)}, {"partial": True}, "Nothing in"),
         (network().state_dict(), {"exclude": ["*"]}, "Nothing in"),
         (network().state_dict(), {"exclude": ["haed.*"]}, "names nothing"),
-        ({"epoch": 3}, {}, "holds no weights"),
-        ({}, {}, "holds no weights"),
-        (torch.ones(2), {}, "holds no weights"),
+        ({"epoch": 3}, {}, "contains no weights"),
+        ({}, {}, "contains no weights"),
+        (torch.ones(2), {}, "contains no weights"),
         ({"body._extra_state": np.float32(1)}, {"partial": True}, "trust: true"),
     ],
 )
