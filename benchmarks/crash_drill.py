@@ -5,10 +5,12 @@ The full disk is a small tmpfs, which takes root to mount. `ARGS=--no-disk` leav
 """
 
 import argparse
+import json
 import random
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -18,7 +20,9 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from benchmarks.drill_ways import ExpRun, Queue, Repro, SideBySide, Sweep
+import psutil
+
+from benchmarks.drill_ways import NEW_CHECKPOINT, ExpRun, Queue, Repro, SideBySide, Sweep
 from expcore.dvc.repair import find_damage
 from tests import zoo
 from tests.harness import Workspace, wait_for
@@ -59,6 +63,7 @@ AS_IN_THE_RELEASE: dict[str, dict[str, Any]] = {
     "two processes": {"train.processes": 2},
 }
 """`make compare-release` trains these too, so they use only what the release has."""
+WORKERS, RECORDING = "one worker of expcore repro -j", "the recording"
 CONFIGURATIONS = AS_IN_THE_RELEASE | {
     "variants": VARIANTS,
     "a stream with a state": STREAM,
@@ -67,16 +72,20 @@ CONFIGURATIONS = AS_IN_THE_RELEASE | {
     "the queue": {},
     "expcore repro -j": VARIANTS | {"seeds": [0, 1]},
     "a sweep": {"train.epochs": 6},
+    WORKERS: VARIANTS | {"seeds": list(range(6))},
+    RECORDING: VARIANTS | {"seeds": list(range(6)), "train.epochs": 1},
 }
+SHARES = {"dvc exp run": 3, "expcore repro -j": 3, "a sweep": 2, WORKERS: 12, RECORDING: 10}
+"""How many times as many kills these get as each of the others."""
 WAYS = {"dvc exp run": ExpRun(), "the queue": Queue(), "expcore repro -j": SideBySide(), "a sweep": Sweep()}
+UNRECORDED = """
+from expcore.cli.main import app
+from expcore.commands.repro import command
+command.record, command._RECORD_SECONDS = lambda root, steps: exit(1), float("inf")
+app(["repro", "-j", "2"])
+"""
+"""Trains and evaluates every run, and ends before the first is recorded."""
 LOCK = "a moment that left one of DVC's lock files for `expcore doctor --fix` to repair"
-
-# Most of a short run is the import of torch, so each kill waits for a cue first: (cue, most seconds after).
-NEW_CHECKPOINT = "a new checkpoint"
-CUES = [("", 4.0), *[(NEW_CHECKPOINT, 0.4)] * 6, ("Trained ", 0.05), ("Trained |finished attempt", 0.6)]
-CUES += [("Running stage 'evaluate", 4.0), ("Running stage 'summarize", 1.0)]
-BLIND_CUES = [("", 6.0), *[(NEW_CHECKPOINT, 0.4)] * 3, (NEW_CHECKPOINT, 4.0), (NEW_CHECKPOINT, 10.0)]
-"""These are for a command whose log does not name the stages as they run."""
 
 
 def cue_came(space: Workspace, process: Any, cue: str) -> Callable[[], bool]:
@@ -139,7 +148,7 @@ def kill_at_random(folder: Path, name: str, kills: int, seed: int) -> Counter[st
         way = WAYS.get(name, Repro())
         expected = finish(space, way, None)
         while landed.total() < kills:
-            for cue, seconds in CUES if way.names_stages else BLIND_CUES:
+            for cue, seconds in way.cues:
                 process = start_and_wait(space, way, rng, cue, seconds)
                 way.kill(space, process)
                 log = process.log.read_text()
@@ -149,6 +158,66 @@ def kill_at_random(folder: Path, name: str, kills: int, seed: int) -> Counter[st
                     landed[LOCK if repair_dvcs_lock(space) else place] += 1
                     way.recover(space)
             finish(space, way, expected)
+    print(f"{name}: the same bytes after {landed.total()} kills", flush=True)
+    return landed
+
+
+def kill_workers(folder: Path, name: str, kills: int, seed: int) -> Counter[str]:
+    """Kill one worker after another while the command goes on. Each kill must fail one run at most."""
+    rng, way, landed = random.Random(f"{seed} {name}"), SideBySide(), 0
+    with closing(Workspace.create(folder / "project", BASE | CONFIGURATIONS[name])) as space:
+        expected = finish(space, way, None)
+        while landed < kills:
+            process, killed = way.start(space), set()
+            while process.poll() is None:
+                time.sleep(rng.uniform(0, 0.8))
+                with suppress(psutil.Error, IndexError):
+                    servers = [child for child in process.children() if "forkserver" in str(child.cmdline())]
+                    worker = rng.choice([worker for server in servers for worker in server.children()])
+                    # Half of the kills leave the worker's trainer behind, or take it alone.
+                    for victim in rng.choice([[worker], worker.children()[:1], *[[worker, *worker.children()]] * 2]):
+                        victim.kill()
+                        killed.add(worker)
+            log = process.log.read_text()
+            assert "Traceback" not in log and log.count("killed by signal") <= len(killed), log
+            landed += len(killed)
+            if process.returncode == 0:
+                finish(space, way, expected)
+        finish(space, way, expected)
+    print(f"{name}: the same bytes after {landed} kills", flush=True)
+    return Counter({name: landed})
+
+
+def kill_recording(folder: Path, name: str, kills: int, seed: int) -> Counter[str]:
+    """Kill `expcore repro` as it records a trained study. No run may be lost, or train again."""
+    rng, way, landed = random.Random(f"{seed} {name}"), SideBySide(), Counter[str]()
+    with closing(Workspace.create(folder / "trained", BASE | CONFIGURATIONS[name])) as trained:
+        trained.run(sys.executable, "-c", UNRECORDED, code=1)
+        with closing(trained.copy(folder / "whole")) as whole:
+            process = way.start(whole)
+            wait_for(lambda: "Recording" in process.log.read_text(), 300)
+            began = time.monotonic()
+            wait_for(lambda: "summarize" in process.log.read_text(), 300)
+            seconds = time.monotonic() - began
+            assert process.wait() == 0, process.log.read_text()
+            expected = whole.outcome()
+        while landed.total() < kills:
+            with closing(trained.copy(folder / "project")) as space:
+                for _ in range(8):
+                    process = way.start(space)
+                    came = cue_came(space, process, "Recording|Restoring|summarize")
+                    wait_for(lambda: process.poll() is not None or came(), 300)  # noqa: B023
+                    time.sleep(rng.uniform(0, 1.1 * seconds))
+                    way.kill(space, process)
+                    log = process.log.read_text()
+                    assert process.returncode <= 0 and ", in the attempt" not in log, log
+                    landed[name] += "Recording" in log and "summarize" not in log
+                    if "summarize" in log or process.returncode == 0:
+                        break
+                assert ", in the attempt" not in space.run(*way.command).output
+                assert json.loads(space.dvc("status", "--json").stdout) == {}
+                assert space.outcome() == expected, f"the outputs differ in {space.root}"
+            shutil.rmtree(space.root)
     print(f"{name}: the same bytes after {landed.total()} kills", flush=True)
     return landed
 
@@ -178,13 +247,14 @@ def fill_at_random(folder: Path, fills: int, seed: int) -> None:
             log = process.log.read_text()
             assert process.returncode and "No space left" in log and "Traceback" not in log, log
             ballast.unlink()
+            repair_dvcs_lock(space)
         finish(space, Repro(), expected)
     print(f"a full disk: a clear error {fills} times, then the same bytes")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=500, help="at least this many")
+    parser.add_argument("--kills", type=int, default=1000, help="at least this many")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--no-disk", action="store_true")
@@ -192,14 +262,15 @@ def main() -> None:
         "names", nargs="*", default=list(CONFIGURATIONS), help="configurations; by default all"
     )
     args = parser.parse_args()
-    scratch, each = Path(tempfile.mkdtemp(prefix="drill-")), -(-args.kills // len(args.names))
+    scratch, shares = Path(tempfile.mkdtemp(prefix="drill-")), {name: SHARES.get(name, 1) for name in args.names}
+    each, drills = -(-args.kills // sum(shares.values())), {WORKERS: kill_workers, RECORDING: kill_recording}
     print(f"Working in {scratch}, which stays if the drill fails.", flush=True)
     if not args.no_disk:
         fill_at_random(scratch / "disk", 5, args.seed)
     with ThreadPoolExecutor(args.jobs) as pool:
         jobs = [
-            pool.submit(kill_at_random, scratch / str(index), name, each, args.seed)
-            for index, name in enumerate(args.names)
+            pool.submit(drills.get(name, kill_at_random), scratch / str(index), name, each * shares[name], args.seed)
+            for index, name in enumerate(sorted(shares, key=lambda name: -shares[name]))
         ]
     landed = sum((job.result() for job in jobs), Counter[str]())
     print(f"{landed.total()} kills, and every run ended in the same bytes. They fell in:")

@@ -13,10 +13,19 @@ from tests.harness import Workspace, is_gone, wait_for
 _MARK = "DRILL_PROJECT"
 
 
+# Most of a short run is the import of torch, so each kill waits for a cue first: (cue, most seconds after).
+NEW_CHECKPOINT = "a new checkpoint"
+Cues = list[tuple[str, float]]
+_STAGE_CUES = [("", 3.0), *[(NEW_CHECKPOINT, 0.4)] * 6, ("Trained ", 0.05), ("Trained |finished attempt", 0.6)]
+_STAGE_CUES += [("Running stage 'evaluate", 1.0), ("Running stage 'summarize", 1.0)]
+_BLIND_CUES = [("", 6.0), *[(NEW_CHECKPOINT, 0.4)] * 3, (NEW_CHECKPOINT, 2.0), (NEW_CHECKPOINT, 5.0)]
+
+
 class Repro:
-    """Its log names each stage as it begins, so a kill can aim at one."""
+    """Runs `dvc repro`, whose log names each stage as it begins, so that a kill can aim at one."""
 
     command: tuple[str, ...] = ("dvc", "repro")
+    cues: Cues = _STAGE_CUES
     names_stages = True
 
     def start(self, space: Workspace) -> Any:
@@ -43,6 +52,7 @@ class Repro:
 
 class SideBySide(Repro):
     command, names_stages = ("expcore", "repro", "-j", "2"), False
+    cues = _BLIND_CUES
 
 
 class ExpRun(Repro):
@@ -57,6 +67,7 @@ class ExpRun(Repro):
 
 class Queue(ExpRun):
     command, names_stages = ("sh", "-c", "dvc exp run --queue && dvc exp run --run-all"), False
+    cues = _BLIND_CUES
 
     def kill(self, space: Workspace, process: Any) -> None:
         """The queue's worker has left its parent, so it is found by the variable that `start` gave it."""
@@ -83,6 +94,7 @@ class Queue(ExpRun):
 
 class Sweep(Repro):
     command, names_stages = ("expcore", "sweep", "../lr.yaml", "--json"), False
+    cues = _BLIND_CUES
 
     def start(self, space: Workspace) -> Any:
         self._write(space)

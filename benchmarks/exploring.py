@@ -42,7 +42,7 @@ def sweep(folder: Path, rounds: int) -> None:
     queue.dvc("queue", "stop")
     pruned = sum(trial["state"] == "pruned" for trial in trials)
     show(f"20 trials, two at a time, of which the sweep prunes {pruned}", "s", taken)
-    target("over the queue", ratio(taken, "expcore sweep", "dvc queue start"), 0.5)
+    target("over the queue", ratio(taken, "expcore sweep", "dvc queue start"), 0.3)
 
 
 def _with_experiments(folder: Path, count: int) -> Workspace:

@@ -58,7 +58,7 @@ def pipeline(folder: Path, rounds: int) -> None:
     }
     show("The shipped pipeline, forced", "s", samples := interleaved(contenders, rounds))
     for name in list(contenders)[1:]:
-        target(f"{name} over Lightning and DVCLive", ratio(samples, name, "Lightning and DVCLive"), 0.6)
+        target(f"{name} over Lightning and DVCLive", ratio(samples, name, "Lightning and DVCLive"), 0.45)
 
 
 def start(folder: Path, rounds: int) -> None:

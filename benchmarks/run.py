@@ -26,6 +26,7 @@ GROUPS = {
             pipelines.parallel,
             study.study,
             study.growth,
+            study.check,
             scale.scale,
             steps.memory,
             steps.portable,

@@ -1,40 +1,16 @@
-"""A study of many variants: side by side against `dvc repro`, and expcore's own cost as it grows."""
+"""A study of many variants: side by side against `dvc repro`, its cost as it grows, and its check."""
 
 import shutil
-import sys
+import statistics
 from functools import partial
 from pathlib import Path
 
 from benchmarks.measuring import interleaved, ratio, show, target
 from benchmarks.pipelines import PREPARE, seconds, shipped
 from tests.harness import Workspace
+from tests.release.checkout import export_release
 
-# Runs each stage's work in one process, after a first run has paid for the imports, and prints seconds a run.
-STAGES = """
-import sys, time
-from expcore.pipeline.evaluate import evaluate_seed
-from expcore.pipeline.prepare import prepare_run
-from expcore.pipeline.summarize import summarize_seeds
-from expcore.pipeline.train import train_seed
-from expcore.pipeline.project import Project
-
-def study(runs):
-    prepare_run()
-    for stage in (train_seed, evaluate_seed):
-        for run in runs:
-            stage(run.seed, run.variant)
-
-runs = [run for each in Project.here().configurations for run in each.runs]
-study(runs[:1])
-began = time.perf_counter()
-study(runs)
-summarize_seeds()
-print((time.perf_counter() - began) / len(runs))
-"""
-
-
-def with_variants(folder: Path, count: int, seeds: int) -> Workspace:
-    space = shipped(folder)
+def with_variants(space: Workspace, count: int, seeds: int) -> Workspace:
     variants = {
         f"v{index}": {"optimizer": {"params": {"lr": 0.001 + index / 10**4}}} for index in range(count)
     }
@@ -43,7 +19,7 @@ def with_variants(folder: Path, count: int, seeds: int) -> Workspace:
 
 
 def study(folder: Path, rounds: int) -> None:
-    space, outcomes = with_variants(folder / "study", 8, 5), set()
+    space, outcomes = with_variants(shipped(folder / "study"), 8, 5), set()
 
     def afresh(*command: str) -> float:
         for name in ("runs", "results", ".dvc/cache", ".expcore"):
@@ -61,22 +37,48 @@ def study(folder: Path, rounds: int) -> None:
     show(
         "The base and 8 variants, with 5 seeds", "s", samples := interleaved(contenders, max(1, rounds // 3))
     )
-    target("over dvc repro", ratio(samples, "expcore repro -j 2", "dvc repro"), 0.4)
+    target("over dvc repro", ratio(samples, "expcore repro -j 2", "dvc repro"), 0.2)
+
+
+def tiny_study(folder: Path, runs: int) -> Workspace:
+    """Return a study with five seeds, in which each run takes one step of a small network."""
+    space = with_variants(Workspace.create(folder, {"train.device": "cpu"}), runs // 5 - 1, 5)
+    model = {"target": "expcore.models.MLP", "params": {"hidden": [8]}}
+    space.set({"model": model, "train.epochs": None, "train.steps": 1, "runtime.verbosity": "warning"})
+    return space
 
 
 def growth(folder: Path, rounds: int) -> None:
-    """Each run takes one step, so nearly all of its time is expcore's own. DVC's is left out."""
-    spaces = {f"{count} variants": with_variants(folder / str(count), count, 2) for count in (4, 40)}
-    for space in spaces.values():
-        space.set({"train.epochs": None, "train.steps": 1, "runtime.verbosity": "warning"})
-    start = {name: partial(seconds, space, *PREPARE) for name, space in spaces.items()}
-    show("prepare-run, which runs once", "s", interleaved(start, rounds))
+    """Time whole studies of tiny runs, nearly all of whose time is expcore's and DVC's own."""
 
-    def each_run(space: Workspace) -> float:
-        return float(space.run(sys.executable, "-c", STAGES).stdout.split()[-1])
+    def share(runs: int) -> float:
+        space = tiny_study(folder / str(runs), runs)
+        taken = seconds(space, "expcore", "repro", "-j", "2")
+        shutil.rmtree(space.root)
+        return taken / runs
 
-    samples = interleaved(
-        {name: partial(each_run, space) for name, space in spaces.items()}, max(1, rounds // 2)
-    )
-    show("All four stages' work, for each run", "s", samples)
-    target("40 variants over 4", ratio(samples, "40 variants", "4 variants"), 1.25)
+    space = shipped(folder / "idle")
+    contenders = {
+        "import torch": lambda: statistics.median(seconds(space, "python", "-c", "import torch") for _ in range(5)),
+        "a run's share of a study of 100": partial(share, 100),
+        "a run's share of a study of 1,000": partial(share, 1000),
+    }
+    show("expcore repro -j 2, with the recording", "s", samples := interleaved(contenders, max(1, rounds // 3)))
+    torch, small, large = contenders
+    target("in 100 over import torch", ratio(samples, small, torch), 0.3)
+    target("in 1,000 over in 100", ratio(samples, large, small), 1.25)
+
+
+def check(folder: Path, rounds: int) -> None:
+    """Time `expcore check` with no variant and with four, under the release and under the working tree."""
+    release = export_release(folder / "release")
+    spaces = [with_variants(Workspace.create(folder / str(count), {}), count, 1) for count in (0, 4)]
+
+    def further(**env: str) -> float:
+        alone, study = (seconds(space, "expcore", "check", **env) for space in spaces)
+        return (study - alone) / 4
+
+    contenders = {"the release": partial(further, PYTHONPATH=str(release)), "the working tree": further}
+    samples = interleaved(contenders, max(1, rounds // 2))
+    show("expcore check, for each further variant", "s", samples)
+    target("over the release", ratio(samples, "the working tree", "the release"), 0.2)

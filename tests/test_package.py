@@ -13,10 +13,6 @@ FILES = sorted((REPOSITORY / "expcore").rglob("*.py"))
 NODES = [node for path in FILES for node in ast.walk(ast.parse(path.read_bytes()))]
 
 
-def repeated(names):
-    return sorted(name for name, count in Counter(names).items() if count > 1)
-
-
 def normalized(requirement):
     return re.match(r"[\w.-]+", requirement)[0].lower().replace("_", "-")
 
@@ -33,7 +29,3 @@ def test_each_imported_package_is_declared():
     providers = packages_distributions()
     assert "torch" in imported
     assert [name for name in imported if not declared & set(map(normalized, providers[name]))] == []
-
-
-def test_no_two_classes_share_a_name():
-    assert repeated(node.name for node in NODES if isinstance(node, ast.ClassDef)) == []

@@ -12,7 +12,7 @@ from expcore.util.git import git_names, require_git
 def save_experiment(copy: Path, root: Path, name: str, stage: str) -> None:
     """Run `dvc exp save` in `copy`, and fetch the result into `root` in place of any with this name.
 
-    `dvc exp save` records its targets unchecked, so it gets only `stage`, which must be up to date.
+    `dvc exp save` records its targets unchecked, so it gets only `stage`, which must be recorded already.
     """
     from dvc.env import DVC_EXP_AUTO_PUSH
     from dvc.exceptions import DvcException

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 from expcore.config.yaml12 import read_yaml, to_yaml
 from expcore.dvc import internals
 from expcore.dvc.checkout import Checkout
-from expcore.dvc.internals import DVC, StatusEntry, borrow_settings
+from expcore.dvc.internals import DVC, StatusEntry, copy_settings
 from expcore.dvc.pipeline import PARAMS, PIPELINE
 from expcore.errors import UserError
 from expcore.util.atomic import write_text
@@ -45,7 +45,7 @@ def fetch_inputs(
     ):
         raise UserError("The revision has no .dvc folder. Commit .dvc/config.")
     # The checkout lacks the paths and logins of the workspace's remotes.
-    borrow_settings(project, settings, checkout.scratch / "cache")
+    copy_settings(project, settings, checkout.scratch / "cache")
     lock, frozen = internals.read_lock(project), _frozen_stages(project)
     checkout.repair_links(internals.locked_dependencies(lock))
     imports = _detach_imports(checkout)
@@ -88,11 +88,11 @@ def fetch_outputs(checkout: Checkout, stages: Sequence[str], imports: Mapping[Pa
     # The workspace's cache is only ever read: a pull goes to the checkout's own.
     settings, absent = _settings(checkout.workspace), list(stages)
     if (cache := Path(settings["cache"]["dir"])).is_dir():
-        borrow_settings(checkout.project, settings, cache)
+        copy_settings(checkout.project, settings, cache)
         status = [] if checkout.run(*DVC, "checkout", "--", *stages)[0] else checkout.status()
         lacking = {entry.stage for entry in status if entry.kind == "outs"}
         absent = [stage for stage in stages if stage in lacking]
-        borrow_settings(checkout.project, settings, checkout.scratch / "cache")
+        copy_settings(checkout.project, settings, checkout.scratch / "cache")
     if absent:
         failure = f"The data of {', '.join(absent)} is in neither the cache nor the remote."
         fix = "Run `dvc push` where the data is, and check `dvc remote list` here."

@@ -1,4 +1,4 @@
-"""Holds all that expcore knows of DVC beyond its commands and dvc.yaml. Tests check each fact against DVC."""
+"""Reads DVC's config, refs, lock files and cache. Tests check each fact against DVC."""
 
 import json
 import os
@@ -21,9 +21,9 @@ DVC = (sys.executable, "-m", "dvc")
 LOCK, LOCK_SCHEMA = "dvc.lock", "2.0"
 RWLOCKS = (".dvc/tmp/rwlock", ".dvc/tmp/exps/rwlock")
 EXPERIMENT_BASE = "refs/exps/exec/EXEC_HEAD"
-"""This ref names the commit at which DVC last detached the workspace."""
+"""The ref of the commit at which DVC last detached the workspace."""
 ROOT, STAGE, EXPERIMENT = "DVC_ROOT", "DVC_STAGE", "DVC_EXP_NAME"
-"""DVC sets these variables for a stage."""
+"""The environment variables that DVC sets for a stage."""
 
 _EXPERIMENT_REF = re.compile(r"^(\w+) refs/exps/([0-9a-f]{2})/([0-9a-f]+)/([^/\n]+)$", re.MULTILINE)
 _QUEUED = re.compile(r"^(\w+) .*?dvc-exp:\w+:\w+:([^:\n]*)", re.MULTILINE)
@@ -33,10 +33,10 @@ _SHELLS = ("sh", "bash", "dash", "zsh", "fish", "ksh", "tcsh", "csh", "cmd.exe",
 class StatusEntry(NamedTuple):
     stage: str
     kind: str
-    """This is "deps", "outs" or "command"."""
+    """One of "deps", "outs" and "command"."""
     path: str
     state: Any
-    """This is a word such as "modified", or for a params file a mapping of its changed keys."""
+    """A word such as "modified", or for a params file a mapping of its changed keys."""
 
 
 def dvc_root(start: Path) -> Path:
@@ -61,7 +61,7 @@ def experiment_refs(root: Path) -> list[tuple[str, str, str]]:
 
 
 def experiment_ref(name: str, baseline: str) -> str:
-    """DVC takes any commit on top of `baseline` that this ref names for an experiment."""
+    """Return the git ref under which DVC keeps an experiment on top of the commit `baseline`."""
     return f"refs/exps/{baseline[:2]}/{baseline[2:]}/{name}"
 
 
@@ -107,7 +107,7 @@ def read_params_file(path: Path) -> Any:
         raise UserError(f"dvc.yaml names {path.name}, which cannot be read: {error}.") from error
 
 
-def borrow_settings(root: Path, settings: Mapping[str, Any], cache: Path) -> None:
+def copy_settings(root: Path, settings: Mapping[str, Any], cache: Path) -> None:
     """Give the repository at `root` the remotes of another's `settings`, and `cache` as its cache."""
     from configobj import ConfigObj
 
@@ -148,7 +148,7 @@ def read_lock(root: Path) -> bytes | None:
 
 
 def parse_lock(content: bytes) -> dict[str, Any] | None:
-    """Return None for a dvc.lock that DVC would refuse."""
+    """Parse a dvc.lock, or return None if DVC would refuse it."""
     from dvc.exceptions import DvcException
     from dvc.schema import COMPILED_LOCKFILE_SCHEMA
     from dvc.utils.serialize import parse_yaml as dvc_parse_yaml
@@ -211,7 +211,7 @@ def broken_links(lock: bytes | None, among: Container[str]) -> list[tuple[str, s
 
 
 def cached_files(root: Path, lock: bytes | None, under: Path) -> Iterator[tuple[str, Path]]:
-    """Yield each file `under` a folder that dvc.lock holds, and where the local cache would hold it."""
+    """Yield each file `under` a folder that dvc.lock lists, with its path in the local cache."""
     if not lock or (settings := read_settings(root)) is None:
         return
 

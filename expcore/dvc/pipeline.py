@@ -16,7 +16,7 @@ from expcore.errors import UserError
 
 PARAMS, PIPELINE = "params.yaml", "dvc.yaml"
 USED_BY = "# used by"
-"""A dependency's line may end in this comment, with the names of its users."""
+"""The start of the comment in which a dependency's line names its users."""
 
 _VARIABLE = re.compile(r"(?<!\\)\$\{\s*(.*?)\s*\}")
 _ABSENT = object()
@@ -29,7 +29,7 @@ class Pipeline:
         self.root, self.content = root, read_yaml(root / "dvc.yaml")
         self.values = params.model_dump()
         self.claimed: set[str] | None = None
-        """`claimed_paths` keeps its answer here, since all configurations share it."""
+        """The cached result of `claimed_paths`, which all configurations share."""
         self._stages: dict[str, StageDefinition] = {}
 
     def stage(self, name: str) -> "StageDefinition":
@@ -127,7 +127,7 @@ class StageDefinition:
 
     @cached_property
     def _other_sources(self) -> list[Any]:
-        """An entry of `vars` is a mapping, a file, or a file with some of its keys after a colon."""
+        """Read params.yaml and each entry of `vars`: a mapping, a file, or a file with keys after a colon."""
         entries = [PARAMS, *self._vars]
         return [self._read(each.partition(":")[0]) if isinstance(each, str) else each for each in entries]
 

@@ -22,7 +22,7 @@ class Damage:
     path: Path
     problem: str
     repair: Callable[[], None] | None
-    """This is None if no kill explains the damage, so that the user must look at it."""
+    """The function that repairs it, or None if no kill explains the damage."""
 
     def __str__(self) -> str:
         by_hand = f"Fix it, restore it from git, or delete {self.path}."
@@ -34,7 +34,7 @@ def find_damage(root: Path) -> list[Damage]:
 
 
 def repair_damage(root: Path) -> list[str]:
-    """Return a sentence for each file that was repaired."""
+    """Repair the damaged lock files, and return a sentence for each."""
     repaired = []
     for seen in find_damage(root):
         # A running DVC may be in the middle of writing the file, so it is read again under DVC's own lock.
@@ -57,7 +57,7 @@ def _damage(path: Path) -> Damage | None:
 
 
 def _damaged_lock(path: Path) -> Damage | None:
-    """DVC empties dvc.lock, and then writes it again piece by piece."""
+    """Check dvc.lock, which a kill can cut short since DVC writes it in place."""
     content = path.read_bytes()
     if dvc.parse_lock(content) is not None:
         return None
@@ -83,7 +83,7 @@ def _whole_stages(content: bytes) -> dict[str, Any] | None:
 
 
 def _damaged_rwlock(path: Path) -> Damage | None:
-    """DVC itself drops a holder whose process id is free, but not one whose id is in use again."""
+    """Check an rwlock for damage, and for a process id that is in use again, which DVC does not drop."""
     if (holders := dvc.rwlock_holders(path)) is None:
         return Damage(path, f"DVC's lock file is damaged ({path}), so no stage can start.", path.unlink)
     strangers = {pid for pid in holders if psutil.pid_exists(pid) and not dvc.is_dvc(pid)}

@@ -13,7 +13,7 @@ from expcore.config.schema import Params, TrainParams
 from expcore.util.kernels import keep_freed_memory, use_portable_kernels
 
 CAN_FORK = sys.platform == "linux"
-"""Elsewhere a process that has imported torch cannot be forked safely."""
+"""Whether a process that has imported torch can be forked safely."""
 
 _imported_for: tuple[int, bool] | None = None
 _first_environment = dict(os.environ)

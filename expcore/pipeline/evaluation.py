@@ -31,15 +31,20 @@ def evaluate_attempt(run: PlannedRun, *, deliver: bool, batches: int | None) -> 
     """
     root, attempt = run.project.root, run.attempt
     trained = attempt.folder if attempt.finished and not deliver else root / run.id.train_folder
-    plan, weights = chain.evaluation_plan(run.inputs), run.inputs.require_trained(trained).weights
-    expected = chain.expected_evaluation(plan, run.inputs.plan.fingerprint, weights or "")
-    if chain.evaluation_mismatches(attempt.folder / EVALUATED, expected):
+    if not has_evaluation(run, trained):
         began = time.monotonic()
         _evaluate(run, trained, attempt.folder / EVALUATED, batches)
         if batches is None:
             write_json(_time_file(root, run.id), time.monotonic() - began, sync=False)
     if deliver:
         attempt.deliver_evaluation(root / run.id.eval_folder)
+
+
+def has_evaluation(run: PlannedRun, trained: Path) -> bool:
+    """Tell whether the attempt has an evaluation of the weights in `trained`, with the current inputs."""
+    plan, weights = chain.evaluation_plan(run.inputs), run.inputs.require_trained(trained).weights
+    expected = chain.expected_evaluation(plan, run.inputs.plan.fingerprint, weights or "")
+    return not chain.evaluation_mismatches(run.attempt.folder / EVALUATED, expected)
 
 
 def last_seconds(root: Path, run: RunId) -> float | None:

@@ -74,7 +74,7 @@ def _train(folder: Path, launch: Launch, run_id: RunId, rank: int, stopper: Stop
 
 
 def _report(folder: Path, rank: int, error: Exception) -> None:
-    """Only the first rank that fails is reported, since the others then fail because of it."""
+    """Store this rank's failure if it is the first, since the other ranks then fail because of it."""
     mistake = isinstance(error, UserError)
     failure = RankFailure(rank=rank, mistake=mistake, text=str(error) if mistake else safe_traceback(error))
     try:

@@ -1,4 +1,4 @@
-"""Checks a target's name and arguments by reading its source, since a slip should not wait for its turn."""
+"""Checks a target's name and arguments by reading its source, before anything trains."""
 
 import ast
 import sys
@@ -76,7 +76,7 @@ def _script_edits_path(project: Project) -> bool:
 
 
 def _argument_names(node: ast.FunctionDef | ast.ClassDef | None, positional: int) -> list[str] | None:
-    """Return None where the source does not show them."""
+    """List the arguments that a function or class takes, or return None if its source does not show them."""
     if node is None or node.decorator_list:
         return None
     if isinstance(node, ast.ClassDef):

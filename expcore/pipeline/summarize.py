@@ -17,7 +17,7 @@ from expcore.util.secrets import redact_settings
 
 
 def summarize_seeds() -> str:
-    """Return the final table."""
+    """Write results/ for every configuration, and return the final table."""
     project = Project.here()
     inputs = {each.variant: Inputs(each) for each in project.configurations}
     base, *variants = (checked_summary(each, inputs[each.variant]) for each in project.configurations)
@@ -38,7 +38,7 @@ def summarize_seeds() -> str:
 
 
 def checked_summary(project: Project, inputs: Inputs) -> Summary:
-    """Summarize one configuration, if each link of its chain of digests holds."""
+    """Summarize one configuration, after checking its chain of digests."""
     runs, plan = project.runs, chain.evaluation_plan(inputs)
     provenances = [inputs.require_trained(project.root / run.train_folder) for run in runs]
     summary = collect(project.root, runs, redact_settings(project.params.evaluate.model_dump()))
@@ -49,7 +49,7 @@ def checked_summary(project: Project, inputs: Inputs) -> Summary:
 
 
 def _remove_unlisted(project: Project) -> None:
-    """DVC leaves these behind, and this stage depends on their parents. The run cache can bring them back."""
+    """Remove the runs that params.yaml no longer lists. DVC's run cache can bring them back."""
     root, listed = project.root, {run for each in project.configurations for run in each.runs}
     doomed: list[Path] = []
     for run in stored_runs(root) - listed:

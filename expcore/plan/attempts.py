@@ -25,7 +25,7 @@ from expcore.util.written import read_lines
 EVALUATED = "evaluated"
 """The folder of an attempt into which its run is evaluated."""
 NOTES = (executed.FILES, executed.VARIABLES)
-"""The run-time check of training keeps its notes in these files."""
+"""The files in which the run-time check notes what training used."""
 
 
 class AttemptRecord(RecordFile):
@@ -33,18 +33,18 @@ class AttemptRecord(RecordFile):
     seed: int
     variant: str | None = None
     seeds: list[int] | None = None
-    """params.yaml listed these seeds, so the live page can tell how much of a result is left."""
+    """The seeds in params.yaml, by which the live page tells how much of a result is left."""
     project: str
     workspace: str | None = None
-    """This is the top of the repository that it belongs to, as several can share a state folder."""
+    """The top of its repository, since several can share a state folder."""
     in_copy: bool | None = None
-    """A queued or temporary experiment ran it."""
+    """Whether a queued or temporary experiment ran it."""
     experiment: str | None
     job: str | None
     threads: int
     plan: Plan
     lock_at_delivery: str | None = None
-    """dvc.lock had this hash for the output when the attempt was delivered. Before that it is unset."""
+    """The output's hash in dvc.lock when the attempt was delivered. Before that it is unset."""
 
     @property
     def run(self) -> RunId:
@@ -95,7 +95,7 @@ class Attempt:
 
     @property
     def step(self) -> int:
-        """This is the newest step that is saved."""
+        """The newest step that is saved."""
         saved = layout.newest_checkpoint_step(self.folder)
         return RunStatus.read(self.folder).step if self.finished else saved
 
@@ -225,7 +225,7 @@ class Attempt:
 
 
 class Busy(UserError):
-    """Another process holds the attempt."""
+    """Raised when another process has locked the attempt."""
 
 
 @dataclass(frozen=True)
@@ -241,7 +241,7 @@ class PlannedRun:
 
     @property
     def name(self) -> str:
-        """TensorBoard and other trackers show the run under this name, such as lower-lr/wide/seed-0."""
+        """The run's name in TensorBoard and other trackers, such as lower-lr/wide/seed-0."""
         parts = [os.environ.get(EXPERIMENT) or "workspace", self.id.recorded_variant, f"seed-{self.id.seed}"]
         return "/".join(filter(None, parts))
 
@@ -311,7 +311,7 @@ def other_work(plan: Plan, run: RunId) -> list[Attempt]:
 
 
 def project_name() -> str:
-    """This name tells apart the projects of one DVC repository, which share their attempts' folder."""
+    """Return the project's path in its DVC repository, whose projects share one folder of attempts."""
     return Path.cwd().relative_to(dvc_root(Path.cwd())).as_posix()
 
 

@@ -25,7 +25,7 @@ METRICS = "metrics.json"
 
 
 class EvaluationPlan(RecordFile):
-    """Holds all that can change an evaluation, other than the trained run."""
+    """Lists all that can change an evaluation, other than the trained run."""
 
     FILE = "evaluation.json"
     params: str
@@ -33,19 +33,19 @@ class EvaluationPlan(RecordFile):
 
 
 class EvaluationRecord(RecordFile):
-    """It is written last, so an evaluation that has one is complete."""
+    """Records what an evaluation used. It is written last, so an evaluation that has one is complete."""
 
     FILE = "evaluation.json"
     plan: str
     weights: str
     params: str
     inputs: dict[str, str]
-    """These are the files that only evaluation depends on."""
+    """The files that only evaluation depends on."""
     metrics: str | None = None
     examples: dict[str, dict[str, str]] = {}
-    """These are the digests of each held-out split's examples."""
+    """The digests of each held-out split's examples."""
     blocks: dict[str, list[float]] | None = None
-    """These say how each metric varies over blocks of the examples. An older evaluation has none."""
+    """How each metric varies over blocks of the examples. An older evaluation has none."""
     variables: dict[str, list[str | None]] = {}
     packages: dict[str, str] = {}
 
@@ -82,7 +82,7 @@ def evaluation_plan(training: Inputs, absent: Sequence[str] = ()) -> EvaluationP
 
 
 def prepared_plan(training: Inputs) -> EvaluationPlan:
-    """Leave out what the evaluate stage lists itself. An edit there does not make prepare-run run."""
+    """Return the part of an evaluation's plan that prepare-run writes: all but the stage's own deps."""
     section = training.project.params.evaluate.model_dump(exclude_defaults=True)
     params = combined(canonical(section | key_orders(section, lambda target: False)))
     return EvaluationPlan(params=params, inputs=training.used.evaluation)
@@ -131,7 +131,7 @@ def evaluation_mismatches(folder: Path, expected: EvaluationRecord) -> list[str]
 def require_evaluation(
     root: Path, run: RunId, provenance: Provenance, weights: str, plan: EvaluationPlan
 ) -> None:
-    """Fail unless the run's evaluation scored these weights, with today's params and code."""
+    """Fail unless the run's evaluation scored these weights, with the current params and code."""
     assert provenance.plan is not None
     folder = root / run.eval_folder
     if provenance.weights is None and EvaluationRecord.find(folder) is None:

@@ -43,7 +43,7 @@ def edits_hidden_from_dvc(project: Project) -> Stamps:
 
 
 def before_planning(project: Project) -> list[str]:
-    """List what to warn of. Plain `dvc repro` needs neither a git identity nor a commit."""
+    """List the warnings for prepare-run. Plain `dvc repro` needs neither a git identity nor a commit."""
     found = wrong_release(project.root)
     return found + (
         no_identity(project.main_workspace()) if EXPERIMENT in os.environ else detached_head(project.root)
@@ -129,7 +129,7 @@ def require_own_command(project: Project, stage: Stage) -> None:
 
 
 def before_training(project: Project) -> list[str]:
-    """A run that continues, or a new seed, may come with no prepare-run before it."""
+    """List the warnings for a training, which may start with no prepare-run before it."""
     return wrong_release(project.root) + little_disk(project.root)
 
 
@@ -160,7 +160,7 @@ def shallow_clone(root: Path) -> list[str]:
 
 
 def detached_head(root: Path) -> list[str]:
-    """Ask only while no experiment runs in the workspace, since a running one looks the same."""
+    """Report a HEAD that a killed `dvc exp run` left detached. A running experiment looks the same."""
     answer = git("rev-parse", "HEAD", EXPERIMENT_BASE, "--symbolic-full-name", "HEAD", "--", cwd=root)
     head, base, name = answer.split()[:3] if answer else ("", "", "")
     if name != "HEAD" or head != base:
@@ -176,7 +176,7 @@ def detached_head(root: Path) -> list[str]:
 
 
 def undone_staging(root: Path) -> list[str]:
-    """A killed `dvc exp run` leaves its params staged, so this is the state once they are edited back."""
+    """Report staged changes that the working tree undoes, as after a killed `dvc exp run`."""
     staged, edited = (
         set((git("diff", "--name-only", "--no-renames", "-z", *args, "--", cwd=root) or "").split("\0"))
         for args in (["--cached", "HEAD"], ["HEAD"])
@@ -217,7 +217,7 @@ def untracked(project: Project, folder: Path) -> tuple[list[str], list[str]]:
 
 
 def _data_path(project: Project, name: str) -> str | None:
-    """Return the data.path, of the base or a variant, that holds a file."""
+    """Return the data.path, of the base or a variant, that contains a file."""
     paths = (project.relative(each.params.data.path) for each in project.configurations)
     return next((path for path in paths if within(name, path)), None)
 
@@ -232,7 +232,7 @@ def missed_code(names: list[str]) -> list[str]:
 
 
 def submodules(project: Project) -> list[str]:
-    """DVC's copy of the repository has an empty folder in place of each submodule."""
+    """Report each submodule among the dependencies, since it is empty in DVC's copy of the repository."""
     entries = (git("ls-files", "--stage", "-z", cwd=project.main_workspace()) or "").split("\0")
     folders = [entry.partition("\t")[2] for entry in entries if entry.startswith("160000 ")]
     used = [*project.dependencies("prepare-run"), *project.dependencies(EVALUATE.name)] if folders else []

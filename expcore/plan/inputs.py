@@ -1,4 +1,4 @@
-"""Makes the plan, which fingerprints all that can change the weights, and checks that it still holds."""
+"""Makes the plan, which fingerprints all that can change the weights, and checks that it is current."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,10 +29,10 @@ _MOST_LISTED = 200  # A dependency with more files has one digest in the plan.
 
 
 class Inputs:
-    """Holds a configuration's params and files as they stood when this was made."""
+    """A snapshot of a configuration's params and files, with the plan that follows from them."""
 
     def __init__(self, project: Project, absent: Sequence[str] = ()) -> None:
-        """The `absent` dependencies are left out, for a check on a machine that lacks them."""
+        """Hash the inputs but for the `absent` dependencies, which this machine lacks."""
         self.project = project
         self.data = project.relative(project.params.data.path)
         self._loaded: Counter[str] | None = None
@@ -153,7 +153,7 @@ def stale_plan(root: Path, what: str) -> UserError:
 
 
 def read_plan(root: Path, variant: str = BASE) -> Plan | None:
-    """Return None for a plan that is missing, damaged or of another version. prepare-run writes it again."""
+    """Read a configuration's plan, or return None if it is missing, damaged or of another version."""
     with suppress(UserError):
         plan = Plan.read(root / training_plan_folder(variant))
         if plan.format == Plan.model_fields["format"].default:

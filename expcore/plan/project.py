@@ -30,7 +30,7 @@ class Project:
     params: Params
     variant: str = BASE
     parent: "Project | None" = None
-    """This is the base of a variant."""
+    """The base, if this is a variant."""
 
     @staticmethod
     def here(variant: str = BASE) -> "Project":
@@ -100,7 +100,7 @@ class Project:
 
     @property
     def is_copy(self) -> bool:
-        """A queued or temporary experiment runs in a copy, which DVC deletes afterwards."""
+        """Whether this is the copy in which a queued or temporary experiment runs, which DVC later deletes."""
         # Once it is deleted, the nearest .dvc is the user's own, in which the copy lay.
         return ".dvc" in self.root.parts or self.main_workspace() != self.root.resolve()
 
@@ -121,11 +121,11 @@ def files_under(top: str, files: Mapping[str, str]) -> dict[str, str]:
 
 
 def state_folder() -> Path:
-    """Work in progress lives under the main workspace, whichever copy of it this process runs in."""
+    """Return the folder of the work in progress, which lies in the main workspace and never in a copy."""
     return main_root(Path.cwd()) / (os.environ.get(STATE_VARIABLE) or ".expcore")
 
 
 def keep_folder(folder: Path) -> None:
-    """DVC fails on a missing dependency or output, and warns of an empty one."""
+    """Put a .gitkeep in a folder, since DVC fails on a missing dependency and warns of an empty one."""
     if not (folder / ".gitkeep").exists():
         write_text(folder / ".gitkeep", "", sync=False)

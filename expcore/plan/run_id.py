@@ -13,13 +13,13 @@ VARIANT_RUNS = RUNS / "variants"
 VARIANT_RESULTS = Path("results/variants")
 RUN_FOLDERS = ("runs/train", "runs/eval", "runs/variants")
 OUTPUTS = ("runs/plan.json", "runs/plans", *RUN_FOLDERS, "results")
-"""The four stages write these."""
+"""The paths that the four stages write."""
 
 PREPARE, SUMMARIZE = "prepare-run", "summarize"
 
 
 class Stage(NamedTuple):
-    """DVC runs such a stage once for each run, under one name for the base and another for variants."""
+    """A stage that DVC runs once for each run, under one name for the base and another for variants."""
 
     name: str
     variant_name: str

@@ -16,17 +16,17 @@ from expcore.util.locks import is_locked
 from expcore.util.records import Record, RecordFile, write_json
 
 _TRIAL = Path(".expcore/trial")
-"""In a sweep's copy of the project, this file has the path of the folder of the trial that runs there."""
+"""The file that names the folder of the current trial, in a sweep's copy of the project."""
 
 
 class SweepRecord(RecordFile):
     FILE = "sweep.json"
     project: str
     file: dict[str, Any]
-    """This is the content of the sweep's file at its latest start."""
+    """The content of the sweep's file at its latest start."""
     settings: dict[str, Any]
     inputs: dict[str, str]
-    """The trials share these settings and files, so a change to them would mix two searches."""
+    """The files that all trials share. A change to them or to `settings` would mix two searches."""
 
 
 class Validation(Record):
@@ -38,19 +38,19 @@ class Trial(RecordFile):
     FILE = "trial.json"
     name: str
     number: int | None
-    """The two runs that confirm the winner have no number."""
+    """The place in the search, or None for the two runs that confirm the winner."""
     params: dict[str, Any]
     seeds: list[int]
     state: Literal["running", "complete", "pruned", "failed"] = "running"
     goal: str | None = None
     validations: list[Validation] = []
-    """Each of the first seed's validations is stored here together with the decision on it."""
+    """The first seed's validations, each stored together with the decision on it."""
     value: float | None = None
     error: str | None = None
 
 
 class Report(RecordFile):
-    """Training writes this at each validation, and waits until the trial's record has that step."""
+    """A validation's metrics. Training waits until the trial's record has that step."""
 
     FILE = "report.json"
     attempt: str
@@ -82,7 +82,7 @@ class Sweep:
         return [trial for trial in self.trials() if trial.number is not None]
 
     def best(self) -> Trial | None:
-        """Of equal trials, the earliest is the best."""
+        """Return the best complete trial, and of equal ones the earliest."""
         complete = [trial for trial in self.search() if trial.state == "complete"]
         return min(
             complete, key=lambda trial: (trial.value or 0) * (-1 if trial.goal == "max" else 1), default=None

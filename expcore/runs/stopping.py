@@ -33,7 +33,7 @@ class StepLimit:
     """Whether the run then counts as finished. Otherwise it saves and stops, as on a signal."""
     first: int = 0
     seconds: float = math.inf
-    """After so long, any step from `first` on is the last."""
+    """The time after which any step from `first` on is the last."""
 
 
 class Stopper:
@@ -155,7 +155,7 @@ class Stopper:
 
 
 def _around_fork(how: int, *, in_child: bool = False) -> None:
-    """A forked child must not inherit a stopper's SIGTERM, with which multiprocessing.Pool ends its workers.
+    """Give a forked child the default SIGTERM, with which multiprocessing.Pool ends its workers.
 
     The signal is blocked meanwhile, since one that reached the inherited handler would be lost.
     """

@@ -105,7 +105,7 @@ def test_an_edit_while_a_run_trains_records_nothing_and_keeps_the_run(tiny):
     assert "train.epochs: 3 -> 4" in process.log.read_text()
     assert not recorded(tiny, "train-wrapper@0")
     tiny.set({"train.epochs": 3})
-    assert "finished attempt" in tiny.run(*REPRO).output
+    assert "Starting run" not in tiny.run(*REPRO).output
     assert tiny.starts() == [0]
     assert is_clean(tiny)
 

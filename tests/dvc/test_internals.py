@@ -109,7 +109,7 @@ def test_another_repository_can_borrow_the_remotes_and_a_cache(space, tmp_path):
     space.dvc("push")
     space.git("clone", "-q", ".", tmp_path / "a/clone")
     clone = Workspace(tmp_path / "a/clone")
-    dvc.borrow_settings(clone.root, settings, tmp_path / "caché")
+    dvc.copy_settings(clone.root, settings, tmp_path / "caché")
     clone.dvc("pull")
     assert (clone / "used.txt").read_text() == "width: 1\n"
     assert list((tmp_path / "caché").rglob("*.dir"))

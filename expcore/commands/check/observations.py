@@ -37,7 +37,7 @@ class Observation(NamedTuple):
     step: int
     name: str
     value: str
-    """This is a number or a text as it is, or a digest that starts with #."""
+    """A number or a text as it is, or a digest that starts with #."""
 
 
 class Mismatch(NamedTuple):
@@ -123,7 +123,7 @@ def _generator_state(generator: Any) -> Any:
 
 
 def observe_attributes(task: Task, step: int) -> list[Observation]:
-    """A counter that only matters at step 10,000 changes no result in a check, but it shows here."""
+    """Observe a task's plain attributes, which reveals a counter that only matters at a later step."""
     observations = []
     for name, value in _attributes(task):
         inside = observe("attribute", step, name, list(value) if isinstance(value, deque) else value)
@@ -158,6 +158,6 @@ def _attributes(task: Task) -> Iterator[tuple[str, Any]]:
 
 
 def _is_users(module: nn.Module) -> bool:
-    """A library's layers keep harmless caches, which the user could not fix anyway."""
+    """Tell whether a layer's class is the user's. A library's layers keep harmless caches."""
     file = getattr(sys.modules.get(type(module).__module__), "__file__", None) or ""
     return "site-packages" not in file and "dist-packages" not in file

@@ -142,7 +142,7 @@ def _names(trial: CheckRun, kind: Kind) -> str:
 
 @contextmanager
 def _unattended() -> Iterator[None]:
-    """The first trial has shown each warning, and stopped at each breakpoint."""
+    """Turn off warnings and breakpoints, which the first trial has shown already."""
     hook, disabled = sys.breakpointhook, logging.root.manager.disable
     sys.breakpointhook = lambda *args, **kwargs: None
     logging.disable(logging.WARNING)

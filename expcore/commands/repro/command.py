@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 
 from expcore.commands.repro.recording import has_current_plans, record
-from expcore.commands.repro.survey import Step, stages_before_runs, survey
+from expcore.commands.repro.survey import Step, run_names, stages_before_runs, survey
 from expcore.dvc.internals import EXPERIMENT
 from expcore.dvc.repair import repair_damage
 from expcore.dvc.stages import EXIT_FAILED_STAGE, Status, open_stages
@@ -74,10 +74,16 @@ def run_pipeline(
             return EXIT_FAILED_STAGE
         steps = list(survey(project, stages))
         if cached := [step for step in steps if step.status == Status.CACHED]:
-            log.info("Restoring run %s from DVC's cache.", _names(cached))
+            log.info("Restoring run %s from DVC's cache.", run_names(cached))
             stages.restore([step.name for step in cached])
         done |= {step.name for step in steps if step.status != Status.STALE and stages.is_plain(step.name)}
     stale = [step for step in steps if step.status == Status.STALE]
+    finished = {attempt.record.run for attempt in all_attempts() if attempt.finished} if stale else set()
+    if unrecorded := [step for step in stale if step.in_bulk and step.run in finished]:
+        with stopper:  # A signal must not cut dvc.lock short.
+            done |= record(root, unrecorded)
+            _raise_if_stopped(stopper)
+        stale = [step for step in stale if step.name not in done]
     if left := [step for step in stale if not step.in_job]:
         stage = left[0].stage.name_for(left[0].run.variant)
         log.info(
@@ -95,7 +101,7 @@ def run_pipeline(
         )
         succeeded = stages.reproduce(wanted - done - skipped)
     if failed:
-        names = _names([step for step in work if step.run in failed])
+        names = run_names([step for step in work if step.run in failed])
         log.error("Not finished: run %s. No other run's work is lost. `expcore attempts` says why.", names)
     return min(failed.values(), default=0 if succeeded else EXIT_FAILED_STAGE)
 
@@ -115,7 +121,7 @@ def _run_and_record(
     jobs = [
         Job(project.root, run, tuple(step.stage for step in own), experiment) for run, own in by_run.items()
     ]
-    log.info("Starting run %s (%d at a time).", _names(steps), len(cores))
+    log.info("Starting run %s (%d at a time).", run_names(steps), len(cores))
     failed: dict[RunId, int] = {}
     recorded: set[str] = set()
     ended: list[Step] = []
@@ -130,11 +136,15 @@ def _run_and_record(
                     recorded |= record(project.root, ended)
                     ended = []
                 due = time.monotonic() + max(_RECORD_SECONDS, (time.monotonic() - began) / _RECORD_SHARE)
-        if stopper.reason:
-            raise Stopped(f"Stopped by {stopper.reason}, with each run's work saved.")
-        if ended:
+        if ended and not stopper.reason:
             recorded |= record(project.root, ended)
+        _raise_if_stopped(stopper)
     return failed, recorded
+
+
+def _raise_if_stopped(stopper: Stopper) -> None:
+    if stopper.reason:
+        raise Stopped(f"Stopped by {stopper.reason}, with each run's work saved.")
 
 
 def _require_same_plans(unrecorded: Sequence[Step]) -> None:
@@ -149,10 +159,6 @@ def _require_same_plans(unrecorded: Sequence[Step]) -> None:
                 "not recorded. Their work is kept. Undo the edit, or keep it with `expcore adopt`, and run "
                 "`expcore repro` again."
             )
-
-
-def _names(steps: Sequence[Step]) -> str:
-    return listing(dict.fromkeys(str(step.run) for step in steps), 20)
 
 
 def _declare_inputs(project: Project) -> bool:

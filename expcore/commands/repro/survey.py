@@ -1,6 +1,6 @@
 """Finds what each run needs: to be trained, evaluated or restored. `expcore repro --dry` prints that."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -34,6 +34,10 @@ class Step:
     @property
     def name(self) -> str:
         return self.run.stage_name(self.stage)
+
+
+def run_names(steps: Iterable[Step]) -> str:
+    return listing(dict.fromkeys(str(step.run) for step in steps), 20)
 
 
 def stages_before_runs(project: Project, stages: Stages) -> set[str]:

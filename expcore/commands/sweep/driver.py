@@ -133,7 +133,7 @@ def _begin(root: Path, sweep: Sweep, spec: SweepFile, file: Path, now: SweepReco
 
 
 def _run_jobs(sweep: Sweep, copies: Sequence[Copy], stopper: Stopper) -> None:
-    """Each job has a session of its own, so that Ctrl-C cannot catch DVC with a file half written."""
+    """Run a job in each copy. Each has its own session, so that Ctrl-C cannot interrupt DVC's writes."""
     command = [sys.executable, "-m", "expcore.commands.sweep", str(getpid()), sweep.name]
     options: dict[str, Any] = {
         "stdin": subprocess.DEVNULL,

@@ -44,7 +44,7 @@ def archive_attempts(sweep: Sweep, trial: Trial) -> None:
 
 
 class Ledger:
-    """The jobs share it through the sweep's folder."""
+    """Hands out a sweep's trials, and judges them. The jobs share it through the sweep's folder."""
 
     def __init__(self, sweep: Sweep, spec: SweepFile) -> None:
         self._sweep, self._spec = sweep, spec
@@ -52,11 +52,11 @@ class Ledger:
     @property
     def has_work(self) -> bool:
         """Tell whether a trial is unfinished or yet to begin, whichever job has it."""
-        return bool(self._open_trials()) or self._may_draw(self._sweep.search())
+        return bool(self._open_trials()) or self._may_sample(self._sweep.search())
 
     @contextmanager
     def next_trial(self) -> Iterator[Trial | None]:
-        """Hold an unfinished trial that no job has, or else a new one. Yield None if there is neither."""
+        """Lock an unfinished trial that no job has, or else a new one. Yield None if there is neither."""
         with holding(self._sweep.folder / "ledger.lock"):
             trial, lock = self._claim()
         try:
@@ -87,7 +87,7 @@ class Ledger:
                     return trial, lock
                 lock.release()
         earlier = self._sweep.search()
-        if not self._may_draw(earlier):
+        if not self._may_sample(earlier):
             return None, None
         number = len(earlier)
         params, seeds = search.suggest(self._spec, earlier), list(self._spec.seeds)
@@ -99,7 +99,7 @@ class Ledger:
     def _open_trials(self) -> list[Trial]:
         trials = self._sweep.search()
         running = [each for each in trials if each.state == "running"]
-        if running or self._may_draw(trials):
+        if running or self._may_sample(trials):
             return running
         stored = {(each.name, tuple(each.seeds)): each for each in self._sweep.trials()}
         wanted = [
@@ -108,7 +108,7 @@ class Ledger:
         ]
         return [each for each in wanted if each.state == "running"]
 
-    def _may_draw(self, trials: Sequence[Trial]) -> bool:
+    def _may_sample(self, trials: Sequence[Trial]) -> bool:
         """Tell whether the sweep wants another trial, and the space has params that none has had."""
         return len(trials) < self._spec.trials and len(search.tried(trials)) < self._spec.size
 

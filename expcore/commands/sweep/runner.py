@@ -22,7 +22,7 @@ from expcore.errors import EXIT_STOPPED, Stopped, UserError, listing, suggestion
 from expcore.plan.attempts import all_attempts
 from expcore.plan.digests import WatchedFiles
 from expcore.plan.project import Project
-from expcore.plan.run_id import SUMMARIZE, RunId
+from expcore.plan.run_id import EVALUATE, SUMMARIZE, RunId
 from expcore.plan.trials import Report, Sweep, SweepRecord, Trial, begin_trial
 from expcore.results.revisions import WORKSPACE, load_named
 from expcore.runs.metadata import RunStatus, TaskRecord
@@ -151,7 +151,8 @@ class TrialRunner:
             trial.state, trial.error = "failed", f"{metric} is not finite."
             return
         with _output_into(self._output):
-            save_experiment(root, self._project.main_workspace(), trial.name, SUMMARIZE)
+            stage = RunId(seed=trial.seeds[0]).stage_name(EVALUATE)
+            save_experiment(root, self._project.main_workspace(), trial.name, stage)
         trial.state = "complete"
 
     def _training_error(self, trial: Trial) -> str | None:

@@ -62,7 +62,7 @@ def _candidates(spec: SweepFile, earlier: Sequence[Trial]) -> Iterator[dict[str,
 
 
 def _value(dimension: Range | list[Any], drawn: Any) -> Any:
-    """A float is cut to six digits, since people read and copy it."""
+    """Convert Optuna's sample to a param's value. A float keeps six digits, since people copy it."""
     if isinstance(dimension, list):
         return dimension[drawn]
     return (
@@ -71,7 +71,7 @@ def _value(dimension: Range | list[Any], drawn: Any) -> Any:
 
 
 def should_prune(spec: SweepFile, trials: Sequence[Trial], trial: Trial) -> bool:
-    """Compare it with the complete trials at the same validation number, since their steps may differ."""
+    """Tell whether a trial is worse than the median of the complete ones at the same validation number."""
     study = _study(spec, [each for each in trials if each.state == "complete"])
     return optuna.pruners.MedianPruner(n_warmup_steps=2).prune(study, _frozen(spec, trial))
 

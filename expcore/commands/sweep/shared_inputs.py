@@ -63,7 +63,7 @@ def corners(root: Path, spec: SweepFile, file: str) -> list[Project]:
 
 
 def describe(root: Path, spec: SweepFile, file: str) -> SweepRecord:
-    """A choice may name a model or a dataset, so the inputs are those of all the corners."""
+    """Record the settings and files that the trials share, with the files of every choice."""
     projects = corners(root, spec.model_copy(update={"confirm": None}), file)
     digests = defaultdict(set)
     for project in projects:

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from expcore.dvc.checkout import Checkout, check_out, rev_parse
 from expcore.dvc.internals import (
     ROOT,
-    borrow_settings,
+    copy_settings,
     dvc_root,
     locked_outputs,
     read_lock,
@@ -60,7 +60,7 @@ def _identity(root: Path) -> dict[str, str]:
 def copy_workspace(
     root: Path, snapshot: str, paths: Sequence[str], scratch: Path
 ) -> tuple[Path, dict[str, str]]:
-    """Return the copy's project folder and its environment. It shares the cache and the attempts."""
+    """Check out a snapshot, and return its folder and environment. It shares the cache and the attempts."""
     project, environment = check_out(root, snapshot, scratch)
     require_git(project, "reset", "--quiet", "--soft", "HEAD^")  # Provenance then names the user's commit.
     checkout = Checkout(root, project, scratch)
@@ -70,7 +70,7 @@ def copy_workspace(
     checkout.protect_outputs([*OUTPUTS, *locked_outputs(read_lock(project))])
     if (settings := read_settings(root)) is None:
         raise UserError("This folder is in no DVC repository. Run `dvc init`.")
-    borrow_settings(project, settings, Path(settings["cache"]["dir"]))
+    copy_settings(project, settings, Path(settings["cache"]["dir"]))
     # git may not ignore a link to a folder that it ignores, and no experiment may hold such a link.
     top = Path(rev_parse(project, "--show-toplevel"))
     lent = require_git(top, "ls-files", "-z", "--others", "--exclude-standard").split("\0")

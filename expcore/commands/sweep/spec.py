@@ -71,7 +71,7 @@ class SweepFile(Section):
 
     @property
     def dimensions(self) -> dict[str, Range | list[Any]]:
-        """They are sorted, since the sampler draws them in this order and the file's order means nothing."""
+        """The space, sorted by key so that the order in the file cannot change what is sampled."""
         space = sorted(self.space.items())
         return {key: each if isinstance(each, list) else Range(**each) for key, each in space}
 
@@ -92,7 +92,7 @@ class SweepFile(Section):
 
 
 def sweep_name(path: Path) -> str:
-    """Each trial's name begins with this, and must suit a git ref, a folder and a command line."""
+    """Name a sweep after its file. The name must suit a git ref, a folder and a command line."""
     return re.sub(r"[^\w-]+", "-", path.stem).strip("-")[:64] or "sweep"
 
 
