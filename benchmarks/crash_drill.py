@@ -175,7 +175,9 @@ def kill_workers(folder: Path, name: str, kills: int, seed: int) -> Counter[str]
                     servers = [child for child in process.children() if "forkserver" in str(child.cmdline())]
                     worker = rng.choice([worker for server in servers for worker in server.children()])
                     # Half of the kills leave the worker's trainer behind, or take it alone.
-                    for victim in rng.choice([[worker], worker.children()[:1], *[[worker, *worker.children()]] * 2]):
+                    for victim in rng.choice(
+                        [[worker], worker.children()[:1], *[[worker, *worker.children()]] * 2]
+                    ):
                         victim.kill()
                         killed.add(worker)
             log = process.log.read_text()
@@ -262,14 +264,19 @@ def main() -> None:
         "names", nargs="*", default=list(CONFIGURATIONS), help="configurations; by default all"
     )
     args = parser.parse_args()
-    scratch, shares = Path(tempfile.mkdtemp(prefix="drill-")), {name: SHARES.get(name, 1) for name in args.names}
+    scratch, shares = (
+        Path(tempfile.mkdtemp(prefix="drill-")),
+        {name: SHARES.get(name, 1) for name in args.names},
+    )
     each, drills = -(-args.kills // sum(shares.values())), {WORKERS: kill_workers, RECORDING: kill_recording}
     print(f"Working in {scratch}, which stays if the drill fails.", flush=True)
     if not args.no_disk:
         fill_at_random(scratch / "disk", 5, args.seed)
     with ThreadPoolExecutor(args.jobs) as pool:
         jobs = [
-            pool.submit(drills.get(name, kill_at_random), scratch / str(index), name, each * shares[name], args.seed)
+            pool.submit(
+                drills.get(name, kill_at_random), scratch / str(index), name, each * shares[name], args.seed
+            )
             for index, name in enumerate(sorted(shares, key=lambda name: -shares[name]))
         ]
     landed = sum((job.result() for job in jobs), Counter[str]())

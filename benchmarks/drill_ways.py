@@ -16,7 +16,12 @@ _MARK = "DRILL_PROJECT"
 # Most of a short run is the import of torch, so each kill waits for a cue first: (cue, most seconds after).
 NEW_CHECKPOINT = "a new checkpoint"
 Cues = list[tuple[str, float]]
-_STAGE_CUES = [("", 3.0), *[(NEW_CHECKPOINT, 0.4)] * 6, ("Trained ", 0.05), ("Trained |finished attempt", 0.6)]
+_STAGE_CUES = [
+    ("", 3.0),
+    *[(NEW_CHECKPOINT, 0.4)] * 6,
+    ("Trained ", 0.05),
+    ("Trained |finished attempt", 0.6),
+]
 _STAGE_CUES += [("Running stage 'evaluate", 1.0), ("Running stage 'summarize", 1.0)]
 _BLIND_CUES = [("", 6.0), *[(NEW_CHECKPOINT, 0.4)] * 3, (NEW_CHECKPOINT, 2.0), (NEW_CHECKPOINT, 5.0)]
 

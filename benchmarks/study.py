@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.measuring import interleaved, ratio, show, target
-from benchmarks.pipelines import PREPARE, seconds, shipped
+from benchmarks.pipelines import seconds, shipped
 from tests.harness import Workspace
 from tests.release.checkout import export_release
+
 
 def with_variants(space: Workspace, count: int, seeds: int) -> Workspace:
     variants = {
@@ -59,11 +60,15 @@ def growth(folder: Path, rounds: int) -> None:
 
     space = shipped(folder / "idle")
     contenders = {
-        "import torch": lambda: statistics.median(seconds(space, "python", "-c", "import torch") for _ in range(5)),
+        "import torch": lambda: statistics.median(
+            seconds(space, "python", "-c", "import torch") for _ in range(5)
+        ),
         "a run's share of a study of 100": partial(share, 100),
         "a run's share of a study of 1,000": partial(share, 1000),
     }
-    show("expcore repro -j 2, with the recording", "s", samples := interleaved(contenders, max(1, rounds // 3)))
+    show(
+        "expcore repro -j 2, with the recording", "s", samples := interleaved(contenders, max(1, rounds // 3))
+    )
     torch, small, large = contenders
     target("in 100 over import torch", ratio(samples, small, torch), 0.3)
     target("in 1,000 over in 100", ratio(samples, large, small), 1.25)

@@ -4,7 +4,6 @@ import ast
 import re
 import sys
 import tomllib
-from collections import Counter
 from importlib.metadata import packages_distributions
 
 from tests.harness import REPOSITORY

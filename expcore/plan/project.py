@@ -100,7 +100,7 @@ class Project:
 
     @property
     def is_copy(self) -> bool:
-        """Whether this is the copy in which a queued or temporary experiment runs, which DVC later deletes."""
+        """Whether this is a copy in which a queued or temporary experiment runs. DVC deletes it later."""
         # Once it is deleted, the nearest .dvc is the user's own, in which the copy lay.
         return ".dvc" in self.root.parts or self.main_workspace() != self.root.resolve()
 

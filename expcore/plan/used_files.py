@@ -153,9 +153,13 @@ def evaluation_dependencies(project: Project) -> list[str]:
 def claimed_paths(project: Project) -> set[str]:
     """List the paths that any configuration's params name, or that have users in dvc.yaml."""
     if project.pipeline.claimed is None:
-        named = {
-            path for own in project.configurations for path in training_paths(own) | evaluation_paths(own)
+        # Only text can name a path, so one variant stands for all whose changes have the same texts.
+        distinct = {
+            tuple(leaf for leaf in leaves(changes) if isinstance(leaf[1], str)): name
+            for name, changes in project.base.params.variants.items()
         }
+        chosen = [project.base, *map(project.select, distinct.values())]
+        named = {path for own in chosen for path in training_paths(own) | evaluation_paths(own)}
         project.pipeline.claimed = (named | project.users.keys()) - {project.relative(project.params.code)}
     return set(project.pipeline.claimed)
 

@@ -8,8 +8,7 @@ from typer.testing import CliRunner
 
 import expcore
 from expcore.cli.exits import new_app
-from expcore.cli.grouping import GROUPS
-from expcore.cli.main import app
+from expcore.cli.main import GROUPS, app
 from tests.harness import REPOSITORY
 
 COMMANDS = typer.main.get_command(app).commands

@@ -11,7 +11,7 @@ from expcore.dvc.stages import open_stages
 from expcore.errors import UserError
 from expcore.pipeline.evaluation import has_evaluation
 from expcore.plan import chain
-from expcore.plan.attempts import EVALUATED, Attempt, Busy, PlannedRun
+from expcore.plan.attempts import Attempt, Busy, PlannedRun
 from expcore.plan.inputs import Inputs, read_plan
 from expcore.plan.project import Project
 from expcore.plan.run_id import TRAIN, RunId

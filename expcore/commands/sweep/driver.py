@@ -14,7 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from expcore.commands.sweep import shared_inputs, snapshot
+from expcore.commands.sweep import snapshot
 from expcore.commands.sweep.spec import SweepFile, overrides, read_sweep_file, sweep_name, with_real_ranges
 from expcore.config.params import override_traps
 from expcore.config.yaml12 import read_yaml
@@ -47,7 +47,7 @@ def run_sweep(root: Path, file: Path, jobs: int) -> tuple[dict[str, Any], list[B
 
     resolve(root, "HEAD")
     spec = with_real_ranges(spec, project.params)
-    corners = shared_inputs.corners(root, spec, file.name)
+    corners = snapshot.corners(root, spec, file.name)
     if any(each.params.data.folds for each in corners):
         raise UserError(
             "params.yaml: with data.folds, each fold's test rows are in the other folds' validation splits, "
@@ -68,7 +68,7 @@ def run_sweep(root: Path, file: Path, jobs: int) -> tuple[dict[str, Any], list[B
         for trial in sweep.trials():
             if trial.state != "running":
                 archive_attempts(sweep, trial)
-        _begin(root, sweep, spec, file, shared_inputs.describe(copies[0][0], spec, file.name))
+        _begin(root, sweep, spec, file, snapshot.describe(copies[0][0], spec, file.name))
         if Ledger(sweep, spec).has_work:
             ended = sum(trial.state != "running" for trial in sweep.search())
             jobs = min(jobs, max(spec.most_trials - ended, 2 if spec.confirm else 1))
@@ -116,7 +116,7 @@ def _begin(root: Path, sweep: Sweep, spec: SweepFile, file: Path, now: SweepReco
         # Until a trial has been judged, the metric may be corrected.
         if not any(trial.goal for trial in trials):
             then.settings["metric"] = spec.metric
-        if changes := shared_inputs.changes(then, now):
+        if changes := snapshot.changes(then, now):
             raise UserError(
                 f"The sweep {sweep.name} began with other inputs ({listing(changes)}), so new trials could "
                 f"not be compared with its own. Restore them to continue, or copy {file.name} to another "

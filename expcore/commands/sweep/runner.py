@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from expcore.commands.repro.command import run_pipeline
-from expcore.commands.sweep import shared_inputs, snapshot
+from expcore.commands.sweep import snapshot
 from expcore.commands.sweep.ledger import Ledger, archive_attempts, goal_of
 from expcore.commands.sweep.spec import SweepFile
 from expcore.dvc.checkout import rev_parse
@@ -60,10 +60,10 @@ class TrialRunner:
         self._output = root / rev_parse(root, "--git-path", "output.log")  # No experiment holds it there.
         # What lies outside the repository is linked and not copied, so an edit there could reach a trial.
         made = ["params.yaml", *locked_outputs(read_lock(root))]
-        paths = snapshot.dependencies(shared_inputs.corners(root, self._spec, sweep.name))
+        paths = snapshot.dependencies(snapshot.corners(root, self._spec, sweep.name))
         given = [path for path in paths if (root / path).exists() and not overlaps(path, made)]
         self._files = WatchedFiles(root, given)
-        _refuse_changes(shared_inputs.changes(record, shared_inputs.describe(root, self._spec, sweep.name)))
+        _refuse_changes(snapshot.changes(record, snapshot.describe(root, self._spec, sweep.name)))
 
     def run_all(self) -> None:
         while not self._stopper.reason and self._ledger.has_work:
@@ -79,7 +79,7 @@ class TrialRunner:
         os.environ[EXPERIMENT] = trial.name
         write_bytes(
             root / "params.yaml",
-            shared_inputs.trial_params(self._params, trial.params, trial.seeds),
+            snapshot.trial_params(self._params, trial.params, trial.seeds),
             sync=False,
         )
         for attempt in all_attempts(f"*-{trial.seeds[0]}@{trial.name}"):

@@ -5,7 +5,7 @@ import shlex
 import pytest
 from dvc.utils.hydra import apply_overrides
 
-from expcore.commands.sweep import shared_inputs
+from expcore.commands.sweep import snapshot
 from expcore.commands.sweep.ledger import Ledger
 from expcore.commands.sweep.spec import overrides, read_sweep_file, sweep_name, with_real_ranges
 from expcore.config.params import load_params
@@ -62,7 +62,7 @@ def test_a_bad_file_is_refused(tmp_path, text, message):
 )
 def test_a_space_that_cannot_run_is_refused_before_any_trial(tiny, space, message):
     with tiny.entered(), pytest.raises(UserError, match=message):
-        shared_inputs.corners(tiny.root, read(tiny.root, f"trials: 2\nspace: {{{space}}}"), "lr.yaml")
+        snapshot.corners(tiny.root, read(tiny.root, f"trials: 2\nspace: {{{space}}}"), "lr.yaml")
 
 
 def test_each_file_among_the_choices_gets_its_line(tiny):
@@ -73,9 +73,7 @@ def test_each_file_among_the_choices_gets_its_line(tiny):
     )
     tiny.set({"model": {"target": "expcore.models.MLP"}})
     with tiny.entered():
-        assert {"data/a.csv", "data/b.csv"} <= shared_inputs.describe(
-            tiny.root, spec, "sweep.yaml"
-        ).inputs.keys()
+        assert {"data/a.csv", "data/b.csv"} <= snapshot.describe(tiny.root, spec, "sweep.yaml").inputs.keys()
 
 
 def test_a_change_that_a_trial_could_see_is_noticed_and_no_other(tiny):
@@ -86,16 +84,16 @@ def test_a_change_that_a_trial_could_see_is_noticed_and_no_other(tiny):
 
     def described(text):
         with tiny.entered():
-            return shared_inputs.describe(tiny.root, read(tiny.root, text), "lr.yaml")
+            return snapshot.describe(tiny.root, read(tiny.root, text), "lr.yaml")
 
     then = described(text)
     tiny.append("project/zoo.py", "# A comment.\n")
     tiny.set({"optimizer.params.lr": 0.7, "seeds": [5, 6], "runtime.workers": 1})
-    assert shared_inputs.changes(then, described(text.replace("trials: 2", "trials: 9\nconfirm: [7]"))) == []
+    assert snapshot.changes(then, described(text.replace("trials: 2", "trials: 9\nconfirm: [7]"))) == []
     tiny.append("project/other.py", "WIDTH = 2\n")
     tiny.append("data/digits.csv", "\n")
     tiny.set({"train.epochs": 4})
-    assert shared_inputs.changes(then, described(text.replace("0.2]", "0.3]"))) == [
+    assert snapshot.changes(then, described(text.replace("0.2]", "0.3]"))) == [
         "space.optimizer.params.lr: [0.1, 0.2] -> [0.1, 0.3]",
         "train.epochs: 3 -> 4",
         "data/digits.csv: edited",
@@ -111,7 +109,7 @@ def test_the_printed_overrides_give_the_trials_own_params(project):
         "train.clip_norm": None,
     }
     path = project / "params.yaml"
-    expected = parse_yaml(shared_inputs.trial_params(path.read_bytes(), params, [0]), "params.yaml")
+    expected = parse_yaml(snapshot.trial_params(path.read_bytes(), params, [0]), "params.yaml")
     apply_overrides(path, shlex.split(shlex.join(overrides(read_yaml(path), params))))
     assert read_yaml(path) == expected
     assert expected["model"]["params"]["sizes"] == [4, 8]
