@@ -117,9 +117,9 @@ def test_the_pipeline_sends_each_step_once_across_a_kill_and_outlasts_a_broken_l
     loggers[2]["params"] = {"path": str(sent)}
     tiny.set({"runtime.loggers": loggers, "runtime.checkpoint_steps": 4, "runtime.tensorboard": True})
     tiny.run("python", "-m", "stages.prepare_run")
-    tiny.run(
-        "python", "-m", "stages.train_wrapper", "--seed", 0, env={"ZOO_TRIP": "loss:13:SIGKILL"}, code=-9
-    )
+    kill = {"ZOO_TRIP": "loss:13:SIGKILL"}
+    killed = tiny.run("python", "-m", "stages.train_wrapper", "--seed", 0, env=kill, code=1)
+    assert "was killed by signal 9" in killed.output
     (attempt,) = tiny.root.glob(".expcore/attempts/*")
     for checkpoint in attempt.glob("checkpoints/step-*"):  # It must take the steps that it has sent again.
         checkpoint.unlink()
