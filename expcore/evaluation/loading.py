@@ -114,13 +114,13 @@ def load_task(
     secrets = [key for key, value in leaves(run.config) if contains_hidden(value)]
     if hidden := [key for key in secrets if key.startswith(("model", "task"))]:
         log.warning("%s was hidden as a secret, so its target's own default is used.", listing(hidden))
-    provenance, afresh, inputs = Provenance.read(folder), set[str](), None
+    provenance, afresh, top = Provenance.read(folder), set[str](), None
     home = next((parent for parent in folder.resolve().parents if (parent / params.code).exists()), None)
     if source and (plan := provenance.plan):
-        inputs = source.tree_with(plan, _named_inputs(plan, source.root), "model's input")
+        top = source.tree_with(plan, _named_inputs(plan, source.root), "model's input")
         home, afresh = source.code(plan, provenance)
     project, origin = home or Path.cwd(), _origin(folder, provenance)
-    with _importing(project, params, provenance, afresh), chdir(inputs) if inputs else nullcontext():
+    with _importing(project, params, provenance, afresh), chdir(top) if top else nullcontext():
         try:
             with recording_reads() as (files, variables):
                 try:
@@ -144,10 +144,9 @@ def load_task(
                     "`expcore.load`."
                 )
             log.warning("%s", message)
-    others = [
-        path for path in _code_files(provenance) if not within_any(path, [params.code, *_NOT_THE_USERS])
-    ]
-    if others and source is None and str(project) not in sys.path:
+    usual = [params.code, *_NOT_THE_USERS]
+    has_others = not all(within_any(path, usual) for path in _code_files(provenance))
+    if has_others and source is None and str(project) not in sys.path:
         sys.path.append(str(project))  # The task may import another top-level package when it is called.
     return task
 
@@ -345,8 +344,8 @@ def _defined(statement: ast.stmt) -> set[str]:
 
 def _origin(folder: Path, provenance: Provenance) -> str:
     """Say which commit or experiment the run came from."""
-    start = provenance.starts[-1]
-    if start.git is None or start.git.commit is None:
+    start = provenance.starts[-1] if provenance.starts else None
+    if start is None or start.git is None or start.git.commit is None:
         return "The run was made outside any git commit."
     if start.experiment:
         return f"The run is the experiment {start.experiment} on commit {start.git.commit}."
