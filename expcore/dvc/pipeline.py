@@ -118,7 +118,7 @@ class StageDefinition:
         value = _lookup(self._pipeline.values, key)
         if value is _ABSENT:
             found = (_lookup(source, key) for source in self._other_sources)
-            value = next((each for each in found if each is not _ABSENT), _ABSENT)
+            value = next((candidate for candidate in found if candidate is not _ABSENT), _ABSENT)
         if value is _ABSENT:
             raise UserError(
                 f"dvc.yaml: {self._name} uses ${{{key}}}, which neither params.yaml nor vars sets."
@@ -129,7 +129,7 @@ class StageDefinition:
     def _other_sources(self) -> list[Any]:
         """Read params.yaml and each entry of `vars`: a mapping, a file, or a file with keys after a colon."""
         entries = [PARAMS, *self._vars]
-        return [self._read(each.partition(":")[0]) if isinstance(each, str) else each for each in entries]
+        return [self._read(entry.partition(":")[0]) if isinstance(entry, str) else entry for entry in entries]
 
 
 def require_tracked_keys(root: Path) -> None:
@@ -140,12 +140,12 @@ def require_tracked_keys(root: Path) -> None:
         return
     texts = [(where, text) for where, text in leaves(stages) if isinstance(text, str)]
     tracked = [text for where, text in texts if re.search(r"\.params\[\d+\]$", where)]
-    defaults = [each for each in pipeline.get("vars") or () if isinstance(each, Mapping)]
+    defaults = [entry for entry in pipeline.get("vars") or () if isinstance(entry, Mapping)]
     used = [
         key
         for _, text in texts
         for key in _VARIABLE.findall(text)
-        if all(_lookup(each, key) is _ABSENT for each in defaults)
+        if all(_lookup(entry, key) is _ABSENT for entry in defaults)
     ]
     absent = [
         key

@@ -27,18 +27,19 @@ def check_project(project: Project) -> None:
     """Check the base and every variant."""
     if project.base.params.variants:
         _require_same_evaluation(project.base)
-    for each in project.configurations:
-        _check_paths(each)
-        _check_folds(each)
-        if each.params.train.processes % each.params.runtime.nodes:
+    for configuration in project.configurations:
+        _check_paths(configuration)
+        _check_folds(configuration)
+        processes, nodes = configuration.params.train.processes, configuration.params.runtime.nodes
+        if processes % nodes:
             raise UserError(
-                f"params.yaml: {each.key('train.processes')} ({each.params.train.processes}) counts the "
-                f"processes of all machines, so it must be a multiple of runtime.nodes "
-                f"({each.params.runtime.nodes})."
+                f"params.yaml: {configuration.key('train.processes')} ({processes}) counts the processes of "
+                f"all machines, so it must be a multiple of runtime.nodes ({nodes})."
             )
-        check_evaluation_target(each)
-        if each.variant != BASE:  # The base finds these as it starts, but a variant would start hours later.
-            check_arguments(each)
+        check_evaluation_target(configuration)
+        # The base finds these as it starts, but a variant would start hours later.
+        if configuration.variant != BASE:
+            check_arguments(configuration)
     for name in (PREPARE, EVALUATE.name, EVALUATE.variant_name):
         require_no_secret(leaves(project.stage(name).other_params()))
     require_declared(project)
@@ -84,7 +85,7 @@ def _require_exists(project: Project, key: str, path: str) -> None:
 
 
 def _nearby(path: Path) -> str:
-    names = sorted(each.name for each in path.parent.iterdir()) if path.parent.is_dir() else []
+    names = sorted(entry.name for entry in path.parent.iterdir()) if path.parent.is_dir() else []
     fix = " Fix the path, or fetch it with `dvc pull`."
     return suggestion(path.name, names) if closest(path.name, names) else fix
 
@@ -178,7 +179,7 @@ def _argument_names(node: ast.FunctionDef | ast.ClassDef | None, positional: int
     if node is None or node.decorator_list:
         return None
     if isinstance(node, ast.ClassDef):
-        methods = {each.name: each for each in node.body if isinstance(each, ast.FunctionDef)}
+        methods = {member.name: member for member in node.body if isinstance(member, ast.FunctionDef)}
         return None if node.keywords else _argument_names(methods.get("__init__"), positional + 1)
     named = [*node.args.posonlyargs, *node.args.args][positional:] + node.args.kwonlyargs
     return None if node.args.kwarg else [argument.arg for argument in named]

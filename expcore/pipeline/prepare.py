@@ -45,7 +45,7 @@ def prepare_run() -> Path:
     tracked = _tracked(project)
     require_safe_experiment(project)
     with collecting_rarely():  # Parsing the code makes a great many objects.
-        inputs = [Inputs(each) for each in project.configurations]
+        inputs = [Inputs(configuration) for configuration in project.configurations]
     require_declared(project, inputs)
     for note in dict.fromkeys(note for own in inputs for note in own.used.notes):
         log.info("train.track_code: %s", note)
@@ -117,8 +117,8 @@ def _write_plans(project: Project, inputs: Sequence[Inputs]) -> None:
 def _tracked(project: Project) -> str:
     stage = project.stage(PREPARE)
     configs = {
-        each.variant: [each.params.training(), each.params.evaluate.model_dump()]
-        for each in project.configurations
+        configuration.variant: [configuration.params.training(), configuration.params.evaluate.model_dump()]
+        for configuration in project.configurations
     }
     return combined(
         canonical(

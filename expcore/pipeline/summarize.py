@@ -19,8 +19,8 @@ from expcore.util.secrets import redact_settings
 def summarize_seeds() -> str:
     """Write results/ for every configuration, and return the final table."""
     project = Project.here()
-    inputs = {each.variant: Inputs(each) for each in project.configurations}
-    base, *variants = (checked_summary(each, inputs[each.variant]) for each in project.configurations)
+    inputs = {configuration.variant: Inputs(configuration) for configuration in project.configurations}
+    base, *variants = (checked_summary(own.project, own) for own in inputs.values())
     _remove_unlisted(project)
     for summary in variants:
         write_results(project.root, summary)
@@ -31,9 +31,8 @@ def summarize_seeds() -> str:
             "seeds, evaluate or variants changed while summarize ran, so nothing is recorded. "
             "Run `dvc repro` again."
         )
-    for each in project.configurations:
-        for run in each.runs:
-            Attempt.of(inputs[each.variant].plan, run).release()
+    for run in project.all_runs:
+        Attempt.of(inputs[run.variant].plan, run).release()
     return table
 
 
@@ -50,7 +49,7 @@ def checked_summary(project: Project, inputs: Inputs) -> Summary:
 
 def _remove_unlisted(project: Project) -> None:
     """Remove the runs that params.yaml no longer lists. DVC's run cache can bring them back."""
-    root, listed = project.root, {run for each in project.configurations for run in each.runs}
+    root, listed = project.root, set(project.all_runs)
     doomed: list[Path] = []
     for run in stored_runs(root) - listed:
         is_dropped = run.variant not in (BASE, *project.params.variants)

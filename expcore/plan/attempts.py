@@ -283,10 +283,10 @@ def _stored_attempts(pattern: str = "[!.]*") -> list[Attempt]:
 
 def find_attempt(name: str) -> Attempt:
     attempts = all_attempts()
-    matches = [each for each in attempts if each.name.startswith(name)]
-    matches = [each for each in matches if each.name == name] or matches
+    matches = [attempt for attempt in attempts if attempt.name.startswith(name)]
+    matches = [attempt for attempt in matches if attempt.name == name] or matches
     if len(matches) != 1:
-        names = [each.name for each in matches or attempts]
+        names = [attempt.name for attempt in matches or attempts]
         problem = "names several attempts" if matches else "is no attempt"
         raise UserError(f"{name} {problem}.{suggestion(name, names)} `expcore attempts` lists them.")
     return matches[0]
@@ -306,7 +306,9 @@ def other_work(plan: Plan, run: RunId) -> list[Attempt]:
     """List the attempts at a run that have saved work under another plan. A sweep's trials stand apart."""
     own = Attempt.of(plan, run)
     return [
-        each for each in attempts_of(run) if each != own and not (own.trial or each.trial) and each.has_work
+        attempt
+        for attempt in attempts_of(run)
+        if attempt != own and not (own.trial or attempt.trial) and attempt.has_work
     ]
 
 

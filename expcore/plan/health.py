@@ -69,8 +69,8 @@ def _missed_inputs(project: Project) -> list[str]:
     missed = [name for name in untracked(project, workspace)[0] if not (project.root / name).exists()]
     used: set[str] = set()
     with suppress(UserError):
-        for each in Project(workspace, project.params).configurations if missed else ():
-            files = Inputs(each).used
+        for configuration in Project(workspace, project.params).configurations if missed else ():
+            files = Inputs(configuration).used
             used |= {*files.training, *files.evaluation}
     return [name for name in missed if name in used]
 
@@ -197,7 +197,9 @@ def untracked(project: Project, folder: Path) -> tuple[list[str], list[str]]:
     paths = ["dvc.yaml", "params.yaml", "stages"]
     paths += [*project.dependencies("prepare-run"), *project.dependencies("evaluate")]
     # A queued run restores what DVC tracks from the .dvc file of the path, or of a folder above it.
-    paths += [f"{each.as_posix()}.dvc" for path in paths for each in (Path(path), *Path(path).parents[:-1])]
+    paths += [
+        f"{folder.as_posix()}.dvc" for path in paths for folder in (Path(path), *Path(path).parents[:-1])
+    ]
     inside = [path for path in paths if (folder / path).resolve().is_relative_to(Path(top).resolve())]
 
     def others(*args: str) -> list[str]:
@@ -218,7 +220,7 @@ def untracked(project: Project, folder: Path) -> tuple[list[str], list[str]]:
 
 def _data_path(project: Project, name: str) -> str | None:
     """Return the data.path, of the base or a variant, that contains a file."""
-    paths = (project.relative(each.params.data.path) for each in project.configurations)
+    paths = (project.relative(configuration.params.data.path) for configuration in project.configurations)
     return next((path for path in paths if within(name, path)), None)
 
 
@@ -259,7 +261,7 @@ def raw_data(project: Project) -> list[str]:
 def little_disk(root: Path, least: int = 10**9) -> list[str]:
     disks: dict[int, Path] = {}
     for folder in (root, state_folder()):
-        existing = next((each for each in (folder, *folder.parents) if each.exists()), root)
+        existing = next((other for other in (folder, *folder.parents) if other.exists()), root)
         disks.setdefault(existing.stat().st_dev, existing)
     return [
         f"Only {free / 1e6:.0f} MB are free on the disk of {folder}, so a checkpoint may fail. Free some "

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from expcore.config.yaml12 import read_yaml, to_yaml
-from tests.harness import is_gone, replace_unseen, wait_for
+from tests.harness import Workspace, is_gone, replace_unseen, wait_for
 
 pytestmark = pytest.mark.dvc
 
@@ -229,6 +229,20 @@ def test_training_waits_for_a_stage_that_dvc_runs_every_time(tiny):
     tiny.set({"data.path": "data/made.csv"})
     tiny.run(*REPRO)
     assert recorded(tiny, "summarize")
+
+
+def test_the_stages_of_another_project_run_first_if_this_one_needs_them(tiny):
+    child = Workspace(tiny / "child")
+    for name in ("stages", "project", "data"):
+        shutil.copytree(tiny / name, child / name)
+    child.write("params.yaml", (tiny / "params.yaml").read_text())
+    child.set({"train.init": {"path": "../runs/train/0/model.safetensors"}})
+    line = "      - ${data.path}\n"
+    child.write("dvc.yaml", (tiny / "dvc.yaml").read_text().replace(line, f"{line}      - ../runs/train/0\n"))
+    assert "DVC first updates" in child.expcore("repro", "--dry").stdout
+    child.run(*REPRO)
+    assert recorded(tiny, "train-wrapper@0")
+    assert recorded(child, "summarize")
 
 
 def test_an_edited_stage_script_runs_before_torch_is_imported(tiny):

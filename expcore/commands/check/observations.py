@@ -150,7 +150,9 @@ def _attributes(task: Task) -> Iterator[tuple[str, Any]]:
     inherited = {*vars(nn.Module()), "run", "data", "step", "split"}
     for path, module in task.named_modules(prefix="task"):
         if _is_users(module):
-            yield from ((f"{path}.{key}", each) for key, each in vars(module).items() if key not in inherited)
+            yield from (
+                (f"{path}.{key}", entry) for key, entry in vars(module).items() if key not in inherited
+            )
     # A dataset's lists and dicts are its examples, or a cache of them.
     for key, value in getattr(task.data.train, "__dict__", {}).items():
         if isinstance(value, (int, float, *GENERATORS)):

@@ -111,11 +111,13 @@ def _resume(
     resumed.train()
 
     def later(trial: CheckRun) -> list[Observation]:
-        return [each for each in _results(trial.seen) if each.step > middle]
+        return [observation for observation in _results(trial.seen) if observation.step > middle]
 
     # An attribute that differs between whole runs, such as a time, says nothing about resuming.
     steady = set(again.seen)
-    attributes = [each for each in first.seen if each.kind == "attribute" and each in steady]
+    attributes = [
+        observation for observation in first.seen if observation.kind == "attribute" and observation in steady
+    ]
     names = {each.name for each in attributes}
     lost = first_mismatch(attributes, [f for f in resumed.seen if f.kind == "attribute" and f.name in names])
     if (mismatch := first_mismatch(later(first), later(resumed)) or lost) is None:
@@ -133,11 +135,11 @@ def _resume(
 
 
 def _results(observations: list[Observation]) -> list[Observation]:
-    return [each for each in observations if each.kind != "attribute"]
+    return [observation for observation in observations if observation.kind != "attribute"]
 
 
 def _names(trial: CheckRun, kind: Kind) -> str:
-    return listing(each.name for each in trial.seen if each.kind == kind)
+    return listing(observation.name for observation in trial.seen if observation.kind == kind)
 
 
 @contextmanager

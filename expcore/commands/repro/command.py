@@ -49,7 +49,9 @@ def reproduce(jobs: int) -> int:
         # A run finds out only as it goes that it reads another file.
         if code in (0, EXIT_STOPPED) or not _declare_inputs(project):
             return code
-        if any(each.has_work and each.has_notes and each.updated > began for each in all_attempts()):
+        if any(
+            attempt.has_work and attempt.has_notes and attempt.updated > began for attempt in all_attempts()
+        ):
             log.info("Run `expcore adopt` to keep the work so far, and then `expcore repro`.")
             return code
 
@@ -184,7 +186,7 @@ def _share_cores(project: Project, runs: list[RunId], jobs: int) -> list[list[in
     """Give each job its own cores, or none where confining it would crowd it or change what `auto` counts."""
     jobs, cores, variants = min(jobs, len(runs)), usable_cores(), {run.variant for run in runs}
     share = len(cores) // jobs
-    trains = [each.params.train for each in project.configurations if each.variant in variants]
+    trains = [project.select(variant).params.train for variant in variants]
     if any(train.threads == "auto" or share < train.threads * train.processes for train in trains):
         return [[]] * jobs
     return [cores[job * share : (job + 1) * share] for job in range(jobs)]

@@ -79,7 +79,9 @@ def dry_run(project: Project) -> list[Block]:
         )
         try:
             check_project(project)
-            inputs = {each.variant: Inputs(each) for each in project.configurations}
+            inputs = {
+                configuration.variant: Inputs(configuration) for configuration in project.configurations
+            }
         except UserError as error:
             if not stale:
                 raise

@@ -48,7 +48,7 @@ def run_sweep(root: Path, file: Path, jobs: int) -> tuple[dict[str, Any], list[B
     resolve(root, "HEAD")
     spec = with_real_ranges(spec, project.params)
     corners = snapshot.corners(root, spec, file.name)
-    if any(each.params.data.folds for each in corners):
+    if any(configuration.params.data.folds for configuration in corners):
         raise UserError(
             "params.yaml: with data.folds, each fold's test rows are in the other folds' validation splits, "
             "which would steer this search, and the winner's test metrics would be biased upward. Set "
@@ -84,7 +84,10 @@ def run_sweep(root: Path, file: Path, jobs: int) -> tuple[dict[str, Any], list[B
             ]
             _run_jobs(sweep, copies, stopper)
     return _report(
-        root, sweep, spec, [Trial.read(sweep.trial_folder(each.name)) for each in confirmations(sweep, spec)]
+        root,
+        sweep,
+        spec,
+        [Trial.read(sweep.trial_folder(trial.name)) for trial in confirmations(sweep, spec)],
     )
 
 
@@ -146,7 +149,9 @@ def _run_jobs(sweep: Sweep, copies: Sequence[Copy], stopper: Stopper) -> None:
     ]
     try:
         while (
-            None in (codes := [each.poll() for each in processes]) and not any(codes) and not stopper.reason
+            None in (codes := [process.poll() for process in processes])
+            and not any(codes)
+            and not stopper.reason
         ):
             time.sleep(0.05)
     finally:
@@ -172,7 +177,9 @@ def _report(
             f"No trial of {sweep.name} completed. The logs are in {sweep.folder / 'trials'}. "
             f"The first failed with: {trials[0].error}"
         )
-    rows = [[each.name, each.state, number(each.value), *map(brief, each.params.values())] for each in trials]
+    rows = [
+        [trial.name, trial.state, number(trial.value), *map(brief, trial.params.values())] for trial in trials
+    ]
     blocks: list[Block] = [
         Table(["trial", "state", spec.metric, *best.params], rows),
         f"The best is {best.name}, with {spec.metric} {number(best.value)}.",
@@ -182,22 +189,22 @@ def _report(
             f"The space has only {counted(int(spec.size), 'combination')}, and each was tried once."
         )
     confirmed = None
-    if failed := [each for each in confirming if each.state != "complete"]:
-        blocks += [f"It is not confirmed, since {each.name} failed: {each.error}" for each in failed]
+    if failed := [trial for trial in confirming if trial.state != "complete"]:
+        blocks += [f"It is not confirmed, since {trial.name} failed: {trial.error}" for trial in failed]
     elif confirming:
-        confirmed, comparison = compare_named(root, [each.name for each in confirming], None)
+        confirmed, comparison = compare_named(root, [trial.name for trial in confirming], None)
         blocks += ["The best trial's score is biased upward, so here it is on fresh seeds.", *comparison]
     else:
         blocks.append(
             "The best trial's score is biased upward. `confirm: [100, 101, 102]` tries it on fresh seeds."
         )
     settings = overrides(read_yaml(root / "params.yaml"), best.params)
-    command = shlex.join(["dvc", "exp", "run", *(word for each in settings for word in ("-S", each))])
+    command = shlex.join(["dvc", "exp", "run", *(word for setting in settings for word in ("-S", setting))])
     blocks += ["To keep it, with your own seeds and variants:", command]
-    listed = [each.model_dump(include={"name", "state", "params", "value", "error"}) for each in trials]
+    listed = [trial.model_dump(include={"name", "state", "params", "value", "error"}) for trial in trials]
     content = {"format": FORMAT, "metric": spec.metric, "best": best.name}
     content |= {
-        "trials": [{"value": None, "error": None} | each for each in listed],
+        "trials": [{"value": None, "error": None} | trial for trial in listed],
         "confirm": confirmed,
         "command": command,
     }

@@ -74,7 +74,7 @@ class Ledger:
         trial.validations = [*trial.validations, Validation(step=step, value=finite)]
         may_prune = self._spec.prune and step != task.total_steps
         if may_prune and search.should_prune(self._spec, self._sweep.search(), trial):
-            values = [each.value for each in trial.validations if each.value is not None]
+            values = [validation.value for validation in trial.validations if validation.value is not None]
             trial.state, trial.value = "pruned", (max if trial.goal == "max" else min)(values, default=None)
         self._sweep.save(trial)
 
@@ -98,15 +98,15 @@ class Ledger:
 
     def _open_trials(self) -> list[Trial]:
         trials = self._sweep.search()
-        running = [each for each in trials if each.state == "running"]
+        running = [trial for trial in trials if trial.state == "running"]
         if running or self._may_sample(trials):
             return running
-        stored = {(each.name, tuple(each.seeds)): each for each in self._sweep.trials()}
+        stored = {(trial.name, tuple(trial.seeds)): trial for trial in self._sweep.trials()}
         wanted = [
-            stored.get((each.name, tuple(each.seeds)), each)
-            for each in confirmations(self._sweep, self._spec)
+            stored.get((trial.name, tuple(trial.seeds)), trial)
+            for trial in confirmations(self._sweep, self._spec)
         ]
-        return [each for each in wanted if each.state == "running"]
+        return [trial for trial in wanted if trial.state == "running"]
 
     def _may_sample(self, trials: Sequence[Trial]) -> bool:
         """Tell whether the sweep wants another trial, and the space has params that none has had."""

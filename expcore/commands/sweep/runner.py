@@ -157,7 +157,7 @@ class TrialRunner:
 
     def _training_error(self, trial: Trial) -> str | None:
         statuses = [RunStatus.read(attempt.folder) for attempt in all_attempts(f"*@{trial.name}")]
-        return next((each.error for each in statuses if each.status == "failed"), None)
+        return next((status.error for status in statuses if status.status == "failed"), None)
 
     def _last_error(self) -> str:
         """Return the output's last two lines, since the last may only name the stage that failed."""

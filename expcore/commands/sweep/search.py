@@ -55,10 +55,10 @@ def _candidates(spec: SweepFile, earlier: Sequence[Trial]) -> Iterator[dict[str,
         yield {key: _value(dimension, drawn[key]) for key, dimension in spec.dimensions.items()}
     if math.isfinite(spec.size):
         values = [
-            each if isinstance(each, list) else range(each.low, each.high + 1)
-            for each in spec.dimensions.values()
+            dimension if isinstance(dimension, list) else range(dimension.low, dimension.high + 1)
+            for dimension in spec.dimensions.values()
         ]
-        yield from (dict(zip(spec.dimensions, each, strict=True)) for each in product(*values))
+        yield from (dict(zip(spec.dimensions, chosen, strict=True)) for chosen in product(*values))
 
 
 def _value(dimension: Range | list[Any], drawn: Any) -> Any:
@@ -72,7 +72,7 @@ def _value(dimension: Range | list[Any], drawn: Any) -> Any:
 
 def should_prune(spec: SweepFile, trials: Sequence[Trial], trial: Trial) -> bool:
     """Tell whether a trial is worse than the median of the complete ones at the same validation number."""
-    study = _study(spec, [each for each in trials if each.state == "complete"])
+    study = _study(spec, [trial for trial in trials if trial.state == "complete"])
     return optuna.pruners.MedianPruner(n_warmup_steps=2).prune(study, _frozen(spec, trial))
 
 
@@ -106,5 +106,7 @@ def _frozen(spec: SweepFile, trial: Trial) -> FrozenTrial:
         value=to_minimize(trial.value) if trial.state == "complete" else None,
         params={key: drawn(key, dimension) for key, dimension in spec.dimensions.items()},
         distributions=_distributions(spec),
-        intermediate_values={number: to_minimize(each.value) for number, each in enumerate(curve, 1)},
+        intermediate_values={
+            number: to_minimize(validation.value) for number, validation in enumerate(curve, 1)
+        },
     )

@@ -56,7 +56,9 @@ def take_snapshot(root: Path, paths: Sequence[str]) -> str:
         index = {"GIT_INDEX_FILE": str(Path(scratch) / "index")}
         shutil.copy2(root / rev_parse(root, "--git-path", "index"), index["GIT_INDEX_FILE"])
         require_git(root, "add", "--update", env=index)
-        for path in paths:  # git refuses a path that it ignores, or that lies outside. Those are lent.
+        for (
+            path
+        ) in paths:  # git refuses a path that it ignores, or that lies outside. Those are copied or linked.
             git_bytes("--literal-pathspecs", "add", "--", path, cwd=root, env=index)
         tree = require_git(root, "write-tree", env=index)
     message = "A snapshot for a sweep"
@@ -89,10 +91,10 @@ def copy_workspace(
     copy_settings(project, settings, Path(settings["cache"]["dir"]))
     # git may not ignore a link to a folder that it ignores, and no experiment may hold such a link.
     top = Path(rev_parse(project, "--show-toplevel"))
-    lent = require_git(top, "ls-files", "-z", "--others", "--exclude-standard").split("\0")
+    added = require_git(top, "ls-files", "-z", "--others", "--exclude-standard").split("\0")
     patterns = "".join(
         "/" + "".join(f"\\{letter}" if letter in "*?[\\ " else letter for letter in name) + "\n"
-        for name in lent
+        for name in added
         if name
     )
     write_bytes(top / ".git/info/exclude", os.fsencode(patterns), sync=False)
@@ -117,8 +119,8 @@ def corners(root: Path, spec: SweepFile, file: str) -> list[Project]:
     """Check the project with each choice and each end of a range in turn, and return those projects."""
     original = (root / "params.yaml").read_bytes()
     ends = {
-        key: each if isinstance(each, list) else [each.low, each.high]
-        for key, each in spec.dimensions.items()
+        key: dimension if isinstance(dimension, list) else [dimension.low, dimension.high]
+        for key, dimension in spec.dimensions.items()
     }
     first = {key: values[0] for key, values in ends.items()}
     cases = [(first, spec.seeds)]
@@ -159,7 +161,7 @@ def describe(root: Path, spec: SweepFile, file: str) -> SweepRecord:
         project=project_name(),
         file=plain(spec.model_dump()),
         settings=plain(shared | flatten(spec.model_dump(exclude={"trials", "confirm"}))),
-        inputs={path: " ".join(sorted(each)) for path, each in sorted(digests.items())},
+        inputs={path: " ".join(sorted(found)) for path, found in sorted(digests.items())},
     )
 
 

@@ -116,12 +116,12 @@ def read_sweep_file(path: Path) -> SweepFile:
 def with_real_ranges(spec: SweepFile, params: Params) -> SweepFile:
     """Turn the whole ends of a range into floats where its param is a real number, as a weight decay is."""
     space = dict(spec.space)
-    for key, each in spec.dimensions.items():
-        if isinstance(each, Range) and each.is_whole:
+    for key, dimension in spec.dimensions.items():
+        if isinstance(dimension, Range) and dimension.is_whole:
             kinds = _number_kinds(params, key)
             # Two whole numbers would be written as a list, unless the param can be nothing else.
-            if float in kinds or ((each.low, each.high) == (0, 1) and int not in kinds):
-                space[key] = {**space[key], "low": float(each.low), "high": float(each.high)}
+            if float in kinds or ((dimension.low, dimension.high) == (0, 1) and int not in kinds):
+                space[key] = {**space[key], "low": float(dimension.low), "high": float(dimension.high)}
     return spec.model_copy(update={"space": space})
 
 

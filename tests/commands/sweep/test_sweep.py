@@ -1,6 +1,7 @@
 """Sweeps through the real command, with DVC, git and signals."""
 
 import json
+import os
 import shlex
 import signal
 
@@ -109,6 +110,34 @@ def test_a_misspelt_metric_stops_the_first_trial_and_can_be_corrected(tiny):
     assert "Did you mean 'val/accuracy'?" in tiny.expcore("sweep", "lr.yaml", code=2).stderr
     tiny.write("lr.yaml", f"trials: 1\nmetric: val/accuracy\n{LR}")
     assert sweep(tiny)["best"] == "lr-0"
+
+
+FETCH = """stages:
+  fetch:
+    cmd: cp data/digits.csv data/made.csv
+    deps: [data/digits.csv]
+    outs: [data/made.csv]
+"""
+NOTES_ITS_DATA = """
+_blobs = blobs
+
+def blobs(path):
+    with open(os.environ["NOTED"], "a") as file:
+        print(path.stat().st_ino, path.stat().st_mtime_ns, file=file)
+    return _blobs(path)
+"""
+
+
+def test_the_trials_of_a_job_read_one_copy_of_the_data_with_no_git_identity(tiny, tmp_path):
+    tiny.write("dvc.yaml", (tiny / "dvc.yaml").read_text().replace("stages:\n", FETCH, 1))
+    tiny.set({"data.path": "data/made.csv"})
+    tiny.append("project/zoo.py", NOTES_ITS_DATA)
+    tiny.dvc("repro", "fetch")
+    tiny.write("lr.yaml", f"trials: 3\n{LR}")
+    tiny.expcore("sweep", "lr.yaml", env={"NOTED": str(tmp_path / "noted"), "GIT_CONFIG_GLOBAL": os.devnull})
+    reads = (tmp_path / "noted").read_text().splitlines()
+    assert (len(reads), len(set(reads))) == (6, 1)
+    assert experiments(tiny) == {"lr-0", "lr-1", "lr-2"}
 
 
 def test_folds_are_refused(project):
