@@ -80,6 +80,9 @@ class Stages:
         """Return these stages, and all that depend on them."""
         return self._reachable(self._graph.predecessors, names)
 
+    def is_frozen(self, name: str) -> bool:
+        return bool(self._stages[name].frozen)
+
     def is_plain(self, name: str) -> bool:
         """Tell whether the stage runs only when it is stale, and caches its outputs."""
         stage = self._stages[name]
@@ -134,7 +137,8 @@ class Stages:
     def restore(self, names: Collection[str]) -> None:
         """Check out and record the outputs of these stages, whose status is CACHED."""
         for name in names:
-            self._stages[name].checkout(force=True)
+            if failed := self._stages[name].checkout(force=True).get("failed"):
+                raise DvcError(f"DVC could not restore {failed[0]}. Check the disk's space and permissions.")
             self._stages[name].ignore_outs()
         self._write_lock(names)
 

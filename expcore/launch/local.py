@@ -6,22 +6,25 @@ import os
 import queue
 import signal
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import psutil
 
 from expcore.errors import ChildFailed
 from expcore.launch.process import environment_with
-from expcore.util.processes import kill_trees, when_gone
+from expcore.util.processes import is_alive, kill_trees, when_gone
 from expcore.util.secrets import safe_traceback
 
 T = TypeVar("T")
+Outcome = tuple[object, str | None]
+"""A job's value, and the traceback of its error."""
 Output = Callable[[object, str], None]
 
 _start_method = "spawn"
@@ -88,33 +91,40 @@ class LocalExecutor(Executor):
         arguments = (os.getpid(), cores, their_output, their_result, job, args, kwargs)
         process: BaseProcess = context.Process(target=_work, args=arguments)
         try:
-            with output, result:
+            with result:
                 with their_output, their_result:
                     process.start()
-                self._relay(job, process, output)
-                # The server reports the exit code, so the result is the only sign of success if it has died.
-                with suppress(EOFError):
-                    value, error = result.recv()
-                    if error is not None:
-                        raise ChildFailed(error)
-                    return value  # type: ignore[no-any-return]
+                relay = threading.Thread(target=self._relay, args=(job, output), daemon=True)
+                relay.start()
+                outcome = self._receive(process, result)
+            relay.join(1)  # A process that the job has left behind can keep the output open.
+        finally:
+            self._idle.put(cores)
+        if outcome is None:
             process.join()
             code = process.exitcode or 0
             end = f"was killed by signal {-code}" if code < 0 else f"ended early, with exit code {code}"
             raise ChildFailed(f"The process of {job} {end}.")
-        finally:
-            self._idle.put(cores)
+        value, error = outcome
+        if error is not None:
+            raise ChildFailed(error)
+        return cast(T, value)
 
-    def _relay(self, job: object, process: BaseProcess, output: Connection) -> None:
-        """Pass on the worker's output until it ends."""
-        worker = set()
+    def _receive(self, process: BaseProcess, result: Connection) -> Outcome | None:
+        """Wait for the worker's outcome, or for its death. Its exit code is lost if the server dies first."""
         with suppress(psutil.NoSuchProcess):
-            worker = {psutil.Process(process.pid)}
-        self._workers |= worker
-        with open(output.fileno(), encoding="utf-8", errors="replace", closefd=False) as lines:
+            self._workers.add(worker := psutil.Process(process.pid))
+            while not result.poll(0.2) and is_alive(worker):
+                pass
+            self._workers.remove(worker)
+        with suppress(EOFError):
+            return result.recv() if result.poll() else None
+        return None
+
+    def _relay(self, job: object, output: Connection) -> None:
+        with output, open(output.fileno(), encoding="utf-8", errors="replace", closefd=False) as lines:
             for line in lines:
                 self._output(job, line)
-        self._workers -= worker
 
 
 def _work(
@@ -126,7 +136,7 @@ def _work(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> None:
-    """Call `job` in a worker, and send back its value, or its traceback."""
+    """Call `job` in a worker, and send back its outcome."""
     if hasattr(os, "setsid"):
         os.setsid()  # Ctrl-C then reaches only the command, which decides how its workers stop.
     if cores and hasattr(os, "sched_setaffinity"):
@@ -137,7 +147,7 @@ def _work(
     multiprocessing.set_start_method(None, force=True)  # Data workers start as they do in a stage.
     when_gone(parent, lambda: os.kill(os.getpid(), signal.SIGTERM))
     try:
-        outcome: tuple[object, str | None] = job(*args, **kwargs), None
+        outcome: Outcome = job(*args, **kwargs), None
     except Exception as error:
         outcome = None, safe_traceback(error)
     finally:

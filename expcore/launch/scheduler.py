@@ -32,15 +32,20 @@ def run_jobs(executor: Executor, jobs: Sequence[J], stopper: Stopper) -> Generat
     """
     ended: queue.SimpleQueue[Future[int]] = queue.SimpleQueue()
     pending: dict[Future[int], J] = {}
+
+    def pass_on_stop() -> None:
+        if stopper.reason:
+            for future in list(pending):
+                future.cancel()
+            executor.terminate_workers()
+
+    stopper.add_watch(pass_on_stop)  # The caller may be busy for long between two yields.
     try:
         for job in jobs:
             pending[future := executor.submit(job)] = job
             future.add_done_callback(ended.put)
         while pending:
-            if stopper.reason:
-                for future in pending:
-                    future.cancel()
-                executor.terminate_workers()
+            pass_on_stop()
             done = []
             with suppress(queue.Empty):
                 done.append(ended.get(timeout=_POLL_SECONDS))

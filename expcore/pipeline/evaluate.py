@@ -17,6 +17,7 @@ def evaluate_seed(seed: int, variant: str | None = None) -> None:
 
 def _evaluate(run_id: RunId) -> None:
     run = planned_run(run_id, EVALUATE)
+    chain.require_prepared(run.inputs)
     output = run.project.root / run_id.eval_folder
     try:
         execute_run(run, RunOptions((EVALUATE,), deliver=True))

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 
 from expcore.errors import UserError, listing
 from expcore.launch.process import collecting_rarely, import_torch
+from expcore.pipeline.scripts import is_shipped
 from expcore.plan import chain
 from expcore.plan.attempts import EVALUATED, PlannedRun
 from expcore.plan.declaring import refuse_unplanned
@@ -24,17 +25,19 @@ from expcore.util.written import WrittenFiles, loading
 log = logging.getLogger("expcore")
 
 
-def evaluate_attempt(run: PlannedRun, *, deliver: bool, batches: int | None) -> None:
+def evaluate_attempt(run: PlannedRun, *, deliver: bool, ahead: bool, batches: int | None) -> None:
     """Evaluate a run, unless its attempt has that evaluation already. Call this with the attempt held.
 
     To `deliver` is to score the weights in runs/, which DVC has recorded, and to link the result beside them.
+    `ahead` says that this process has not run the evaluate stage's script.
     """
     root, attempt = run.project.root, run.attempt
     trained = attempt.folder if attempt.finished and not deliver else root / run.id.train_folder
     if not has_evaluation(run, trained):
         began = time.monotonic()
-        _evaluate(run, trained, attempt.folder / EVALUATED, batches)
+        _evaluate(run, trained, attempt.folder / EVALUATED, ahead, batches)
         if batches is None:
+            keep_out_of_git(root / ".expcore")
             write_json(_time_file(root, run.id), time.monotonic() - began, sync=False)
     if deliver:
         attempt.deliver_evaluation(root / run.id.eval_folder)
@@ -62,12 +65,14 @@ def log_metrics(folder: Path) -> None:
 
 
 def _time_file(root: Path, run: RunId) -> Path:
-    return keep_out_of_git(root / ".expcore") / "evaluation-seconds" / f"{run}.json"
+    return root / ".expcore/evaluation-seconds" / f"{run}.json"
 
 
-def _evaluate(run: PlannedRun, trained: Path, output: Path, batches: int | None) -> None:
+def _evaluate(run: PlannedRun, trained: Path, output: Path, ahead: bool, batches: int | None) -> None:
     project, inputs, provenance = run.project, run.inputs, Provenance.read(trained)
-    files, plan = chain.watch_evaluation(inputs), chain.evaluation_plan(inputs)
+    (files, changed), plan = chain.watch_evaluation(inputs), chain.evaluation_plan(inputs)
+    if ahead and not is_shipped(project, EVALUATE):  # Any later edit to the script is among the changes.
+        raise UserError(f"The evaluate stage or its script changed while run {run.id} trained. Run it again.")
     record = chain.expected_evaluation(plan, inputs.plan.fingerprint, chain.weights_digest(trained))
     chain.require_weights(run.id, provenance, record.weights)
     import_torch(provenance.environment["threads"], project.params.train)
@@ -106,11 +111,12 @@ def _evaluate(run: PlannedRun, trained: Path, output: Path, batches: int | None)
         require_planned()
         record.variables = watch.variables()
     inputs.require_unchanged()
-    changed = [path for paths in files.changes() for path in paths]
-    if changed := sorted(set(changed) - WrittenFiles(project.root).among(changed)):
+    changed = changed.union(*files.changes())
+    if changed := changed - WrittenFiles(project.root).among(changed):
         raise UserError(
-            f"{listing(changed)} changed while this stage ran, so nothing is recorded. Run `dvc repro` "
-            "again. If your own code writes there, take its line out of dvc.yaml, and list it in .dvcignore."
+            f"{listing(sorted(changed))} changed during the evaluation, so nothing is recorded. Run the "
+            "command again. If your own code writes there, take its line out of dvc.yaml, and list it in "
+            ".dvcignore."
         )
     record.examples, record.blocks = evaluation.examples, evaluation.blocks
     record.packages = used_packages(inputs.used.evaluation_sources, project.params.evaluate.model_dump())

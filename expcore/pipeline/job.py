@@ -51,7 +51,9 @@ class Job:
             is_shipped(run.project, stage) for stage in self.stages
         ):
             set_command(self.stages[0], self.run)
-            execute_run(run, RunOptions(self.stages, fork=EVALUATE in self.stages, limit=self.limit))
+            execute_run(
+                run, RunOptions(self.stages, evaluate_ahead=EVALUATE in self.stages, limit=self.limit)
+            )
         else:
             for stage in self.stages:
                 replace(self, stages=(stage,))._start_script()

@@ -17,7 +17,6 @@ from expcore.launch.process import import_torch, thread_count
 from expcore.launch.torchrun import train_with_torchrun
 from expcore.pipeline import rank
 from expcore.pipeline.evaluation import evaluate_attempt
-from expcore.plan import chain
 from expcore.plan.attempts import AttemptRecord, Busy, PlannedRun, other_work
 from expcore.plan.declaring import refuse_unplanned
 from expcore.plan.health import before_training, require_own_command, require_workspace_whole
@@ -42,8 +41,11 @@ class RunOptions:
     stages: tuple[Stage, ...] = (TRAIN, EVALUATE)
     deliver: bool = False
     """Whether to link each stage's result into runs/, as a stage of DVC must."""
-    fork: bool = False
-    """Whether to train in a forked process, so that evaluation inherits none of training's state."""
+    evaluate_ahead: bool = False
+    """Whether this process is to evaluate the run, in place of the evaluate stage's script.
+
+    Training then runs in a fork, so that the evaluation inherits none of its state.
+    """
     limit: StepLimit | None = None
     eval_batches: int | None = None
     """The most batches to score of each split."""
@@ -52,13 +54,12 @@ class RunOptions:
 
 
 def planned_run(run_id: RunId, stage: Stage) -> PlannedRun:
-    """Read a run's params and files, and check that prepare-run planned the stage from those."""
+    """Read a run's params and files, and for training check that prepare-run planned it from those."""
     project = Project.here(run_id.variant)
     show_on_console(project.params.runtime.verbosity)
     require_own_command(project, stage)
     run = PlannedRun.of(run_id, project)
     if stage == EVALUATE:
-        chain.require_prepared(run.inputs)
         return run
     run.inputs.require(read_plan(project.root, run_id.variant), "prepare-run")
     if not run.attempt.finished:
@@ -85,15 +86,31 @@ def execute_run(run: PlannedRun, options: RunOptions, stopper: Stopper | None = 
     if TRAIN in options.stages:
         with stopper or Stopper(run.project.params.runtime.time_limit) as stopper:
             train = partial(_train_attempt, run, options, stopper)
-            if options.fork and not run.attempt.finished:
+            if options.evaluate_ahead and not run.attempt.finished:
                 import_torch(run_threads(run), run.project.params.train)
                 require_success(stopper.run_forked(train), f"The process that trained run {run.id}")
             else:
                 train()
             _raise_if_stopped(run, stopper)
     if EVALUATE in options.stages:
+        if options.evaluate_ahead and TRAIN in options.stages:
+            run = _planned_again(run)
         with _holding(run, Stopper()):
-            evaluate_attempt(run, deliver=options.deliver, batches=options.eval_batches)
+            evaluate_attempt(
+                run, deliver=options.deliver, ahead=options.evaluate_ahead, batches=options.eval_batches
+            )
+
+
+def _planned_again(trained: PlannedRun) -> PlannedRun:
+    """Read a run's inputs again for its evaluation, since training has left time for edits."""
+    run = planned_run(trained.id, EVALUATE)
+    if run.attempt != trained.attempt:
+        changes = listing(describe_changes(trained.inputs.plan, run.inputs.plan))
+        raise UserError(
+            f"The inputs changed while run {run.id} trained ({changes}), so it is not recorded. Its work is "
+            "kept. Undo the edit, or carry the work over with `expcore adopt`, and run the command again."
+        )
+    return run
 
 
 @contextmanager

@@ -29,7 +29,7 @@ def _train(run_id: RunId) -> None:
     stopper = Stopper(run.project.params.runtime.time_limit)
     for process in stage_ancestors():  # A signal to dvc alone leaves its stage running.
         stopper.follow(process.pid, "the dvc process")
-    execute_run(run, RunOptions((TRAIN,), deliver=True, fork=evaluates), stopper)
+    execute_run(run, RunOptions((TRAIN,), deliver=True, evaluate_ahead=evaluates), stopper)
     if evaluates and not stopper.reason:
         with suppress(Exception, SystemExit):  # The evaluate stage then tries again, and reports the error.
-            execute_run(run, RunOptions((EVALUATE,)))
+            execute_run(planned_run(run_id, EVALUATE), RunOptions((EVALUATE,), evaluate_ahead=True))

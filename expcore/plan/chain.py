@@ -62,9 +62,13 @@ def require_weights(run: RunId, provenance: Provenance, found: str) -> None:
         )
 
 
-def watch_evaluation(training: Inputs) -> WatchedFiles:
-    project = training.project
-    return WatchedFiles(project.root, [*evaluation_dependencies(project), *training.used.evaluation_data])
+def watch_evaluation(training: Inputs) -> tuple[WatchedFiles, set[str]]:
+    """Start to watch the evaluation's own files. Also return those edited since `training` was read."""
+    project, used = training.project, training.used
+    code = [path for path in used.evaluation if path.endswith(".py")]
+    files = WatchedFiles(project.root, [*evaluation_dependencies(project), *used.evaluation_data, *code])
+    edited, gone, _ = used.evaluation_watched.changes()
+    return files, {*edited, *gone, *set(code).intersection(used.watched.changes()[0])}
 
 
 def evaluation_plan(training: Inputs, absent: Sequence[str] = ()) -> EvaluationPlan:

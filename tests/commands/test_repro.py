@@ -127,6 +127,37 @@ def test_an_edit_while_dvc_hashes_a_run_does_not_record_it(tiny):
     assert is_clean(tiny)
 
 
+SCORE = "def score(task, data, directory):\n    return {'extra': {'value': 1.0}}\n"
+
+
+@pytest.mark.parametrize("command", [REPRO, ("dvc", "repro")])
+def test_an_edit_to_the_evaluation_during_training_that_is_undone_leaves_no_trace(tiny, command):
+    tiny.write("project/evaluation.py", SCORE)
+    tiny.set({"evaluate.target": "project.evaluation.score"})
+    process = tiny.start_until("loss:3", *command)
+    tiny.write("project/evaluation.py", SCORE.replace("1.0", "2.0"))
+    process.go_on()
+    assert process.wait(90)
+    assert "has changed since prepare-run" in process.log.read_text()
+    assert recorded(tiny, "train-wrapper@0")
+    tiny.write("project/evaluation.py", SCORE)
+    tiny.run(*command)
+    assert tiny.json("runs/eval/0/metrics.json")["extra"] == {"value": 1.0}
+    assert tiny.starts() == [0]
+
+
+@pytest.mark.parametrize("command", [REPRO, ("dvc", "repro")])
+def test_an_evaluate_script_that_is_edited_during_training_is_run(tiny, command):
+    process = tiny.start_until("loss:3", *command)
+    script = (tiny / "stages/evaluate.py").read_text()
+    patch = "from project import zoo\nzoo.Classifier.metrics = lambda self, outputs: {'loss': 9.0}\n"
+    tiny.write("stages/evaluate.py", patch + script)
+    process.go_on()
+    process.wait(90)
+    tiny.run(*command)
+    assert tiny.json("runs/eval/0/metrics.json")["test"]["loss"] == 9
+
+
 def dry(space):
     """What `--dry` says of each run: the action, the reason and the time."""
     lines = space.expcore("repro", "--dry").stdout.splitlines()[1:]
@@ -266,7 +297,10 @@ def test_what_an_edited_script_does_after_its_stage_is_recorded(tiny):
     script = (tiny / "stages/evaluate.py").read_text()
     call = "    evaluate_seed(seed, variant)\n"
     tiny.write("stages/evaluate.py", script.replace(call, f"{call}    open('runs/eval/0/after', 'x')\n"))
-    tiny.run(*REPRO)
+    counting = "def count(task, data, directory):\n    print('EVALUATED')\n    return {}\n"
+    tiny.write("project/evaluation.py", counting)
+    tiny.set({"evaluate.target": "project.evaluation.count"})
+    assert tiny.run(*REPRO).output.count("EVALUATED") == 1
     assert (tiny / "runs/eval/0/after").exists()
     assert is_clean(tiny)
 

@@ -35,7 +35,8 @@ class Leaking(Classifier):
     ],
 )
 def test_a_stage_is_shipped_until_what_it_runs_changes(tiny, path, old, new, shipped):
-    assert old in (text := (tiny / path).read_text())
+    text = (tiny / path).read_text()
+    assert old in text
     tiny.write(path, text.replace(old, new))
     with tiny.entered():
         assert is_shipped(Project.here(), TRAIN) == shipped

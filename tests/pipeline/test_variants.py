@@ -46,7 +46,7 @@ def test_only_the_variant_that_changes_trains(tiny, tmp_path):
     two_threads = {"train": {"threads": 2}}
     tiny.set({"variants": {"wide": WIDE, "threads": two_threads}})
     side_by_side = tiny.expcore("repro", "-j", "2").output
-    assert "Training seeds 0, 0 of wide, 0 of threads (2 at a time)" in side_by_side
+    assert "Starting run 0, wide-0, threads-0 (2 at a time)" in side_by_side
     assert "WARNING" not in side_by_side
     assert tiny.json("results/variants/threads/record.json")["runs"][0]["environment"]["threads"] == 2
     assert tiny.outcome() == tiny.uninterrupted()

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 
-from expcore.commands.repro.recording import has_current_plans, record
+from expcore.commands.repro.recording import has_current_plan, record
 from expcore.commands.repro.survey import Step, run_names, stages_before_runs, survey
 from expcore.dvc.internals import EXPERIMENT
 from expcore.dvc.repair import repair_damage
@@ -23,6 +23,7 @@ from expcore.launch.process import usable_cores
 from expcore.launch.scheduler import run_jobs
 from expcore.pipeline.job import Job
 from expcore.plan.attempts import all_attempts
+from expcore.plan.chain import require_prepared
 from expcore.plan.declaring import declare_inputs
 from expcore.plan.digests import digests
 from expcore.plan.health import edits_hidden_from_dvc
@@ -77,12 +78,14 @@ def run_pipeline(
         steps = list(survey(project, stages))
         if cached := [step for step in steps if step.status == Status.CACHED]:
             log.info("Restoring run %s from DVC's cache.", run_names(cached))
-            stages.restore([step.name for step in cached])
+            with stopper:  # A signal must not cut dvc.lock short.
+                stages.restore([step.name for step in cached])
+                _raise_if_stopped(stopper)
         done |= {step.name for step in steps if step.status != Status.STALE and stages.is_plain(step.name)}
     stale = [step for step in steps if step.status == Status.STALE]
     finished = {attempt.record.run for attempt in all_attempts() if attempt.finished} if stale else set()
     if unrecorded := [step for step in stale if step.in_bulk and step.run in finished]:
-        with stopper:  # A signal must not cut dvc.lock short.
+        with stopper:
             done |= record(root, unrecorded)
             _raise_if_stopped(stopper)
         stale = [step for step in stale if step.name not in done]
@@ -104,7 +107,7 @@ def run_pipeline(
         succeeded = stages.reproduce(wanted - done - skipped)
     if failed:
         names = run_names([step for step in work if step.run in failed])
-        log.error("Not finished: run %s. No other run's work is lost. `expcore attempts` says why.", names)
+        log.error("Not finished: run %s. The errors are above, and no other run's work is lost.", names)
     return min(failed.values(), default=0 if succeeded else EXIT_FAILED_STAGE)
 
 
@@ -153,7 +156,7 @@ def _require_same_plans(unrecorded: Sequence[Step]) -> None:
     """Fail if an edit has outdated runs that have finished, since DVC would run them again one by one."""
     for variant in dict.fromkeys(step.run.variant for step in unrecorded):
         inputs = Inputs(Project.here(variant))
-        if not has_current_plans(inputs):
+        if not has_current_plan(inputs):
             plan = read_plan(inputs.project.root, variant)
             changes = listing(describe_changes(plan, inputs.plan)) if plan else ""
             raise UserError(
@@ -161,6 +164,7 @@ def _require_same_plans(unrecorded: Sequence[Step]) -> None:
                 "not recorded. Their work is kept. Undo the edit, or keep it with `expcore adopt`, and run "
                 "`expcore repro` again."
             )
+        require_prepared(inputs)
 
 
 def _declare_inputs(project: Project) -> bool:

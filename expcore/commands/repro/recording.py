@@ -5,16 +5,16 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from expcore.commands.repro.survey import Step, run_names
+from expcore.commands.repro.survey import Step
 from expcore.dvc.internals import read_lock
 from expcore.dvc.stages import open_stages
 from expcore.errors import UserError
 from expcore.pipeline.evaluation import has_evaluation
 from expcore.plan import chain
-from expcore.plan.attempts import Attempt, Busy, PlannedRun
+from expcore.plan.attempts import EVALUATED, Attempt, Busy, PlannedRun
 from expcore.plan.inputs import Inputs, read_plan
 from expcore.plan.project import Project
-from expcore.plan.run_id import TRAIN, RunId
+from expcore.plan.run_id import EVALUATE, TRAIN, RunId
 
 
 def record(root: Path, steps: Collection[Step]) -> set[str]:
@@ -24,12 +24,14 @@ def record(root: Path, steps: Collection[Step]) -> set[str]:
     at that moment, so the inputs are checked both before and after.
     """
     with open_stages(root) as stages:
-        logging.getLogger("expcore").info("Recording run %s.", run_names(steps))
-        lock, hashed = read_lock(root), {}
+        lock = read_lock(root)
+        hashed: dict[Step, Attempt] = {}
         incomplete: set[RunId] = set()
         for step, run in _with_current_plans(steps):
             with suppress(Busy), run.attempt.held(1):
                 if step.name in stages and step.run not in incomplete and _is_complete(step, run):
+                    if not hashed:
+                        logging.getLogger("expcore").info("Recording the finished runs.")
                     stages.remove_outputs(step.name)
                     if step.stage == TRAIN:
                         run.attempt.deliver_training(root, lock)
@@ -45,22 +47,27 @@ def record(root: Path, steps: Collection[Step]) -> set[str]:
             if run.attempt == hashed[step] and _is_complete(step, run)
         ]
         stages.record([step.name for step in sound])
-    for attempt in {hashed[step] for step in sound}:
-        attempt.release()
+    for step in sound:
+        # An evaluation that was not recorded stays for the evaluate stage, which then removes the attempt.
+        if (
+            step.stage == EVALUATE
+            or not (hashed[step].folder / EVALUATED / chain.EvaluationRecord.FILE).exists()
+        ):
+            hashed[step].release()
     return {step.name for step in sound}
 
 
-def has_current_plans(inputs: Inputs) -> bool:
-    """Tell whether the plans on which DVC makes a configuration's stages depend are those of these inputs."""
+def has_current_plan(inputs: Inputs) -> bool:
+    """Tell whether the plan on which DVC makes a configuration's training depend is that of these inputs."""
     plan = read_plan(inputs.project.root, inputs.project.variant)
-    return plan is not None and plan.fingerprint == inputs.plan.fingerprint and chain.is_prepared(inputs)
+    return plan is not None and plan.fingerprint == inputs.plan.fingerprint
 
 
 def _with_current_plans(steps: Collection[Step]) -> Iterator[tuple[Step, PlannedRun]]:
     """Read the params and files again, and yield the steps whose plans still match them."""
     variants, current = {step.run.variant for step in steps}, {}
     for project in Project.here().configurations:
-        if project.variant in variants and has_current_plans(inputs := Inputs(project)):
+        if project.variant in variants and has_current_plan(inputs := Inputs(project)):
             current[project.variant] = inputs
     for step in steps:
         if own := current.get(step.run.variant):
@@ -74,5 +81,5 @@ def _is_complete(step: Step, run: PlannedRun) -> bool:
         if step.stage == TRAIN:
             inputs.require_trained(attempt.folder)
             return attempt.finished and not (attempt.has_notes and run.watch.unplanned())
-        return has_evaluation(run, inputs.project.root / run.id.train_folder)
+        return chain.is_prepared(inputs) and has_evaluation(run, inputs.project.root / run.id.train_folder)
     return False

@@ -61,7 +61,7 @@ def survey(project: Project, stages: Stages) -> Iterator[Step]:
                 if name not in stages or not stages.needs(name) - {run.stage_name(TRAIN)} <= before:
                     break
                 in_bulk &= stages.is_plain(name)
-                if training and training.status == Status.STALE:
+                if training and training.status == Status.STALE and not stages.is_frozen(name):
                     yield Step(
                         run, stage, Status.STALE, in_job and training.in_job, in_bulk and training.in_bulk
                     )
