@@ -16,7 +16,6 @@ from expcore.plan.declaring import refuse_unplanned
 from expcore.plan.packages import used_packages
 from expcore.plan.run_id import EVALUATE, RunId
 from expcore.plan.stage_watch import require_same_variables, watching
-from expcore.results.writing import read_metrics
 from expcore.runs.metadata import Provenance
 from expcore.util.atomic import keep_out_of_git, remove, writing
 from expcore.util.records import read_json, write_json
@@ -56,11 +55,8 @@ def last_seconds(root: Path, run: RunId) -> float | None:
 
 
 def log_metrics(folder: Path) -> None:
-    splits: dict[str, list[str]] = {}
-    for key, value in read_metrics(folder / chain.METRICS).items():
-        split, _, name = key.partition("/")
-        splits.setdefault(split, []).append(f"{name} {math.nan if value is None else value:.4g}")
-    for split, values in splits.items():
+    for split, metrics in read_json(folder / chain.METRICS).items():
+        values = (f"{name} {math.nan if value is None else value:.4g}" for name, value in metrics.items())
         log.info("%s: %s", split, ", ".join(values))
 
 
@@ -114,7 +110,7 @@ def _evaluate(run: PlannedRun, trained: Path, output: Path, ahead: bool, batches
     changed = changed.union(*files.changes())
     if changed := changed - WrittenFiles(project.root).among(changed):
         raise UserError(
-            f"{listing(sorted(changed))} changed during the evaluation, so nothing is recorded. Run the "
+            f"{listing(sorted(changed))} changed while this stage ran, so nothing is recorded. Run the "
             "command again. If your own code writes there, take its line out of dvc.yaml, and list it in "
             ".dvcignore."
         )

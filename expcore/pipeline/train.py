@@ -1,13 +1,12 @@
 """train-wrapper trains one run in its attempt, and links the result into runs/."""
 
 import sys
-from contextlib import suppress
 
 from expcore.dvc.internals import stage_ancestors
 from expcore.launch.process import CAN_FORK
 from expcore.pipeline.run import RunOptions, execute_run, planned_run
 from expcore.pipeline.scripts import is_shipped, stage_work
-from expcore.plan.run_id import EVALUATE, TRAIN, RunId
+from expcore.plan.run_id import EVALUATE, PLAN, TRAIN, RunId
 from expcore.runs.stopping import Stopper
 
 
@@ -31,5 +30,9 @@ def _train(run_id: RunId) -> None:
         stopper.follow(process.pid, "the dvc process")
     execute_run(run, RunOptions((TRAIN,), deliver=True, evaluate_ahead=evaluates), stopper)
     if evaluates and not stopper.reason:
-        with suppress(Exception, SystemExit):  # The evaluate stage then tries again, and reports the error.
+        try:
             execute_run(planned_run(run_id, EVALUATE), RunOptions((EVALUATE,), evaluate_ahead=True))
+        except (Exception, SystemExit):
+            # The evaluate stage tries again and reports the error, unless an edit has voided the plan.
+            if not (run.project.root / PLAN).exists():
+                raise

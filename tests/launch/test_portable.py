@@ -15,6 +15,13 @@ summarize_seeds()
 OTHER_CPU = {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "SSE41", "MKL_CBWR": "SSE4_2"}
 
 
+@pytest.mark.parametrize(
+    "module", ["pipeline.train", "pipeline.evaluate", "pipeline.job", "commands.check.command"]
+)
+def test_numpy_is_not_imported_before_its_kernels_are_chosen(project, module):
+    project.run("python", "-c", f"import sys, expcore.{module}; assert 'numpy' not in sys.modules")
+
+
 @AVX2
 @pytest.mark.dvc
 def test_the_dispatch_variables_of_another_cpu_change_no_byte(project, tmp_path):

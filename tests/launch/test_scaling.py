@@ -46,7 +46,7 @@ def test_two_processes_outlive_a_dead_rank_and_a_signal_and_match_two_machines(t
         machines.set({"runtime.nodes": 2})
         other = machines.start("expcore", "join", env={"GLOO_SOCKET_IFNAME": "lo"})
         machines.run(*TRAIN, env={"GLOO_SOCKET_IFNAME": "lo"})
-        assert "Joining the training of seed 0" in other.log.read_text()
+        assert "Joining the training of run 0" in other.log.read_text()
     finally:
         machines.close()
     assert trained(machines) == trained(tiny)

@@ -71,7 +71,7 @@ def test_the_death_of_dvc_saves_and_stops_its_stage(tiny):
 def test_ctrl_c_finishes_the_step_and_leaves_no_worker(planned):
     planned.set({"runtime.workers": 2})
     process = planned.start_until("loss:4", *TRAIN)
-    workers = process.children()
+    workers = process.trainer.children()
     os.killpg(process.pid, signal.SIGINT)
     wait_for(lambda: "Press Ctrl-C again" in process.log.read_text())
     process.go_on()

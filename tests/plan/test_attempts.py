@@ -61,7 +61,7 @@ def test_a_stopped_attempt_is_continued_and_goes_once_evaluated(tiny, caplog):
 
 def test_an_attempt_keeps_the_thread_count_that_it_began_with(tiny):
     tiny.set({"train.threads": "auto"})
-    with patch("expcore.pipeline.train_attempt.thread_count", return_value=3):  # as on a larger machine
+    with patch("expcore.pipeline.run.thread_count", return_value=3):  # as on a larger machine
         stop_after(tiny, 8)
     tiny.stages()
     provenance = tiny.json("runs/train/0/provenance.json")
