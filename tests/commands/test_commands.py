@@ -17,7 +17,8 @@ STAGES = sorted(path.stem for path in (REPOSITORY / "stages").glob("*.py"))
 # The names that Windows lacks, taken from the real modules once the dependencies have chosen their ways.
 WITHOUT_POSIX = """
 import importlib, os, pkgutil, signal, sys
-import dvc.output, dvc.repo.reproduce, filelock, pandas, psutil, pyarrow, scipy.special, torch, torch._dynamo, typer
+import dvc.output, dvc.repo.reproduce
+import filelock, pandas, psutil, pyarrow, scipy.special, torch, torch._dynamo, typer
 
 for name in ("fcntl", "grp", "pwd", "resource", "termios"):
     sys.modules[name] = None

@@ -105,7 +105,7 @@ def test_an_edit_while_a_run_trains_records_nothing_and_keeps_the_run(tiny):
     assert "train.epochs: 3 -> 4" in process.log.read_text()
     assert not recorded(tiny, "train-wrapper@0")
     tiny.set({"train.epochs": 3})
-    assert "Starting run" not in tiny.run(*REPRO).output
+    assert "Trained" not in tiny.run(*REPRO).output
     assert tiny.starts() == [0]
     assert is_clean(tiny)
 
@@ -210,7 +210,8 @@ def test_a_stage_of_ones_own_between_training_and_evaluation_runs_in_its_turn(ti
     pipeline["stages"]["evaluate"]["do"]["deps"].append("size.txt")
     tiny.write("dvc.yaml", to_yaml(pipeline))
     output = tiny.run(*REPRO).output
-    assert output.index("[run 0] Trained") < output.index("stage 'size'") < output.index("stage 'evaluate@0'")
+    assert "[run 0] Trained" in output
+    assert re.findall("Running stage '(.*)'", output) == ["prepare-run", "size", "evaluate@0", "summarize"]
     assert is_clean(tiny)
 
 
