@@ -22,7 +22,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.drill_ways import NEW_CHECKPOINT, ExpRun, Queue, Repro, SideBySide, Sweep
+from benchmarks.drill_ways import NEW_CHECKPOINT, ExpRun, Queue, Recording, Repro, SideBySide, Sweep
 from expcore.dvc.repair import find_damage
 from tests import zoo
 from tests.harness import Workspace, wait_for
@@ -75,8 +75,8 @@ CONFIGURATIONS = AS_IN_THE_RELEASE | {
     WORKERS: VARIANTS | {"seeds": list(range(6))},
     RECORDING: VARIANTS | {"seeds": list(range(6)), "train.epochs": 1},
 }
-SHARES = {"dvc exp run": 3, "expcore repro -j": 3, "a sweep": 2, WORKERS: 12, RECORDING: 10}
-"""How many times as many kills these get as each of the others."""
+SHARES = {"dvc exp run": 3, "expcore repro -j": 3, "a sweep": 2, WORKERS: 50, RECORDING: 19}
+"""How many times as many kills these get as each of the others. The last two cost no import of torch."""
 WAYS = {"dvc exp run": ExpRun(), "the queue": Queue(), "expcore repro -j": SideBySide(), "a sweep": Sweep()}
 UNRECORDED = """
 from expcore.cli.main import app
@@ -148,7 +148,7 @@ def kill_at_random(folder: Path, name: str, kills: int, seed: int) -> Counter[st
         way = WAYS.get(name, Repro())
         expected = finish(space, way, None)
         while landed.total() < kills:
-            for cue, seconds in way.cues:
+            for cue, seconds in way.cues[: kills - landed.total()]:
                 process = start_and_wait(space, way, rng, cue, seconds)
                 way.kill(space, process)
                 log = process.log.read_text()
@@ -192,7 +192,7 @@ def kill_workers(folder: Path, name: str, kills: int, seed: int) -> Counter[str]
 
 def kill_recording(folder: Path, name: str, kills: int, seed: int) -> Counter[str]:
     """Kill `expcore repro` as it records a trained study. No run may be lost, or train again."""
-    rng, way, landed = random.Random(f"{seed} {name}"), SideBySide(), Counter[str]()
+    rng, way, landed = random.Random(f"{seed} {name}"), Recording(), Counter[str]()
     with closing(Workspace.create(folder / "trained", BASE | CONFIGURATIONS[name])) as trained:
         trained.run(sys.executable, "-c", UNRECORDED, code=1)
         with closing(trained.copy(folder / "whole")) as whole:
@@ -205,11 +205,11 @@ def kill_recording(folder: Path, name: str, kills: int, seed: int) -> Counter[st
             expected = whole.outcome()
         while landed.total() < kills:
             with closing(trained.copy(folder / "project")) as space:
-                for _ in range(8):
+                for _ in range(20):
                     process = way.start(space)
                     came = cue_came(space, process, "Recording|Restoring|summarize")
                     wait_for(lambda: process.poll() is not None or came(), 300)  # noqa: B023
-                    time.sleep(rng.uniform(0, 1.1 * seconds))
+                    time.sleep(rng.uniform(0, seconds))
                     way.kill(space, process)
                     log = process.log.read_text()
                     assert process.returncode <= 0 and ", in the attempt" not in log, log

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +12,12 @@ from expcore.dvc.internals import abandoned_queue_tasks, experiment_refs
 from tests.harness import Workspace, is_gone, wait_for
 
 _MARK = "DRILL_PROJECT"
+_REPRODUCE = """
+from expcore.commands.repro.command import reproduce
+from expcore.runs.log import show_on_console
+show_on_console()
+exit(reproduce(2))
+"""
 
 
 # Most of a short run is the import of torch, so each kill waits for a cue first: (cue, most seconds after).
@@ -58,6 +65,12 @@ class Repro:
 class SideBySide(Repro):
     command, names_stages = ("expcore", "repro", "-j", "2"), False
     cues = _BLIND_CUES
+
+
+class Recording(Repro):
+    """Runs `expcore repro` without its fork server, which a study that is already trained does not need."""
+
+    command = (sys.executable, "-c", _REPRODUCE)
 
 
 class ExpRun(Repro):
