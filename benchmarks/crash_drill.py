@@ -181,7 +181,8 @@ def kill_workers(folder: Path, name: str, kills: int, seed: int) -> Counter[str]
                         victim.kill()
                         killed.add(worker)
             log = process.log.read_text()
-            assert "Traceback" not in log and log.count("killed by signal") <= len(killed), log
+            failed = re.findall(r"Not finished: run (.*?)\. ", log)
+            assert "Traceback" not in log and sum(len(names.split()) for names in failed) <= len(killed), log
             landed += len(killed)
             if process.returncode == 0:
                 finish(space, way, expected)
