@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import torch
 
     from expcore.data import Data
-    from expcore.evaluation.loading import Source
+    from expcore.evaluation.loading import RunSource
     from expcore.task import Task
 
 
@@ -113,14 +113,14 @@ class Experiment:
 
         return load_data(self._folder(seed), self._source())
 
-    def _source(self) -> Source:
-        from expcore.evaluation.loading import Source
+    def _source(self) -> RunSource:
+        from expcore.evaluation.loading import RunSource
 
         revision = self.result.revision
         how = f"`dvc exp apply {self.name}`" if revision.baseline else "`git checkout` and `dvc checkout`"
         rerun = "Run `dvc repro`, or name a commit or an experiment."
         fix = f"Restore it with {how}." if revision.commit else rerun
-        return Source(self._root, self.name, revision.commit, fix)
+        return RunSource(self._root, self.name, revision.commit, fix)
 
     def _folder(self, seed: int | None, *more: str) -> Path:
         """Return a seed's folder in the workspace, or a copy of its records and `more` from the cache."""

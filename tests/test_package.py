@@ -4,12 +4,17 @@ import ast
 import re
 import sys
 import tomllib
+from collections import Counter
 from importlib.metadata import packages_distributions
 
 from tests.harness import REPOSITORY
 
 FILES = sorted((REPOSITORY / "expcore").rglob("*.py"))
 NODES = [node for path in FILES for node in ast.walk(ast.parse(path.read_bytes()))]
+
+
+def repeated(names):
+    return sorted(name for name, count in Counter(names).items() if count > 1)
 
 
 def normalized(requirement):
@@ -28,3 +33,7 @@ def test_each_imported_package_is_declared():
     providers = packages_distributions()
     assert "torch" in imported
     assert [name for name in imported if not declared & set(map(normalized, providers[name]))] == []
+
+
+def test_no_two_classes_share_a_name():
+    assert repeated(node.name for node in NODES if isinstance(node, ast.ClassDef)) == []

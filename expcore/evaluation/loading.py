@@ -47,7 +47,7 @@ _NOT_THE_USERS = ("expcore", "stages", PIN)
 
 
 @dataclass(frozen=True)
-class Source:
+class RunSource:
     """The revision that a run belongs to, which supplies its files where the workspace has other ones."""
 
     root: Path
@@ -101,7 +101,7 @@ def load(folder: str | os.PathLike[str], *, device: str | torch.device = "cpu", 
 
 
 def load_task(
-    folder: Path, device: str | torch.device, source: Source | None = None, *, anyway: bool = False
+    folder: Path, device: str | torch.device, source: RunSource | None = None, *, anyway: bool = False
 ) -> Task:
     """Load a run's task with the code of `source`, or by default of the project that the folder lies in."""
     if not (folder / WEIGHTS).exists():
@@ -151,7 +151,7 @@ def load_task(
     return task
 
 
-def load_data(folder: Path, source: Source) -> Data:
+def load_data(folder: Path, source: RunSource) -> Data:
     """Build a run's splits again, with the code and the files of `source`."""
     provenance, config = Provenance.read(folder), load_config(folder / CONFIG)
     if hidden := [key for key, value in leaves(config) if key.startswith("data.") and contains_hidden(value)]:

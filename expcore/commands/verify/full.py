@@ -7,7 +7,7 @@ from dataclasses import replace
 from expcore.commands.verify import findings
 from expcore.commands.verify.findings import Causes, Departure, Tolerances
 from expcore.commands.verify.outcome import Outcome
-from expcore.commands.verify.rerun import Fit, Rerun, StoredResult, read_result, release_advice
+from expcore.commands.verify.rerun import MachineFit, Rerun, StoredResult, read_result, release_advice
 from expcore.config.yaml12 import read_yaml, to_yaml
 from expcore.dvc.fetching import fetch_inputs
 from expcore.dvc.internals import locked_outputs, read_lock
@@ -40,7 +40,7 @@ def verify_fully(rerun: Rerun, *, exact: bool) -> Outcome:
     def judge(committed: StoredResult, fix: str | None) -> Outcome:
         variant = committed.revision.variant
         new = read_result(project, Revision("the rerun", variant=variant), fix)
-        return replace(_judge(rerun, committed, new, fits.get(variant, Fit()), made), exact=exact)
+        return replace(_judge(rerun, committed, new, fits.get(variant, MachineFit()), made), exact=exact)
 
     outcome = judge(named, "Is the summarize stage frozen or missing?")
     parts = {result.revision.variant: judge(result, None) for result in variants}
@@ -74,7 +74,9 @@ def _reproduce(rerun: Rerun, targets: Sequence[str]) -> None:
     rerun.checkout.dvc(*command, failure=failure, fix=fix, show=rerun.options.show)
 
 
-def _judge(rerun: Rerun, old: StoredResult, new: StoredResult, fit: Fit, made: Sequence[str]) -> Outcome:
+def _judge(
+    rerun: Rerun, old: StoredResult, new: StoredResult, fit: MachineFit, made: Sequence[str]
+) -> Outcome:
     """Compare one configuration's rerun with its committed result."""
     before, after, seeds = old.summary, new.summary, rerun.options.seeds
     checked = list(seeds or dict.fromkeys([*before.seeds, *after.seeds]))

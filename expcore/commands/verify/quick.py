@@ -10,7 +10,7 @@ from pathlib import Path
 from expcore.commands.verify import findings
 from expcore.commands.verify.findings import MetricChange, Tolerances
 from expcore.commands.verify.outcome import Outcome
-from expcore.commands.verify.rerun import Fit, Rerun, StoredResult
+from expcore.commands.verify.rerun import MachineFit, Rerun, StoredResult
 from expcore.config.values import flatten
 from expcore.config.variants import BASE
 from expcore.dvc import internals
@@ -129,7 +129,9 @@ def _record_problems(workspace: Path, base: Project, result: StoredResult, absen
     return problems
 
 
-def _replay(rerun: Rerun, run: RunId, recorded: SeedRecord, fit: Fit, steps: int, outcome: Outcome) -> None:
+def _replay(
+    rerun: Rerun, run: RunId, recorded: SeedRecord, fit: MachineFit, steps: int, outcome: Outcome
+) -> None:
     """Train a run's first steps again, on its real schedule, and compare them with the committed trace."""
     what, trace = f"the first steps of run {run}", rerun.traces(rerun.results[0].revision).get(run.seed, [])
     obstacles = {

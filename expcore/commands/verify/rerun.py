@@ -71,7 +71,7 @@ class StoredResult(Result):
 
 
 @dataclass(frozen=True)
-class Fit:
+class MachineFit:
     """How a configuration was changed to run on this machine."""
 
     committed: Mapping[str, Any] = field(default_factory=dict)
@@ -106,7 +106,7 @@ class Rerun:
             for folder in (run.train_folder, run.eval_folder):
                 shutil.rmtree(self.checkout.project / folder, ignore_errors=True)
 
-    def fit_to_machine(self) -> dict[str, Fit]:
+    def fit_to_machine(self) -> dict[str, MachineFit]:
         """Rewrite params.yaml to come as near to the recorded runs as possible. Map each variant to how."""
         path, device = self.checkout.project / PARAMS, self.options.device
         if device is not None and device != "cpu" and not _count_devices()[device]:
@@ -116,7 +116,7 @@ class Rerun:
         for project in self.project().configurations:
             name, train = project.variant, project.params.train
             changes, other_draw = _fitted(train, runs[name][0].environment if runs.get(name) else {}, device)
-            fits[name] = Fit({f"train.{key}": getattr(train, key) for key in changes}, other_draw)
+            fits[name] = MachineFit({f"train.{key}": getattr(train, key) for key in changes}, other_draw)
             if name == BASE:
                 written["train"], inherited = {**written["train"], **changes}, changes
             # A variant would inherit the base's changes, so it is given its own values again.
