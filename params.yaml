@@ -53,7 +53,8 @@ train:                            # everything here can change the result
   keep_every: null                # steps between numbered snapshots of the weights
   save: all                       # trainable stores only what training changes, as adapters need
   track_code: imports             # only an edit to code that a run can reach retrains it; folder: any edit
-  init: null                      # {path, part, exclude, partial, ema, trust}: a warm start
+  init: null                      # {path or from, part, exclude, partial, ema, trust}: a warm start
+  continue_from: null             # in a variant: the configuration whose training it continues
   loop: null                      # {target, params}: your own loop, called as target(run, task, data)
 
 evaluate:                         # a change here never retrains
@@ -62,6 +63,7 @@ evaluate:                         # a change here never retrains
   target: null                    # such as project.evaluation.noisy_digits
   params: {}
 
+presets: {}                       # {axis: {name: changes}}, which a variant picks with use: {axis: name}
 variants: {}                      # named changes to all of the above, each trained on every seed, such as
 # variants:
 #   sgd: {optimizer: {target: torch.optim.SGD, params: {lr: 0.1}}}

@@ -10,9 +10,9 @@ from ruamel.yaml import AliasEvent
 
 from expcore.config.schema import Params, Section, Target
 from expcore.config.values import leaves, thaw
-from expcore.config.variants import merge_variant
+from expcore.config.variants import merge_variant, variant_layers
 from expcore.config.yaml12 import Date, read_yaml, yaml_reader
-from expcore.errors import UserError, closest, suggestion
+from expcore.errors import UserError, closest, listing, suggestion
 from expcore.util.secrets import is_secret_setting
 
 S = TypeVar("S", bound=Section)
@@ -51,8 +51,22 @@ def parse_params(values: Any, name: str) -> Params:
 
 
 def variant_params(base: Params, name: str) -> Params:
-    merged = merge_variant(base.model_dump(exclude={"variants"}), thaw(base.variants[name]))
-    return validate(Params, merged, "params.yaml", prefix=f"variants.{name}.")
+    """Merge a variant's presets over the base, and then its own changes."""
+    layers = variant_layers(name, base.variants, base.presets)
+    merged = base.model_dump(exclude={"variants", "presets"})
+    for changes in layers.values():
+        merged = merge_variant(merged, thaw(changes))
+    *used, _ = layers
+    try:
+        params = validate(Params, merged, "params.yaml", prefix=f"variants.{name}.")
+    except UserError as error:
+        raise UserError(f"{error}{f' The variant uses {listing(used)}.' if used else ''}") from None
+    if extra := [seed for seed in params.seeds if seed not in base.seeds]:
+        raise UserError(
+            f"params.yaml: variants.{name}.seeds has {extra[0]}, which seeds lacks. Add it there too, since "
+            "DVC makes its stages from that list."
+        )
+    return params
 
 
 def validate(section: type[S], values: Mapping[str, Any], name: str, prefix: str = "") -> S:
@@ -128,7 +142,7 @@ def _unknown_key_hint(root: type[Section], where: tuple[Any, ...]) -> str:
             return f" Did you mean {name}.{where[-1]}?"
     if issubclass(section, Target) and closest(where[-1], section.model_fields) is None:
         return f" The target's arguments go under {'.'.join(where[:-1])}.params."
-    return suggestion(where[-1], section.model_fields)
+    return suggestion(where[-1], [field.alias or name for name, field in section.model_fields.items()])
 
 
 def _subsection(section: type[Section], name: str) -> type[Section] | None:

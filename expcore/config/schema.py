@@ -1,7 +1,8 @@
 """Declares every key of params.yaml, with its type and default, and fills in what a stored config omits."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Annotated, Any, Literal, Self
 
@@ -17,7 +18,7 @@ from pydantic import (
 )
 
 from expcore.config.values import Config, thaw
-from expcore.config.variants import check_variants
+from expcore.config.variants import check_presets, check_variants
 
 TRAIN_LOSS = "train/loss"
 _REAL_SHARE = 0.05
@@ -39,10 +40,10 @@ def _arguments(value: Any) -> Config:
     return Config(value)
 
 
-def _variants(value: Any) -> Config:
+def _named_changes(check: Callable[[Mapping[Any, Any]], None], value: Any) -> Config:
     if not isinstance(value, Mapping):
         raise ValueError("must be a mapping of names to changes. For none, write {}")
-    check_variants(value)
+    check(value)
     return Config(value)
 
 
@@ -109,13 +110,17 @@ Index = Annotated[int, Field(ge=0, lt=2**63)]
 Seeds = Annotated[tuple[Index, ...], BeforeValidator(_tuple), AfterValidator(_seeds)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Arguments = Annotated[Config, PlainValidator(_arguments), PlainSerializer(thaw)]
+Variants = Annotated[Config, PlainValidator(partial(_named_changes, check_variants)), PlainSerializer(thaw)]
+Presets = Annotated[Config, PlainValidator(partial(_named_changes, check_presets)), PlainSerializer(thaw)]
 Location = Annotated[str, AfterValidator(_location)]
 Monitor = Annotated[str, AfterValidator(_monitor)]
 Name = Annotated[str, AfterValidator(_target)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", defer_build=True)
+    model_config = ConfigDict(
+        frozen=True, strict=True, extra="forbid", defer_build=True, serialize_by_alias=True
+    )
 
 
 class Target(Section):
@@ -152,20 +157,19 @@ class EmaParams(Section):
 
 
 class InitParams(Section):
-    path: Location
+    path: Location | None = None
+    parent: str | None = Field(None, alias="from")
     part: str | None = None
     exclude: Annotated[tuple[str, ...], BeforeValidator(_tuple)] = ()
     partial: bool = False
     ema: bool = False
     trust: bool = False
 
-    def path_for(self, seed: int) -> str:
-        return self.path.replace("{seed}", str(seed))
-
-    @property
-    def folder(self) -> str:
-        """Return the folder that contains every seed's file, or the one file that all seeds share."""
-        return self.path.partition("{seed}")[0].rpartition("/")[0] if "{seed}" in self.path else self.path
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.path is None) == (self.parent is None):
+            raise ValueError("needs exactly one of path, for a file, and from, for another configuration")
+        return self
 
 
 class TrainParams(Section):
@@ -196,6 +200,17 @@ class TrainParams(Section):
     tf32: bool | None = None
     save: Literal["all", "trainable"] = "all"
     shuffle_buffer: Count | None = None
+    continue_from: str | None = None
+
+    def init_path(self, seed: int) -> str | None:
+        """Return the file or folder of a seed's warm start, if it is given by its path."""
+        return self.init.path.replace("{seed}", str(seed)) if self.init and self.init.path else None
+
+    @property
+    def init_folder(self) -> str | None:
+        """Return the folder that contains every seed's warm start, or the one file that all seeds share."""
+        path = self.init.path if self.init else None
+        return (path.partition("{seed}")[0].rpartition("/")[0] or path) if path and "{seed}" in path else path
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -263,9 +278,8 @@ class Params(TrainingParams):
     evaluate: EvaluateParams = Field(default_factory=EvaluateParams)
     runtime: RuntimeParams = Field(default_factory=RuntimeParams)
     verify: VerifyParams = Field(default_factory=VerifyParams)
-    variants: Annotated[Config, PlainValidator(_variants), PlainSerializer(thaw)] = Field(
-        default_factory=Config
-    )
+    presets: Presets = Field(default_factory=Config)
+    variants: Variants = Field(default_factory=Config)
 
 
 OMITTED = {
@@ -276,6 +290,8 @@ OMITTED = {
     "train.tf32": None,
     "train.save": "all",
     "train.shuffle_buffer": None,
+    "train.continue_from": None,
+    "train.init.from": None,
 }
 """The keys that a plan leaves out at these values, and that older runs and results lack altogether.
 

@@ -160,7 +160,7 @@ def load_data(folder: Path, source: RunSource) -> Data:
         )
     params, plan = validate(TrainingParams, without_hidden(thaw(config)), CONFIG), provenance.plan
     assert plan is not None
-    not_data = [*_NOT_THE_USERS, params.code, *([params.train.init.folder] if params.train.init else [])]
+    not_data = [*_NOT_THE_USERS, params.code, *filter(None, [params.train.init_folder])]
     inputs = [path for path in plan.inputs if not path.endswith(".py") and not within_any(path, not_data)]
     top = source.tree_with(plan, inputs, "data", params.data.path)
     home, afresh = source.code(plan, provenance)

@@ -65,8 +65,7 @@ def _check_paths(project: Project) -> None:
     paths = {"code": params.code, "data.path": params.data.path, "evaluate.path": params.evaluate.path}
     for key, path in paths.items():
         _require_exists(project, key, path)
-    init = params.train.init
-    for path in [init.path_for(seed) for seed in params.seeds] if init else []:
+    for path in filter(None, map(params.train.init_path, params.seeds)):
         if not within_any(project.relative(path), RUN_FOLDERS):  # `require_declared` refuses an output.
             _require_exists(project, "train.init.path", path)
     for path, key in {project.relative(params.code): "code", **training_paths(project)}.items():

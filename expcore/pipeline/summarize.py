@@ -26,9 +26,9 @@ def summarize_seeds() -> str:
         write_results(project.root, summary)
     table = write_results(project.root, base, study_blocks(base, variants))
     now, then = Project.here().params, project.params
-    if (now.seeds, now.evaluate, now.variants) != (then.seeds, then.evaluate, then.variants):
+    if any(getattr(now, key) != getattr(then, key) for key in ("seeds", "evaluate", "presets", "variants")):
         raise UserError(
-            "seeds, evaluate or variants changed while summarize ran, so nothing is recorded. "
+            "seeds, evaluate, presets or variants changed while summarize ran, so nothing is recorded. "
             "Run `dvc repro` again."
         )
     for run in project.all_runs:

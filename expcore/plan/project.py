@@ -29,7 +29,7 @@ class Project:
     root: Path
     params: Params
     variant: str = BASE
-    parent: "Project | None" = None
+    variant_of: "Project | None" = None
     """The base, if this is a variant."""
 
     @staticmethod
@@ -44,7 +44,7 @@ class Project:
 
     @property
     def base(self) -> "Project":
-        return self.parent or self
+        return self.variant_of or self
 
     def select(self, variant: str) -> "Project":
         base = self.base
@@ -59,8 +59,8 @@ class Project:
     @cached_property
     def configurations(self) -> list["Project"]:
         """List the base, and then each variant."""
-        if self.parent:
-            return self.parent.configurations
+        if self.variant_of:
+            return self.variant_of.configurations
         return [self, *map(self.select, self.params.variants)]
 
     @property
@@ -79,7 +79,7 @@ class Project:
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        return self.parent.pipeline if self.parent else Pipeline(self.root, self.params)
+        return self.variant_of.pipeline if self.variant_of else Pipeline(self.root, self.params)
 
     def stage(self, name: str) -> StageDefinition:
         return self.pipeline.stage(name)

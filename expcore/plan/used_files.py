@@ -130,10 +130,10 @@ class UsedFiles:
 
 def training_paths(project: Project) -> dict[str, str]:
     """Map each path that the training's params may name to its key. It need not exist."""
-    params, init = project.params, project.params.train.init
+    params = project.params
     named = {project.relative(params.data.path): "data.path"}
-    if init:
-        named[project.relative(init.folder or init.path)] = "train.init.path"
+    if init := params.train.init_folder:
+        named[project.relative(init)] = "train.init.path"
     return _argument_paths(project, params.training()) | named
 
 

@@ -94,8 +94,8 @@ def build_task(
 
 
 def apply_init(task: Task, train: TrainParams, seed: int, root: Path = Path()) -> None:
-    if train.init is not None:
-        warm_start(task, root / train.init.path_for(seed), **train.init.model_dump(exclude={"path"}))
+    if train.init and (path := train.init_path(seed)):
+        warm_start(task, root / path, **train.init.model_dump(exclude={"path", "parent"}))
 
 
 def describe_data(data: Data) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def test_the_shipped_file_lists_every_key_with_its_default(tmp_path):
 def test_the_manual_has_a_row_for_every_key_and_no_other(tmp_path):
     def keys(section, prefix):
         inner = {"scheduler": SchedulerParams, "train.ema": EmaParams, "train.init": InitParams}
-        for name in section.model_fields:
+        for name in (field.alias or name for name, field in section.model_fields.items()):
             kind = inner.get(prefix + name) or type(getattr(params, name, None) if not prefix else None)
             yield from keys(kind, f"{prefix}{name}.") if issubclass(kind, Section) else [prefix + name]
 

@@ -71,7 +71,7 @@ def test_a_variant_changes_only_this(changes, expected):
         ("-x", {}, "cannot be a name"),
         (7, {}, "must be text"),
         ("v", None, "must be a mapping"),
-        ("v", {"seeds": [3]}, "all variants share seeds"),
+        ("v", {"seeds": [3]}, "variants.v.seeds has 3, which seeds lacks"),
         ("v", {"optimiser": {}}, "Did you mean 'optimizer'"),
         ("v", {"train.epochs": 2}, r"Write \{train: \{epochs: VALUE\}\}"),
         ("v", {"train": {"epoch": 2}}, r"unknown key variants\.v\.train\.epoch\. Did you mean 'epochs'"),
@@ -86,3 +86,55 @@ def test_a_bad_name_or_key(name, changes, message):
 def test_two_names_that_differ_only_by_case():
     with pytest.raises(UserError, match="would share a folder"):
         parse_params({**BASE, "variants": {"a": {}, "A": {}}}, "params.yaml")
+
+
+PRESETS = {
+    "dataset": {"a": {}, "b": {"data": {"path": "b.csv"}, "train": {"epochs": 7}}},
+    "method": {
+        "wide": {"model": {"params": {"width": 64}}, "train": {"steps": 9}},
+        "typo": {"train": {"x": 1}},
+    },
+}
+
+
+def using(changes, presets=PRESETS):
+    return variant_params(parse_params({**BASE, "presets": presets, "variants": {"v": changes}}, "p"), "v")
+
+
+def test_presets_are_merged_in_the_order_of_use_and_before_the_variants_own_changes():
+    first = using({"use": {"dataset": "b", "method": "wide"}})
+    second = using({"use": {"method": "wide", "dataset": "b"}, "model": {"params": {"width": 2}}})
+    assert (first.data.path, first.train.epochs, first.train.steps) == ("b.csv", None, 9)
+    assert (second.data.path, second.train.epochs, second.train.steps) == ("b.csv", 7, None)
+    assert (first.model.params["width"], second.model.params["width"]) == (64, 2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "presets", "message"),
+    [
+        ({"use": {"datset": "b"}}, PRESETS, "no axis 'datset'. Did you mean 'dataset'"),
+        ({"use": {"method": "wid"}}, PRESETS, r"presets\.method has no 'wid'\. Did you mean 'wide'"),
+        ({"use": {"method": ["wide"]}}, PRESETS, r"presets\.method has no"),
+        ({"use": "wide"}, PRESETS, "must map axes"),
+        (
+            {"use": {"method": "typo"}},
+            PRESETS,
+            r"unknown key variants\.v\.train\.x.* uses presets\.method\.typo",
+        ),
+        ({}, {"size": {10: {}}}, "the name 10 must be text"),
+        ({}, {"size": {"a": None}}, r"presets\.size\.a must be a mapping"),
+        ({}, {"size": {"a": {"use": {}}}}, "cannot use another"),
+        ({"train": {"init": {"form": "base"}}}, {}, "Did you mean 'from'"),
+        ({"train": {"init": {"path": "w.pt", "from": "base"}}}, {}, "exactly one of path"),
+    ],
+)
+def test_a_mistake_in_presets_or_an_edge_names_its_key(changes, presets, message):
+    with pytest.raises(UserError, match=message):
+        using(changes, presets)
+
+
+def test_a_warm_start_from_a_configuration_replaces_the_bases_file():
+    base = {**BASE, "train": {"epochs": 1, "init": {"path": "w.pt"}}}
+    params = parse_params({**base, "variants": {"v": {"train": {"init": {"from": "base"}}}}}, "params.yaml")
+    init = variant_params(params, "v").training()["train"]["init"]
+    assert (init["from"], init["path"]) == ("base", None)
