@@ -62,6 +62,7 @@ evaluate:                         # a change here never retrains
   path: project/evaluation.py     # code and data that only evaluation uses: a file or folder
   target: null                    # such as project.evaluation.noisy_digits
   params: {}
+  data: {}                        # more test sets, such as {shifted: {path: data/shifted.csv}}
 
 presets: {}                       # {axis: {name: changes}}, which a variant picks with use: {axis: name}
 variants: {}                      # named changes to all of the above, each trained on every seed, such as

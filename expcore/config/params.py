@@ -131,6 +131,8 @@ def _explain(root: type[Section], error: Mapping[str, Any], prefix: str) -> str:
 
 
 def _unknown_key_hint(root: type[Section], where: tuple[Any, ...]) -> str:
+    if where[:2] == ("evaluate", "data"):
+        return f" A test set has path, target and params. Options go under {'.'.join(where[:3])}.params."
     section = root
     for part in where[:-1]:
         if (inner := _subsection(section, part)) is None:

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from expcore.config.values import Config, thaw
-from expcore.config.variants import check_presets, check_variants
+from expcore.config.variants import NAME, check_presets, check_variants
 
 TRAIN_LOSS = "train/loss"
 _REAL_SHARE = 0.05
@@ -226,11 +226,36 @@ class TrainParams(Section):
         return self
 
 
+class TestSetParams(Section):
+    path: Location
+    target: Name | None = None
+    params: Arguments = Field(default_factory=Config)
+
+
+def _test_sets(value: Any) -> dict[str, Any]:
+    """Check the names, and drop the null sets. The rest are sorted, since DVC sees no change of order."""
+    if not isinstance(value, Mapping | None) or isinstance((value or {}).get("path"), str):
+        raise ValueError("must map names to test sets, such as {shifted: {path: data/shifted.csv}}")
+    sets = {name: spec for name, spec in (value or {}).items() if spec is not None}
+    taken = ["train", "val", "test", "target", "params"]
+    for name in sets:
+        if not (isinstance(name, str) and NAME.fullmatch(name)):
+            raise ValueError(
+                f"cannot name a split {name!r}. Use text of up to 64 letters, digits, - and _, that begins "
+                "with a letter or a digit"
+            )
+        if name.lower() in taken:
+            raise ValueError(f"cannot name a split {name!r}, since that name is taken. Use another")
+        taken.append(name.lower())
+    return dict(sorted(sets.items()))
+
+
 class EvaluateParams(Section):
     batch_size: Count = 256
     path: Location = "project/evaluation.py"
     target: Name | None = None
     params: Arguments = Field(default_factory=Config)
+    data: Annotated[dict[str, TestSetParams], BeforeValidator(_test_sets)] = Field(default_factory=dict)
 
 
 class RuntimeParams(Section):

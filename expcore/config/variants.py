@@ -14,7 +14,11 @@ _KEYS = (*SECTIONS, "runtime", "seeds")
 """The keys that a variant or a preset may change."""
 
 # These keys of a section do not belong to its target, so they outlast a change of it.
-_KEPT = {"data": ("path", "folds"), "evaluate": ("path", "batch_size")}
+_KEPT = {
+    "data": ("path", "folds"),
+    "evaluate": ("path", "batch_size", "data"),
+    r"evaluate\.data\.[^.]+": ("path",),
+}
 
 
 def check_variants(variants: Mapping[Any, Any]) -> None:
@@ -67,7 +71,7 @@ def variant_layers(
 def merge_variant(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for section, value in changes.items():
-        merged[section] = _merge(base.get(section), value, _KEPT.get(section, ()))
+        merged[section] = _merge(base.get(section), value, section)
     if isinstance(train := changes.get("train"), Mapping):
         _clear_alternative(merged["train"], train, "steps", "epochs")
         if isinstance(init := train.get("init"), Mapping):
@@ -82,12 +86,13 @@ def _clear_alternative(merged: dict[str, Any], changes: Mapping[str, Any], *keys
             merged[other] = None
 
 
-def _merge(old: Any, new: Any, kept: tuple[str, ...] = ()) -> Any:
+def _merge(old: Any, new: Any, where: str) -> Any:
     if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
         return dict(new) if isinstance(new, Mapping) else new
     if "target" in new and new["target"] != old.get("target"):
+        kept = next((keys for pattern, keys in _KEPT.items() if re.fullmatch(pattern, where)), ())
         old = {key: old[key] for key in kept if key in old}
-    return {**old, **{key: _merge(old.get(key), value) for key, value in new.items()}}
+    return {**old, **{key: _merge(old.get(key), value, f"{where}.{key}") for key, value in new.items()}}
 
 
 def _check_name(key: str, name: Any) -> None:

@@ -25,11 +25,12 @@ from expcore.data.streams import chunks
 from expcore.data.tables.arrays import array_of, text_of
 from expcore.devices import set_deterministic, set_tf32, use_channels_last
 from expcore.errors import UserError
+from expcore.evaluation.added_sets import read_test_sets
 from expcore.evaluation.loading import restore_task
 from expcore.evaluation.scoring import CONFUSION, Scorer, Scores, as_floats, block_deviations, groups_of
 from expcore.plan.chain import METRICS
 from expcore.runs.context import RunContext
-from expcore.runs.factories import build_data, offers, require_same_data
+from expcore.runs.factories import build_data, offers, recorded_info, require_same_data
 from expcore.runs.images import save_images
 from expcore.runs.metadata import TaskRecord
 from expcore.runs.recorder import file_name, save_stats
@@ -94,6 +95,7 @@ def write_evaluation(
     record = TaskRecord.read(trained)
     data = build_data(params, run.seed)
     require_same_data(data, record, params)
+    splits = data.held_out() | read_test_sets(params, data, recorded_info(record))
 
     def trained_task(handle: Run) -> Task:
         task = restore_task(handle, params)
@@ -112,7 +114,7 @@ def write_evaluation(
         task, run.seed, batch_size, train.precision, options, Ranks(), max_batches, keeps_examples=True
     )
     metrics, scores = {}, {}
-    for split, examples in data.held_out().items():
+    for split, examples in splits.items():
         scores[split] = scorer.score(split, examples)
         metrics[split] = dict(scores[split].metrics)
         if max_batches is None:
@@ -144,9 +146,9 @@ def write_evaluation(
             task.to("cpu")  # The device may have room for only one.
             return trained_task(task.run)
 
-        for split, examples in data.held_out().items():
+        for split, examples in splits.items():
             blocks |= block_deviations(scorer, split, examples, scores[split], fresh_task)
-    return Evaluation(metrics, example_digests(data), blocks)
+    return Evaluation(metrics, example_digests(splits), blocks)
 
 
 def _add(metrics: dict[str, dict[str, Any]], more: object, source: str) -> None:
@@ -196,14 +198,14 @@ def _array(values: Tensor | list[Any]) -> pa.Array | None:
     return array_of((values.to(torch.int8) if values.dtype == torch.bool else values).contiguous().numpy())
 
 
-def example_digests(data: Data) -> dict[str, dict[str, str]]:
+def example_digests(splits: Mapping[str, Split]) -> dict[str, dict[str, str]]:
     """Hash each held-out split, so that compare can tell whether two results share it.
 
     A split gets a digest of `all` its examples, and a table's also one of its `rows` as the file has them.
     """
     found: dict[str, dict[str, str]] = {}
     state = random_state()
-    for split, examples in data.held_out().items():
+    for split, examples in splits.items():
         try:
             found[split] = {"rows": examples.digest} if isinstance(examples, HeldOutRows) else {}
             found[split]["all"] = _digest(examples)

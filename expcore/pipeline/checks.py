@@ -21,6 +21,11 @@ from expcore.plan.used_files import training_paths
 from expcore.util.paths import within, within_any
 
 _TABLE = "expcore.data.table"
+_READING_OPTIONS = {
+    _TABLE: ("header", "missing", "decimal", "group", "copies", "time"),
+    "expcore.data.images": ("group",),
+}
+"""The built-in readers, with the options that a set of evaluate.data may give otherwise than training."""
 
 
 def check_project(project: Project) -> None:
@@ -37,6 +42,7 @@ def check_project(project: Project) -> None:
                 f"all machines, so it must be a multiple of runtime.nodes ({nodes})."
             )
         check_evaluation_target(configuration)
+        _check_test_sets(configuration)
         # The base finds these as it starts, but a variant would start hours later.
         if configuration.variant != BASE:
             check_arguments(configuration)
@@ -118,6 +124,41 @@ def check_evaluation_target(project: Project) -> None:
     spec = project.params.evaluate
     if spec.target is not None:
         _check(project, "evaluate", spec.target, spec.params, positional=3)
+
+
+def _check_test_sets(project: Project) -> None:
+    data = project.params.data
+    trained = project.relative(data.path)
+    for name, spec in project.params.evaluate.data.items():
+        key, path = f"evaluate.data.{name}", project.relative(spec.path)
+        where = f"params.yaml: {project.key(key)}"
+        if not within_any(path, RUN_FOLDERS):  # `require_declared` refuses an output.
+            _require_exists(project, f"{key}.path", spec.path)
+        if path != trained and within(path, trained):
+            raise UserError(
+                f"{where}.path: {path} lies within data.path, where any new or edited file retrains. Move it "
+                f"out of {trained}. If the runs trained with it there, copy it out, to keep them current."
+            )
+        if spec.target in _READING_OPTIONS:
+            raise UserError(
+                f"{where}.target: {spec.target} would fit its classes and scaling to the new set. Remove the "
+                "target, and the set is read as training's data was."
+            )
+        if spec.target is not None:
+            _check(project, key, spec.target, spec.params, positional=0)
+        elif data.target not in _READING_OPTIONS:
+            raise UserError(
+                f"{where} needs a target, since training's data came from {data.target}. Name a function "
+                "that takes path and returns a dataset. A variant drops an inherited set with "
+                f"{{evaluate: {{data: {{{name}: null}}}}}}."
+            )
+        elif path == trained:
+            raise UserError(f"{where}.path is the training data itself. Name other data, or give a target.")
+        elif unknown := spec.params.keys() - set(options := _READING_OPTIONS[data.target]):
+            raise UserError(
+                f"{where}.params.{min(unknown)}: the set is read as training's data was, and can only have "
+                f"its own {', '.join(options)}. Remove the key, or give a target."
+            )
 
 
 def check_arguments(project: Project) -> None:

@@ -24,6 +24,7 @@ from expcore.plan.project import Project, state_folder
 from expcore.plan.run_id import OUTPUTS, PLAN, PLANS, PREPARE, RUN_FOLDERS
 from expcore.plan.used_files import (
     EVALUATION,
+    TEST_SET,
     Exemptions,
     chosen_by_params,
     claimed_paths,
@@ -39,7 +40,7 @@ from expcore.util.paths import overlaps, within, within_any
 from expcore.util.records import read_json, write_json
 from expcore.util.written import WrittenFiles
 
-_ALWAYS_DECLARED = ("code", "data.path", "evaluate.path", "train.init.path")
+_SHIPPED_LINES = ("code", "data.path", "evaluate.path")
 # The run itself finds out whether it reads a file of these kinds, so a path that goes unused needs no line.
 _NEVER_COMPILED = (".py", ".svg", ".pdf", ".html", ".log")
 _OPENED_BY_PYTHON = (
@@ -193,13 +194,14 @@ def undeclared_lines(project: Project) -> Iterator[tuple[Line, str]]:
         where = f"params.yaml: {project.key(key)}: {path}"
         if within_any(path, RUN_FOLDERS):
             raise UserError(f"{where} is an output. {_output_advice(path)}")
-        if key in _ALWAYS_DECLARED:
+        if ".params." not in key:  # An argument may be no path at all.
             is_missing = not within_any(path, declared) and (project.root / path).exists()
         else:
             is_missing = unseen.has_file(path, [] if path in named else evaluation_dependencies(project))
         if is_missing:
-            is_shipped = key in _ALWAYS_DECLARED[:3] and project.variant == BASE
-            line = Line(f"${{{key}}}") if is_shipped else Line(path, PARAMS)
+            is_shipped = key in _SHIPPED_LINES and project.variant == BASE
+            user = TEST_SET if key.startswith(f"{TEST_SET}.") else PARAMS
+            line = Line(f"${{{key}}}") if is_shipped else Line(path, user)
             yield line, f"{where} is no dependency, so a change to it would rerun nothing."
 
 

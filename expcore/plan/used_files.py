@@ -7,7 +7,7 @@ dependency counts for every training. What a run wrote for itself never counts.
 
 import glob
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from os.path import exists, isdir, normpath  # Unlike pathlib's, these take any text, however long.
 from pathlib import Path, PurePosixPath
@@ -27,6 +27,8 @@ from expcore.util.written import WrittenFiles
 
 EVALUATION = "evaluation"
 """A user that a line's comment in dvc.yaml may name, beside params.yaml and source files."""
+TEST_SET = "evaluate.data"
+"""The user of a further test set. Its line counts for no training, also once the key is gone."""
 _PATH_KEY = re.compile(r"(path|dir|directory|root|folder|file|pretrained|checkpoint)s?(\[\d+\])*$", re.I)
 
 
@@ -140,7 +142,8 @@ def training_paths(project: Project) -> dict[str, str]:
 def evaluation_paths(project: Project) -> dict[str, str]:
     """Map each path that the evaluation's params may name to its key."""
     section = project.params.evaluate
-    named = {project.relative(section.path): "evaluate.path"}
+    named = {project.relative(spec.path): f"evaluate.data.{name}.path" for name, spec in section.data.items()}
+    named[project.relative(section.path)] = "evaluate.path"
     return _argument_paths(project, {"evaluate": section.model_dump()}) | named
 
 
@@ -179,14 +182,21 @@ def spelled_paths(project: Project, sources: Mapping[str, Source]) -> dict[str, 
     return found
 
 
-def used_by_code(project: Project, paths: Iterable[str], sources: Mapping[str, Source]) -> set[str]:
+def used_by_code(project: Project, paths: Collection[str], sources: Mapping[str, Source]) -> set[str]:
     """Choose the paths whose names the sources spell out, or that dvc.yaml says one of them uses."""
     names = {PurePosixPath(text).name for source in sources.values() for text in source.texts}
-    return {
-        path
-        for path in paths
-        if PurePosixPath(path).name in names or not sources.keys().isdisjoint(project.users.get(path, ()))
-    }
+    named = {path for path in paths if PurePosixPath(path).name in names}
+    # A test set is often named test or test.csv, as a part of training's own data is.
+    if test_sets := {path for path in named if _is_test_set(project, path)}:
+        named -= test_sets - spelled_paths(project, sources).keys()
+    return named | {path for path in paths if not sources.keys().isdisjoint(project.users.get(path, ()))}
+
+
+def _is_test_set(project: Project, path: str) -> bool:
+    if path in project.users:
+        return TEST_SET in project.users[path]
+    sets = (spec for own in project.configurations for spec in own.params.evaluate.data.values())
+    return any(project.relative(spec.path) == path for spec in sets)
 
 
 def chosen_by_params(project: Project, paths: Iterable[str]) -> set[str]:

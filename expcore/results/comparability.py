@@ -3,14 +3,17 @@
 A verdict needs the same held-out examples, and the same software and environment variables.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from posixpath import normpath
 from typing import Any, Literal
 
-from expcore.config.values import diff, flatten
+from expcore.config.values import diff, flatten, leaves
 from expcore.errors import listing
 from expcore.results.revisions import Result
 from expcore.results.summary import ResultRecord, SeedRecord, mixed_environment
+from expcore.util.paths import overlaps, within_any
 from expcore.util.text import setting
 
 Kind = Literal[
@@ -127,15 +130,21 @@ def incomparable_splits(base: Result, other: Result) -> dict[str, str]:
     held_out = ({*before.sizes, *before.examples} & {*after.sizes, *after.examples}) - {"train"}
     resized = {change.name for change in found if change.kind == "size"}
     replaced = {change.name for change in found if change.kind == "examples"}
-    changed = held_out & (resized if _only_rounding(found, params) else resized | replaced)
-    reasons = {split: "the held-out examples differ" for split in shared if split in changed}
-    if causes := _data_changes(before, after, params):
-        unknown = [
-            split for split in shared if split in held_out and not example_digests(before, after, split)
-        ]
-        reasons = dict.fromkeys(unknown, f"the held-out examples may differ ({listing(causes)})") | reasons
+    added = _test_sets(before).keys() | _test_sets(after).keys()
+    causes = {split: _data_changes(before, after, params) for split in shared}
+    excused = set(shared) if _only_rounding(found, params) else set()
+    for split in added.intersection(shared):
+        if own := _test_set_changes(split, before, after):
+            causes[split] += own
+            excused.discard(split)
+    reasons = {}
+    for split in filter(held_out.__contains__, shared):
+        if split in resized | (replaced - excused):
+            reasons[split] = "the held-out examples differ"
+        elif causes[split] and not example_digests(before, after, split):
+            reasons[split] = f"the held-out examples may differ ({listing(causes[split])})"
     # evaluate.target makes the other splits, from its own code and params and from any held-out examples.
-    if held_out and (reasons or evaluation_changes(base, other)):
+    if held_out and (reasons.keys() - added or evaluation_changes(base, other)):
         reason = "evaluate.target made it from other code, params or examples"
         reasons |= {split: reason for split in shared if split not in held_out}
     return reasons
@@ -170,6 +179,7 @@ def evaluation_changes(base: Result, other: Result) -> list[str]:
     if not any(side.params.get("evaluate.target") for side in (before, after)):
         return []
     files = [change.name for change in record_differences(before, after) if change.kind == "evaluation input"]
+    files = [name for name in files if not _is_test_set(name, before, after)]
     keys = differing_params([base, other])
     return files + [key for key in keys if key.startswith(("evaluate.target", "evaluate.params."))]
 
@@ -194,6 +204,43 @@ def _findings(base: Result, other: Result, anyway: bool) -> list[tuple[str, str]
     if anyway and (reason := obstacle(base, other)):
         found.append(("Only --anyway gives", f"a verdict against {base.name}, since {reason}."))
     return found
+
+
+def _test_sets(record: ResultRecord) -> dict[str, str]:
+    """Map each split of evaluate.data to its path."""
+    matches = (re.fullmatch(r"evaluate\.data\.([^.]+)\.path", key) for key in record.params)
+    return {match[1]: normpath(record.params[match[0]]) for match in matches if match}
+
+
+def _test_set_changes(split: str, before: ResultRecord, after: ResultRecord) -> list[str]:
+    """List the params and files that may have changed the examples of a split of evaluate.data."""
+    keys = [key for key in diff(before.params, after.params) if key.startswith(f"evaluate.data.{split}.")]
+    own = [sets[split] for sets in map(_test_sets, (before, after)) if split in sets]
+    return keys + [
+        name
+        for name in diff(before.evaluation_inputs, after.evaluation_inputs)
+        if overlaps(name.rstrip("/"), own) or not _is_test_set(name, before, after)
+    ]
+
+
+def _is_test_set(name: str, *sides: ResultRecord) -> bool:
+    """Tell whether an evaluation input belongs to evaluate.data, and not to evaluate.target."""
+    sets = [path for side in sides for path in _test_sets(side).values()]
+    arguments = [
+        normpath(text)
+        for side in sides
+        for key, text in leaves(side.params)
+        if key.startswith("evaluate.params.") and isinstance(text, str)
+    ]
+    if overlaps(folder := name.rstrip("/"), arguments):
+        return False
+    if folder == name:
+        return within_any(name, sets)
+    # One digest stands for a folder of many files. It has only test sets if the other side has nothing else.
+    return overlaps(folder, sets) and any(
+        all(within_any(path, sets) for path in side.evaluation_inputs if path.startswith(name))
+        for side in sides
+    )
 
 
 def _splits(result: Result) -> list[str]:

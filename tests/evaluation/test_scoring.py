@@ -153,6 +153,6 @@ def test_a_splits_digest_follows_every_example(kind):
         values.clone(),
         *(values.index_fill(0, torch.tensor(index), -1) for index in (1, 502, 998)),
     ]
-    digests = [example_digests(Data((), test=kind(each)))["test"]["all"] for each in edits]
+    digests = [example_digests({"test": kind(each)})["test"]["all"] for each in edits]
     assert digests[0] == digests[1]
     assert len(set(digests)) == 4

@@ -142,7 +142,8 @@ def images(
     paths = [found.files[row][0] for row in splits["train"]]
     about, is_deep = fit_decoding(paths, options.size, options.channels)
     preprocessing = Preprocessing(about, strict=not is_deep)
-    pixels, copies = _read(found.files, preprocessing)
+    pixels = read_pixels(found.files, preprocessing)
+    copies = None if pixels is None else pixel_copies([path for path, _ in found.files], pixels, about)
     splits, dropped = without_copies(source, splits, copies)
     if dropped:
         adjusted["copies_dropped"] = adjusted.get("copies_dropped", 0) + dropped
@@ -192,8 +193,8 @@ def _split(
     return splits, adjusted, names
 
 
-def _read(files: Labelled, preprocessing: Preprocessing) -> tuple[Pixels | None, Rows | None]:
-    """Return all the images, and the numbers that show copies. If they are too many, read only headers."""
+def read_pixels(files: Labelled, preprocessing: Preprocessing) -> Pixels | None:
+    """Return all the images. If they are too many, read only their headers."""
     about = preprocessing.about
     shape = (len(about["mode"]), *about["size"])
     dtype = np.dtype(np.float32 if "range" in about else np.uint8)
@@ -201,11 +202,11 @@ def _read(files: Labelled, preprocessing: Preprocessing) -> tuple[Pixels | None,
         for path, _ in files:
             with opened(path):
                 pass
-        return None, None
+        return None
     pixels = np.empty((len(files), *shape), dtype)
     for index, (path, _) in enumerate(files):
         pixels[index] = preprocessing.pixels(path)
-    return pixels, pixel_copies([path for path, _ in files], pixels, about)
+    return pixels
 
 
 def _normalisation(train: ImageDataset, options: ImageOptions) -> dict[str, list[float]]:
@@ -241,9 +242,9 @@ def file_copies(paths: Sequence[Path]) -> Rows:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}. Replace or remove it.") from error
 
 
-def pixel_copies(paths: Sequence[Path], pixels: Pixels, about: Mapping[str, Any]) -> Rows:
+def pixel_copies(paths: Sequence[Path], pixels: Iterable[Pixels], about: Mapping[str, Any]) -> Rows:
     """Give images with the same pixels one number. Those that are equal once resized are read in full."""
-    kinds = numbered(hashlib.sha256(image).digest() for image in pixels)
+    kinds = numbered(hashlib.sha256(image.data).digest() for image in pixels)
     is_repeated = np.bincount(kinds)[kinds] > 1
 
     def content(path: Path) -> bytes:

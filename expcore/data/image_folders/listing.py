@@ -58,13 +58,24 @@ def labelled_files(path: Path, *, has_group: bool) -> Listing:
     if not path.is_dir():
         raise UserError(f"{path.as_posix()} is no folder. {_LAYOUTS}")
     splits = _split_folders(path)
-    folders = {split: _subfolders(folder) for split, folder in splits.items()}
-    _require_classes(splits["train"], folders["train"], has_group=has_group)
-    numbers = {name: number for number, name in enumerate(folders["train"])}
-    found = Listing([_composed(folder.name) for folder in folders["train"].values()], [], [], [])
-    for split, classes in folders.items():
-        _warn_of_loose_images(splits[split])
-        for name, folder in classes.items():
+    classes = _subfolders(splits["train"])
+    _require_classes(splits["train"], classes, has_group=has_group)
+    return _listed([_composed(folder.name) for folder in classes.values()], splits)
+
+
+def files_of_test_set(path: Path, classes: list[str]) -> Listing:
+    """List a test set, which has a folder for each of some or all of training's `classes`."""
+    if not (path.is_dir() and (found := _listed(classes, {"test": path})).files):
+        raise UserError(f"{path.as_posix()} needs a folder of images for each class, as in CLASS/1.png.")
+    return found
+
+
+def _listed(names: list[str], splits: Mapping[str, Path]) -> Listing:
+    numbers = {folded(name): number for number, name in enumerate(names)}
+    found = Listing(names, [], [], [])
+    for split, top in splits.items():
+        _warn_of_loose_images(top)
+        for name, folder in _subfolders(top).items():
             if name not in numbers:
                 raise UserError(
                     f"{folder.as_posix()} is a class that the training folder lacks. Rename or remove it."

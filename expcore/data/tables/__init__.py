@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator
 from torch import Tensor
 
 from expcore.config.params import validate
@@ -44,8 +44,6 @@ Names = Annotated[list[Name], BeforeValidator(_listed), Field(description="a lis
 
 class TableOptions(Section):
     """The validated arguments of `table`, which params.yaml gives under data.params."""
-
-    model_config = ConfigDict(alias_generator=lambda name: f"data.params.{name}")
 
     label: Name = Field(description="the name of one column")
     kind: Literal["auto", "classes", "numbers"] = Field(description="auto, classes or numbers")
@@ -125,10 +123,10 @@ def table(
         time: A column by which train comes before val, and val before test.
         fold, folds: The test split is this one of so many folds. data.folds gives each run its own.
     """
-    given = {f"data.params.{name}": value for name, value in locals().items() if name != "path"}
+    given = {name: value for name, value in locals().items() if name != "path"}
     from expcore.data.tables.reader import read_data
 
-    return read_data(Path(path), validate(TableOptions, given, "expcore.data.table"))
+    return read_data(Path(path), validate(TableOptions, given, "expcore.data.table", prefix="data.params."))
 
 
 def table_inputs(

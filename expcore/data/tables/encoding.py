@@ -178,13 +178,13 @@ def _warn_of_counts(sheet: Sheet, counts: Mapping[str, int], what: str) -> None:
         log.warning(f"{sheet.source} has {what}: {listing(found, 10)}.")
 
 
-def labelled_rows(sheet: Sheet, name: str) -> Sheet:
+def labelled_rows(sheet: Sheet, name: str, section: str = "data") -> Sheet:
     """Leave out the rows that have no label, and count them in a warning."""
     label = sheet.column(name, "data.params.label")
     if not label.cells.null_count:
         return sheet
     present = flags(label.cells.is_valid())
-    hint = "If a word such as NA names a class, set data.params.missing: []."
+    hint = f"If a word such as NA names a class, set {section}.params.missing: []."
     if not present.any():
         raise UserError(
             f"{sheet.source}: the label {label.name!r} is missing in every row. Fill it in. {hint}"

@@ -56,7 +56,7 @@ def copies_of(files: Files, inputs: Sequence[tuple[Column, str]], options: Table
 
     def values() -> Iterator[NDArray[np.float64]]:
         if options.time is not None:
-            yield np.unique(_times(files, options.time), return_inverse=True)[1].astype(np.float64)
+            yield np.unique(times_of(files, options.time), return_inverse=True)[1].astype(np.float64)
         for column, content in inputs:
             if content == "number":
                 pairs = zip(files.columns(column.name), files.marks.values(), strict=True)
@@ -87,7 +87,7 @@ def split_table(
                 "would be too good. Give each group to one file, or set data.params.group to false."
             )
     if options.time is not None:
-        times = _times(files, options.time)
+        times = times_of(files, options.time)
         _require_time_order(files, times, options.time)
     classes = (
         np.concatenate(labels.values) if labels.classes else np.zeros(sum(map(len, given.values())), int)
@@ -135,7 +135,7 @@ def _codes(columns: Sequence[Column]) -> Rows:
     return np.concatenate(parts)
 
 
-def _times(files: Files, name: str) -> NDArray[Any]:
+def times_of(files: Files, name: str) -> NDArray[Any]:
     parts = [
         read_times(sheet.column(name, "data.params.time"), decimal_mark(sheet, [name]))
         for sheet in files.sheets.values()

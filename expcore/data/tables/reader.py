@@ -45,6 +45,16 @@ from expcore.errors import UserError, listing
 Inputs = list[tuple[Column, str]]
 
 
+class TrainingRows(TensorDataset):
+    """A table's training rows, with their origin, against which a later test set is checked for leaks."""
+
+    def __init__(self, *tensors: Tensor, path: Path, options: TableOptions, seen: Rows) -> None:
+        super().__init__(*tensors)
+        self.path, self.options = path, options
+        self.seen = seen
+        """The numbers of the training and validation rows, which run on from one file to the next."""
+
+
 def read_data(path: Path, options: TableOptions) -> Data:
     refuse_mixed_splits(options)
     data = _read_data(path, options)
@@ -64,17 +74,8 @@ def _read_data(path: Path, options: TableOptions) -> Data:
         content_of(label) == "number" and not (is_text or has_leading_zeros(label))
     )
     numbers = [column.name for column, content in inputs if content == "number"] + [label.name] * numeric
-    mark = decimal_mark(first, numbers)
-    shown = mark if mark == "," or shows(first, numbers, ".") else None
-    form = replace(first.form, trained_mark=shown, trained_delimiter=first.delimiter)
-    # A workbook's numbers have been written out with a point, whatever the training file's mark.
-    others = {
-        name: sheet if sheet.delimiter == " " else replace(sheet, form=form) for name, sheet in sheets.items()
-    }
-    del others["train"]
-    files = Files(
-        sheets, {"train": mark} | {name: decimal_mark(sheet, numbers) for name, sheet in others.items()}
-    )
+    files, shown = with_marks(sheets, numbers)
+    mark = files.marks["train"]
     label_columns = files.columns(label.name, "data.params.label")
     labels = read_labels(
         label_columns, [*files.marks.values()], options.kind, numeric=numeric, as_written=is_text
@@ -102,8 +103,8 @@ def _read_data(path: Path, options: TableOptions) -> Data:
     datasets, respelled = _datasets(files, splits, encodings, targets, target, groups)
     respelled += sum(
         files.marks[name] == "," and shows(sheet, numbers, ".") and not shows(sheet, numbers, ",")
-        for name, sheet in others.items()
-        if not options.decimal
+        for name, sheet in sheets.items()
+        if name != "train" and not options.decimal
     )
     reading = {"names": first.names, **options.model_dump(include={"header", "missing", "decimal"})}
     info = {
@@ -115,7 +116,24 @@ def _read_data(path: Path, options: TableOptions) -> Data:
     }
     if adjusted := adjusted | ({"columns_respelled": respelled} if respelled else {}):
         info["adjusted"] = adjusted
-    return Data(datasets["train"], datasets.get("val"), datasets.get("test"), info=info)
+    seen = np.concatenate([rows for name, rows in splits.items() if name != "test"])
+    train = TrainingRows(*datasets["train"].tensors, path=path, options=options, seen=seen)
+    return Data(train, datasets.get("val"), datasets.get("test"), info=info)
+
+
+def with_marks(sheets: Mapping[str, Sheet], numbers: Sequence[str]) -> tuple[Files, str | None]:
+    """Find each file's decimal mark in the columns `numbers`. Also return the one that training's shows."""
+    first = sheets["train"]
+    mark = decimal_mark(first, numbers)
+    shown = mark if mark == "," or shows(first, numbers, ".") else None
+    form = replace(first.form, trained_mark=shown, trained_delimiter=first.delimiter)
+    # A workbook's numbers have been written out with a point, whatever the training file's mark.
+    marks = {
+        name: decimal_mark(sheet if sheet.delimiter == " " else replace(sheet, form=form), numbers)
+        for name, sheet in sheets.items()
+        if name != "train"
+    }
+    return Files(sheets, {"train": mark} | marks), shown
 
 
 def _named(sheet: Sheet, options: TableOptions, option: str) -> set[str]:
@@ -206,9 +224,7 @@ def read_inputs(rows: Any, info: Mapping[str, Any], decimal: str | None) -> Tens
     if decimal not in (".", ",", None):
         raise UserError(f'decimal is {decimal!r}. Give ".", "," or None.')
     reading, encodings = info["reading"], info["columns"]
-    trained = reading["decimal"] or reading.get("mark"), reading.get("delimiter")
-    form = Form(reading["header"], reading["missing"], decimal, *trained, new_rows=True)
-    names = reading["names"]
+    form, names = new_rows_form(reading, decimal), reading["names"]
     expected = [names, [name for name in names if name != info["label"]]]
     if isinstance(rows, str | os.PathLike):
         sheet = read_file(Path(rows), form, expected)
@@ -217,6 +233,12 @@ def read_inputs(rows: Any, info: Mapping[str, Any], decimal: str | None) -> Tens
     mark = decimal_mark(sheet, [column["name"] for column in encodings if "fill" in column])
     (inputs,), _ = encode_inputs(sheet, mark, encodings, [np.arange(len(sheet))], respell=True)
     return torch.from_numpy(inputs)
+
+
+def new_rows_form(reading: Mapping[str, Any], decimal: str | None) -> Form:
+    """Return the form of a file for a trained model, from the `reading` that its `Data.info` records."""
+    trained = reading["decimal"] or reading.get("mark"), reading.get("delimiter")
+    return Form(reading["header"], reading["missing"], decimal, *trained, new_rows=True)
 
 
 def rows_digest(sheet: Sheet, rows: NDArray[np.int64], target: str) -> str:
