@@ -8,10 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from expcore.config.values import diff
+from expcore.config.variants import BASE
 from expcore.dvc.checkout import folder_until_exit
 from expcore.errors import UserError, suggestion
-from expcore.results.revisions import WORKSPACE, Files, RunFiles, copy_files
-from expcore.results.staleness import load_current, stale_notes
+from expcore.results.revisions import WORKSPACE, Files, RunFiles, copy_files, load_all, variant_names
+from expcore.results.settings import filled_params
+from expcore.results.staleness import load_current, require_current, stale_notes, with_staleness
+from expcore.results.verdicts import all_metrics
 from expcore.util.layout import CONFIG, HISTORY, PROVENANCE, STATUS, TASK, WEIGHTS, examples_file
 from expcore.util.text import seed_list, unguard
 
@@ -49,8 +53,10 @@ class Experiment:
         if root is None:
             raise UserError("There is no dvc.yaml in this folder or above it. Go to the project's folder.")
         self._root, self.result = root, load_current(root, [name], anyway=not current)[0]
-        self._files = RunFiles(root, self.result)
+        self._files, self._current = RunFiles(root, self.result), current
         self.name, self.seeds = name, list(self.result.summary.seeds)
+        self.variants = variant_names(root, self.result.revision)
+        """The names of the revision's variants, without the base."""
         self.params: dict[str, Any] = _Params(seeds=list(self.seeds))
         """The params that made the results, with defaults filled in and secrets hidden."""
         for key, value in self.result.summary.record.params.items():
@@ -74,6 +80,36 @@ class Experiment:
         scores = self.result.summary.scores
         values = {name: pd.array([scores[name][seed] for seed in self.seeds], "float64") for name in scores}
         return pd.DataFrame({"seed": self.seeds, **values})
+
+    def study(self) -> pd.DataFrame:
+        """Return a row for each run of the base and of every variant.
+
+        The columns are `variant`, `seed`, the axes of `presets`, the params that differ, and the metrics. A
+        param that is left out has its target's default. Lists become tuples, which pandas can group by.
+
+            expcore.Experiment().study().groupby(["dataset", "method"])["test/accuracy"].mean()
+        """
+        revisions = [self.result.revision.select(variant) for variant in (BASE, *self.variants)]
+        found, missing = load_all(self._root, revisions)
+        if missing and (self._current or not found):
+            raise UserError(missing[0])
+        results = with_staleness(self._root, found)
+        if self._current:
+            require_current(results)
+        for note in [*missing, *stale_notes(results)]:
+            logging.getLogger("expcore").warning("%s", note)
+        params, metrics, rows = diff(*filled_params(results)), all_metrics(results), []
+        for index, result in enumerate(results):
+            summary = result.summary
+            settings = {
+                f"presets.{axis}" if axis in ("variant", "seed", *params) else axis: name
+                for axis, name in summary.record.position.axes.items()
+            }
+            settings |= {key: _hashable(values[index]) for key, values in params.items()}
+            for seed in summary.seeds:
+                scores = {metric: summary.scores.get(metric, {}).get(seed) for metric in metrics}
+                rows.append({"variant": summary.variant, "seed": seed, **settings, **scores})
+        return pd.DataFrame(rows).astype(dict.fromkeys(metrics, "float64"))
 
     def history(self) -> pd.DataFrame:
         """Return every seed's rows of history.csv."""
@@ -143,6 +179,10 @@ class Experiment:
             fetch = "`dvc exp pull`" if is_experiment else "`dvc pull`, or `dvc fetch --all-commits`"
             raise UserError(f"Seed {seed} of {self.name} is not on this machine. Fetch its run with {fetch}.")
         return files
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
 
 
 def _with_seeds(frames: dict[int, pd.DataFrame]) -> pd.DataFrame:

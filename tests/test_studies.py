@@ -32,14 +32,15 @@ def test_the_example_study_rebuilds_its_table(project):
     project.stages()
     project.dvc("repro", "--single-item", "table")
     rows = [
-        line.split(" & ") for line in (project / "paper/table.tex").read_text().splitlines() if "csv" in line
+        line.split(" & ") for line in (project / "paper/table.tex").read_text().splitlines() if "pm" in line
     ]
     means = {name: [float(re.search(r"[\d.]+", cell)[0]) for cell in cells] for name, *cells in rows}
     assert means == {
-        "data/digits.csv": pytest.approx([0.964, 0.979, 0.962], abs=0.02),
-        "data/spirals.csv": pytest.approx([0.653, 0.886, 0.967], abs=0.04),
+        "linear": [pytest.approx(0.964, abs=0.02), pytest.approx(0.653, abs=0.04)],
+        "shallow": [pytest.approx(0.979, abs=0.02), pytest.approx(0.886, abs=0.04)],
+        "deep": [pytest.approx(0.962, abs=0.02), pytest.approx(0.967, abs=0.04)],
     }
-    assert [cell.startswith(r"\textbf") for cell in rows[1][1:]] == [False, False, True]
+    assert [spirals.startswith(r"\textbf") for _, _, spirals in rows] == [False, False, True]
 
 
 def test_one_repro_pretrains_and_then_fine_tunes(tmp_path):

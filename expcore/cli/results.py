@@ -167,10 +167,11 @@ def table(
         typer.Argument(help="Results such as HEAD:wide. By default, the workspace and its variants."),
     ] = None,
     rows: Annotated[
-        str, typer.Option(metavar="KEYS", help="The params, with commas between, that choose the row.")
+        str,
+        typer.Option(metavar="KEYS", help="The axes or params, with commas between, that choose the row."),
     ] = "name",
     columns: Annotated[
-        str, typer.Option(metavar="KEYS", help="The params that choose the column. By default, the metrics.")
+        str, typer.Option(metavar="KEYS", help="Those that choose the column. By default, the metrics.")
     ] = "",
     metric: Annotated[
         str | None, typer.Option(help="The metric in the cells, such as test/accuracy.")
@@ -186,12 +187,13 @@ def table(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The file to write.")] = None,
     anyway: Anyway = False,
 ) -> None:
-    """Lay out variants or experiments as a table for a paper, with the best of each row marked.
+    """Lay out variants or experiments as a table for a paper, with the best on each dataset marked.
 
-    Example: expcore table --rows data.path --columns model.target --metric test/accuracy -o paper/table.tex
+    Example: expcore table --rows method --columns dataset --metric test/accuracy -o paper/table.tex
     """
     from expcore.results.staleness import load_current
-    from expcore.results.table import FORMATS, make_grid
+    from expcore.results.table import make_grid
+    from expcore.results.table_formats import FORMATS
     from expcore.util.atomic import write_text
 
     form = form or {".tex": "latex", ".md": "md", ".csv": "csv"}.get(
@@ -206,7 +208,7 @@ def table(
     labels = {old: new for old, _, new in (option.rpartition("=") for option in label or ())}
     row_keys, column_keys = (option.replace(",", " ").split() for option in (rows, columns))
     found = load_current(project_folder(), names or [], anyway=anyway)
-    grid = make_grid(found, row_keys, column_keys, metric, labels, anyway=anyway)
+    grid = make_grid(found, row_keys, column_keys, metric, labels, anyway=anyway, named=bool(names))
     for warning in grid.warnings:
         print(f"WARNING: {text.printable(warning)}", file=sys.stderr)
     if output is None:

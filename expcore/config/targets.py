@@ -2,14 +2,16 @@
 
 import functools
 import inspect
+import math
 import pkgutil
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from expcore.config.values import leaves
+from expcore.config.values import flatten, leaves, thaw
 from expcore.errors import UserError, closest, suggestion
 
 _KEYS = ("target", "params", "partial")
@@ -92,6 +94,28 @@ def takes_kwargs(target: str) -> bool:
     except UserError:  # A user's own loop need not build every section.
         return False
     return signature is None or _takes_any(signature)
+
+
+def default_arguments(sections: Mapping[str, Any], skip: Container[str]) -> dict[str, Any]:
+    """Map the dotted key of each argument of the targets in `sections` to its default, if that is plain."""
+    flat, defaults = flatten(sections), {}
+    for key, target in flat.items():
+        section, _, last = key.rpartition(".")
+        is_argument = section.endswith(".params") and f"{section.removesuffix('.params')}.target" in flat
+        # Whoever calls a partial target may give it more arguments.
+        if last == "target" and not (is_argument or flat.get(f"{section}.partial")):
+            with suppress(UserError):  # A user's own loop need not build every section.
+                signature = _signature(resolve(target, ""))
+                for name, argument in signature.parameters.items() if signature else ():
+                    if name not in skip and _is_plain(argument.default):
+                        defaults[f"{section}.params.{name}"] = thaw(argument.default)
+    return defaults
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return math.isfinite(value) if type(value) is float else value is None or type(value) in (bool, int, str)
 
 
 def unknown_argument(where: str, target: str, name: str, known: Sequence[str], key: str = "") -> UserError:

@@ -112,6 +112,9 @@ def _write_plans(project: Project, inputs: Sequence[Inputs]) -> None:
         orders[own.project.variant] = key_orders(own.project.params.training(), lambda target: True)
     # Only a run finds out whether its targets take **kwargs. A new order reruns summarize, which checks.
     write_json(project.root / PLANS / "key-orders.json", orders, sync=False)
+    if project.params.presets:  # A renamed preset reruns summarize alone, which records the axes.
+        positions = {own.project.variant: own.project.position for own in inputs}
+        write_json(project.root / PLANS / "axes.json", positions, sync=False)
 
 
 def _tracked(project: Project) -> str:
@@ -124,6 +127,7 @@ def _tracked(project: Project) -> str:
         canonical(
             {
                 "configs": configs,
+                "axes": [repr(configuration.position) for configuration in project.configurations],
                 "deps": stage.dependencies(),
                 "other": stage.other_params(),
                 "users": project.users,

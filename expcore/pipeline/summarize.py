@@ -1,5 +1,6 @@
 """summarize aggregates the runs of the base and of each variant, and removes what is no longer listed."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from expcore.config.variants import BASE
@@ -9,7 +10,7 @@ from expcore.plan.attempts import Attempt
 from expcore.plan.inputs import Inputs
 from expcore.plan.project import Project, keep_folder
 from expcore.plan.run_id import VARIANT_RESULTS, VARIANT_RUNS, stored_runs
-from expcore.results.compare import study_blocks
+from expcore.results.study import study_blocks
 from expcore.results.summary import Summary
 from expcore.results.writing import collect, write_results
 from expcore.util.atomic import remove, writing
@@ -44,7 +45,7 @@ def checked_summary(project: Project, inputs: Inputs) -> Summary:
     for run, provenance, used in zip(runs, provenances, summary.record.runs, strict=True):
         chain.require_weights(run, provenance, used.weights)
         chain.require_evaluation(project.root, run, provenance, used.weights, plan)
-    return summary
+    return replace(summary, record=replace(summary.record, position=project.position))
 
 
 def _remove_unlisted(project: Project) -> None:

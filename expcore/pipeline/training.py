@@ -7,7 +7,7 @@ from functools import partial
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from expcore.config.targets import key_orders, takes_kwargs
+from expcore.config.targets import default_arguments, key_orders, takes_kwargs
 from expcore.devices import unused_gpu
 from expcore.errors import Stopped
 from expcore.launch.gpus import claim_device
@@ -19,13 +19,18 @@ from expcore.plan.run_id import TRAIN
 from expcore.plan.stage_watch import watching
 from expcore.plan.trials import current_trial, report_validation
 from expcore.runs.context import RunContext
+from expcore.runs.factories import offers
 from expcore.runs.provenance import DeclaredPaths
 from expcore.runs.stopping import StepLimit, Stopper
 from expcore.training.build import build_trainer, open_training
 from expcore.training.trainer import Trainer
 from expcore.util.paths import within
 from expcore.util.ranks import Ranks
+from expcore.util.secrets import redact_settings
 from expcore.util.written import loading
+
+# expcore may fill these arguments in, so their defaults say nothing about a run.
+_SUPPLIED = (*offers({}, 0), "path", "fold", "folds", "fused")
 
 
 class _EnoughSteps(BaseException):
@@ -65,6 +70,7 @@ def train_in_process(
         if context.provenance:
             record, sections = context.provenance.record, run.project.params.training()
             record.key_orders = key_orders(sections, takes_kwargs)
+            record.defaults = redact_settings(default_arguments(sections, _SUPPLIED))
             record.packages = record.packages or used_packages(inputs.used.sources, sections)
             inputs.mark_loaded()
         if any(context.ranks.gather(bool(watch.unplanned()))):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from expcore.config.axes import Position, position_of
 from expcore.config.params import load_params, require_no_secret, variant_params
 from expcore.config.schema import Params
 from expcore.config.values import leaves
@@ -72,6 +73,11 @@ class Project:
     def all_runs(self) -> list[RunId]:
         """List the runs of every configuration."""
         return [run for configuration in self.configurations for run in configuration.runs]
+
+    @cached_property
+    def position(self) -> Position:
+        """Where this configuration lies on the axes of `presets`."""
+        return position_of(self.base.params, self.variant)
 
     def key(self, dotted: str) -> str:
         """Name a key of this configuration in a message."""

@@ -1,4 +1,4 @@
-"""Lays out comparisons as tables and JSON: of named results, of a ranking, and of a study's variants."""
+"""Lays out comparisons as tables and JSON: of named results, and of a ranking."""
 
 import re
 from collections import Counter
@@ -13,15 +13,13 @@ from expcore.errors import UserError, listing
 from expcore.results import revisions
 from expcore.results.comparability import (
     RecordDifference,
-    comparability_warnings,
-    differing_params,
     incomparable_splits,
     record_differences,
 )
 from expcore.results.revisions import WORKSPACE, Result, Revision
+from expcore.results.settings import differing_axes, differing_values
 from expcore.results.staleness import load_current, require_current, stale_notes, with_staleness
 from expcore.results.statistics import clipped
-from expcore.results.summary import Summary, score_caveats, training_caveats
 from expcore.results.verdicts import (
     MetricComparison,
     all_metrics,
@@ -180,7 +178,8 @@ def _json(
         "comparisons": [row.to_dict() for rows in compared.values() for row in rows],
         "format": FORMAT,
         "base": base.name,
-        "params": {other.name: differing_params([base, other]) for other in others},
+        "axes": {other.name: differing_axes([base, other]) for other in others},
+        "params": {other.name: differing_values([base, other], unknown=None) for other in others},
         "differences": {other.name: list(map(vars, _differences(base, other))) for other in others},
         "stale": {result.name: result.stale for result in (base, *others) if result.stale},
         "warnings": notes,
@@ -188,8 +187,12 @@ def _json(
 
 
 def params_table(results: Sequence[Result]) -> Table:
-    rows = [[key, *map(setting, values)] for key, values in differing_params(results).items()]
+    rows = [[key, *map(setting, values)] for key, values in _differing_settings(results)]
     return Table(["param", *(result.name for result in results)], rows)
+
+
+def _differing_settings(results: Sequence[Result]) -> list[tuple[str, list[Any]]]:
+    return [*differing_axes(results).items(), *differing_values(results).items()]
 
 
 def differences_table(base: Result, other: Result) -> Table:
@@ -206,7 +209,7 @@ def _same_weights(base: Result, other: Result) -> bool:
     return bool(before) and before == after
 
 
-def _cells(result: Result, metric: str, row: MetricComparison | None) -> dict[str, str]:
+def cells_of(result: Result, metric: str, row: MetricComparison | None) -> dict[str, str]:
     """Map each column that a table can have to its text, for one result's metric and its comparison."""
     estimate = result.summary.estimate(metric)
     cells = {
@@ -228,17 +231,17 @@ def _cells(result: Result, metric: str, row: MetricComparison | None) -> dict[st
     }
 
 
-def _table(lines: Iterable[Mapping[str, str]], columns: Sequence[str], **titles: str) -> Table:
-    """Lay out the chosen columns of some `_cells`. `titles` renames columns, and an absent cell is blank."""
+def table_of(lines: Iterable[Mapping[str, str]], columns: Sequence[str], **titles: str) -> Table:
+    """Lay out the chosen columns of lines from `cells_of`. `titles` renames some. An absent cell is blank."""
     rows = [[line.get(column, "") for column in columns] for line in lines]
     return Table([titles.get(column, column) for column in columns], rows)
 
 
 def comparison_table(base: Result, other: Result, rows: Sequence[MetricComparison]) -> Table:
     lines = [
-        _cells(other, row.metric, row) | {"base": _cells(base, row.metric, None)["mean"]} for row in rows
+        cells_of(other, row.metric, row) | {"base": cells_of(base, row.metric, None)["mean"]} for row in rows
     ]
-    return _table(lines, ["metric", "base", "mean", *_TEST], base=base.name, mean=other.name)
+    return table_of(lines, ["metric", "base", "mean", *_TEST], base=base.name, mean=other.name)
 
 
 def _ranking_table(
@@ -250,18 +253,18 @@ def _ranking_table(
 ) -> Table:
     lines = []
     for place, result in enumerate(order, 1):
-        line = _cells(result, metric, compared.get(result.name))
+        line = cells_of(result, metric, compared.get(result.name))
         line.setdefault("verdict", "base" if result is base else ABSENT)
         line["rank"] = ABSENT if line["mean"] == ABSENT or result.name in unranked else str(place)
-        params = differing_params([base, result])
-        line["params"] = ", ".join(f"{key}={brief(new)}" for key, (_, new) in params.items())
+        params = _differing_settings([base, result])
+        line["params"] = ", ".join(f"{key}={brief(new)}" for key, (_, new) in params)
         line["other differences"] = ", ".join(
             found.name if found.kind in _NAMED else f"{found.name} {found.kind}"
             for found in _differences(base, result)
         )
         lines.append(line)
     last = ["other differences"] if any(line["other differences"] for line in lines) else []
-    table = _table(lines, ["rank", "name", "seeds", "mean", "std", *_TEST, "params", *last])
+    table = table_of(lines, ["rank", "name", "seeds", "mean", "std", *_TEST, "params", *last])
     return replace(table, optional=_LEAST_NEEDED)
 
 
@@ -275,32 +278,3 @@ def footnotes(
             subjects.setdefault(row.note, []).append(row.name if by_name else row.metric)
     notes = [f"{listing(dict.fromkeys(names), 10)}: {note}" for note, names in subjects.items()]
     return [*notes, describe_test(rows, corrected_over)]
-
-
-def study_blocks(summary: Summary, variants: Sequence[Summary]) -> list[Block]:
-    """Put the variants beside the base, for report.md and the summary that the pipeline prints."""
-    if not variants:
-        return []
-    base, *others = (Result(Revision(own.variant, variant=own.variant), own) for own in (summary, *variants))
-    compared = compare(base, others)
-    rows = {(row.name, row.metric): row for own in compared.values() for row in own}
-    blocks: list[Block] = []
-    for metric in all_metrics([base, *others]):
-        lines = []
-        for result in (base, *others):
-            line = _cells(result, metric, row := rows.get((result.name, metric)))
-            lines.append(
-                line | {"difference": "", "95% interval": ""} if row and not row.comparable else line
-            )
-        columns = ["name", "mean", "std", "difference", "95% interval", "verdict"]
-        blocks += [Heading(f"Variants: {metric}"), _table(lines, columns, name="variant")]
-    caveats = [
-        f"{result.name}: {note}"
-        for result in others
-        for note in score_caveats(result.summary) + training_caveats(result.summary)
-        if note not in score_caveats(summary) + training_caveats(summary)
-    ]
-    # The warnings already name each variant that was scored on other examples.
-    unlike = {result.name: incomparable_splits(base, result) for result in others}
-    explained = [row for row in rows.values() if row.metric.partition("/")[0] not in unlike[row.name]]
-    return [*blocks, *comparability_warnings(base, others), *caveats, *footnotes(explained, by_name=True)]

@@ -28,6 +28,7 @@ from expcore.results.compare import (
     footnotes,
     params_table,
 )
+from expcore.results.placing import short_name
 from expcore.results.plots import (
     COLOURS,
     CONFUSION,
@@ -42,7 +43,6 @@ from expcore.results.plots import (
 from expcore.results.revisions import Files, Result, Revision, RunFiles, commit_of, read_file, split_name
 from expcore.results.staleness import load_current
 from expcore.results.summary import in_order, parameters_table, score_caveats, seeds_table
-from expcore.results.table import short_name
 from expcore.results.verdicts import all_metrics, compare, warnings
 from expcore.runs.metadata import Provenance
 from expcore.util.atomic import replacing, write_text

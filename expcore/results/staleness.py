@@ -101,7 +101,7 @@ def input_changes(project: Project, summary: Summary, absent: Sequence[str], hom
     `home` is where the result was made. An absolute path into it was recorded as a relative one.
     """
     record, inputs = summary.record, Inputs(project, absent)
-    changes = _param_changes(summary, project.params)
+    changes = _param_changes(summary, project.params) or _position_changes(record, project)
     changes += [f"{key}: reordered" for key in reordered(record.key_orders, project.params.training())]
     pairs = [(record.inputs, inputs.plan.inputs)]
     if record.evaluation_inputs:  # An older result lacks these.
@@ -160,7 +160,8 @@ def _commit_changes(root: Path, result: Result) -> list[str]:
         base = Project(root, parse_params(written, PARAMS))
         if revision.variant not in (BASE, *base.params.variants):
             return [f"variants.{revision.variant}: removed"]
-        changes = _param_changes(result.summary, base.select(revision.variant).params)
+        project = base.select(revision.variant)
+        changes = _param_changes(result.summary, project.params) or _position_changes(record, project)
     older = tuple(f"{key}:" for key in changed_defaults(record, written))
     code = {
         path: digest
@@ -195,6 +196,14 @@ def _param_changes(summary: Summary, params: Params) -> list[str]:
     if dropped := [seed for seed in summary.seeds if seed not in params.seeds]:
         changes.append(f"{seed_list(dropped)} no longer listed")
     return changes
+
+
+def _position_changes(record: ResultRecord, project: Project) -> list[str]:
+    then, now = record.position, project.position
+    if changes := differences({"presets": then.axes}, {"presets": now.axes}):
+        return changes
+    is_same = then.axes == now.axes and set(then.own_changes) == set(now.own_changes)
+    return [] if is_same else ["presets: edited"]
 
 
 def _without(digests: Mapping[str, str], paths: Sequence[str]) -> dict[str, str]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from expcore.config.axes import Position
 from expcore.config.schema import EmaParams, filled_flat
 from expcore.config.values import diff, flatten
 from expcore.config.variants import BASE
@@ -89,6 +90,9 @@ class ResultRecord:
     """The digests of each held-out split's examples."""
     key_orders: Mapping[str, list[str]] = field(default_factory=dict)
     """The order in which the targets saw the keys of params.yaml's mappings."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """The targets' plain default arguments, by dotted key. They are no inputs."""
+    position: Position = field(default_factory=Position)
 
     @property
     def adopted_other_data(self) -> list[int]:
@@ -253,11 +257,11 @@ def parameters_table(summary: Summary) -> Table:
     return Table(["module", *kinds], rows)
 
 
-def score_caveats(summary: Summary) -> list[str]:
+def score_caveats(summary: Summary, *, asks_for_seeds: bool = True) -> list[str]:
     notes = []
     if not summary.scores:
         notes.append("No split was scored: the data has no validation or test set.")
-    elif len(summary.seeds) == 1:
+    elif len(summary.seeds) == 1 and asks_for_seeds:
         notes.append("One seed gives no standard deviation or interval. List more under seeds.")
     if summary.folds and summary.scores:
         notes.append(

@@ -96,6 +96,7 @@ def _record(root: Path, runs: Sequence[RunId], evaluate: Mapping[str, Any] | Non
         evaluation_inputs=folded(evaluations[0].inputs) if evaluations else {},
         examples=_example_digests(runs, evaluations, flatten(params).get("data.folds")),
         key_orders=first.key_orders or {},
+        defaults=next((own.defaults for own in provenances if own.defaults), {}),
     )
 
 

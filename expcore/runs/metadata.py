@@ -103,6 +103,8 @@ class Provenance(Origin, RecordFile):
     environment: dict[str, Any] = {}
     key_orders: dict[str, list[str]] | None = None
     """The key order in which the run's targets saw each mapping of params.yaml."""
+    defaults: dict[str, Any] | None = None
+    """The plain default arguments of the run's targets, by dotted key."""
     kernels: dict[str, str] = {}
     """The CPU features and variables that choose the math libraries' kernels, beyond `environment`."""
     variables: dict[str, list[str | None]] = {}

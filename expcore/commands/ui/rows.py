@@ -30,7 +30,7 @@ from expcore.results.revisions import (
     with_variants,
 )
 from expcore.results.staleness import stale_notes, with_staleness
-from expcore.results.summary import SEEDS
+from expcore.results.summary import NO_RECORD, SEEDS
 from expcore.runs.metadata import Plan, Provenance, RunStatus, TaskRecord
 from expcore.util.git import git_bytes
 from expcore.util.history import HistoryTail
@@ -87,15 +87,24 @@ class Row:
 
 
 def table_json(rows: Sequence[Row]) -> list[dict[str, Any]]:
-    """Return the rows as JSON, with only the params that differ. Only results have those of `evaluate`."""
+    """Return the rows as JSON, with only the axes and params that differ.
+
+    Only results have axes, their targets' defaults and the params of `evaluate`.
+    """
     known = [row for row in rows if row.params]
     finished = diff(*(row.params for row in known if row.result), by=repr)
     varied = diff(*(row.params for row in known), by=repr)
-    differing = [key for key in varied if key in finished or not key.startswith("evaluate.")]
+    axes = diff(*(row.result.summary.record.position.axes for row in known if row.result))
+    differing = [*axes, *(key for key in varied if key in finished or not key.startswith("evaluate."))]
+
+    def shown(row: Row) -> dict[str, Any]:
+        record = row.result.summary.record if row.result else NO_RECORD
+        values = {**record.defaults, **row.params, **record.position.axes}
+        return {key: values[key] for key in differing if key in values}
+
     return [
         {name: value for name, value in vars(row).items() if name not in ("result", "folders", "output")}
-        | {"params": {key: row.params[key] for key in differing if key in row.params}}
-        | {"comparable": row.result is not None}
+        | {"params": shown(row), "comparable": row.result is not None}
         for row in rows
     ]
 
