@@ -97,7 +97,7 @@ def test_a_variant_that_only_names_the_presets_of_the_base_shares_its_cell():
 
 
 def test_a_missing_axis_is_named():
-    with pytest.raises(UserError, match="They differ in method. Add that"):
+    with pytest.raises(UserError, match=r"They differ in method\. Add that"):
         grid(GRID, "dataset")
 
 
@@ -141,7 +141,7 @@ def test_a_study_records_its_axes_and_defaults_and_a_renamed_preset_only_summari
 
     plans = {path: path.read_bytes() for path in tiny.root.glob("runs/plans/**/*.json")}
     tiny.set({"presets.method": {"stock": {}, "decayed": presets["decayed"]}})
-    with tiny.entered(), pytest.raises(UserError, match='presets.method: "plain" -> "stock"'):
+    with tiny.entered(), pytest.raises(UserError, match=r'presets\.method: "plain" -> "stock"'):
         Experiment("workspace:a", current=True).study()
     tiny.stages()
     assert [path.name for path in plans if path.read_bytes() != plans[path]] == ["axes.json"]
