@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from expcore import Experiment, UserError
+from expcore.commands.ui.rows import Row, table_json
 from expcore.config.axes import Position
 from expcore.config.targets import default_arguments
 from expcore.results.revisions import Result, Revision
@@ -122,6 +123,14 @@ def test_an_older_result_takes_a_default_only_from_the_same_target():
     assert differing_values([*GRID[:2], wide])[key] == [4, None, 9]
     older = result("wide", "digits", "mlp", [1], params={key: 9})
     assert differing_values([GRID[0], older])[key] == ["default", 9]
+
+
+def test_the_live_page_shows_axes_and_defaults():
+    key = "model.params.width"
+    plain = result("plain", "digits", "mlp", [1], defaults={key: 4})
+    wide = result("wide", "digits", "wide", [1], params={key: 9, "model.target": "mlp"})
+    rows = table_json([Row.of(plain, None), Row.of(wide, None)])
+    assert [row["params"] for row in rows] == [{"method": "mlp", key: 4}, {"method": "wide", key: 9}]
 
 
 def test_an_argument_named_target_is_not_imported():
