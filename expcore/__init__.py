@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from expcore.experiment import Experiment
     from expcore.runs.images import save_images
     from expcore.runs.run import Run
+    from expcore.runs.trained import trained
     from expcore.task import Loss, Objective, Task
 
 __version__ = "0.2.0"
@@ -32,6 +33,7 @@ __all__ = [
     "build",
     "load",
     "save_images",
+    "trained",
     "warm_start",
 ]
 
@@ -48,6 +50,7 @@ _HOMES = {
     "build": "config.targets",
     "load": "evaluation.loading",
     "save_images": "runs.images",
+    "trained": "runs.trained",
     "warm_start": "checkpoint.warm_start",
 }
 _MODULES = ("data", "diagnostics", "models", "muon", "schedules", "tasks")

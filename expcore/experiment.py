@@ -12,11 +12,12 @@ from expcore.config.values import diff
 from expcore.config.variants import BASE
 from expcore.dvc.checkout import folder_until_exit
 from expcore.errors import UserError, suggestion
-from expcore.results.revisions import WORKSPACE, Files, RunFiles, copy_files, load_all, variant_names
+from expcore.results.revisions import WORKSPACE, RunFiles, load_all, variant_names
 from expcore.results.settings import filled_params
 from expcore.results.staleness import load_current, require_current, stale_notes, with_staleness
 from expcore.results.verdicts import all_metrics
-from expcore.util.layout import CONFIG, HISTORY, PROVENANCE, STATUS, TASK, WEIGHTS, examples_file
+from expcore.runs.folder import Files, copy_files
+from expcore.util.layout import CONFIG, HISTORY, PARENTS, PROVENANCE, STATUS, TASK, WEIGHTS, examples_file
 from expcore.util.text import seed_list, unguard
 
 if TYPE_CHECKING:
@@ -165,7 +166,8 @@ class Experiment:
             return files[PROVENANCE].parent
         if absent := [name for name in names if name not in files]:
             raise UserError(f"DVC's cache lacks the run's {absent[0]}. Fetch it with `dvc pull`.")
-        return copy_files({name: files[name] for name in names}, folder_until_exit())
+        wanted = {name: path for name, path in files.items() if name in names or name.startswith(PARENTS)}
+        return copy_files(wanted, folder_until_exit())
 
     def _trained(self, seed: int | None) -> Files:
         seed = self.seeds[0] if seed is None else seed

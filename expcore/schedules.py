@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from expcore.errors import UserError
 
-__all__ = ["StepDecay", "WarmupCosine", "divide_learning_rate"]
+__all__ = ["StepDecay", "WarmupCosine", "WarmupStableDecay", "divide_learning_rate"]
 
 
 class _Schedule(LRScheduler):
@@ -70,6 +70,33 @@ class WarmupCosine(_Schedule):
             return base * (self.last_epoch + 1) / self.warmup
         progress = min(1.0, (self.last_epoch - self.warmup) / max(1, self.total_steps - self.warmup))
         return floor + (base - floor) * (1 + math.cos(math.pi * progress)) / 2
+
+
+class WarmupStableDecay(_Schedule):
+    """Rises in a line over `warmup` ticks, stays at each group's rate, and falls in a line to `floor`.
+
+    The fall takes the last `decay` ticks. Runs of different lengths thus share their start, and with
+    `decay: 0` a run is a trunk that they can continue from.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, total_steps: int, warmup: float, decay: float, floor: float = 0.0
+    ) -> None:
+        self.warmup = _ticks("WarmupStableDecay's warmup", warmup, total_steps)
+        self.decay = _ticks("WarmupStableDecay's decay", decay, total_steps)
+        self.total_steps = int(total_steps)
+        if self.decay and self.warmup + self.decay > self.total_steps:
+            raise UserError(
+                f"WarmupStableDecay's warmup and decay take {self.warmup + self.decay} ticks, and the run "
+                f"has only {self.total_steps}. Shorten them, or lengthen the run."
+            )
+        super().__init__(optimizer, floor)
+
+    def _rate(self, base: float, floor: float) -> float:
+        if self.last_epoch < self.warmup:
+            return base * (self.last_epoch + 1) / self.warmup
+        left = max(0, self.total_steps - self.last_epoch)
+        return floor + (base - floor) * left / self.decay if left < self.decay else base
 
 
 class StepDecay(_Schedule):

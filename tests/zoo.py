@@ -133,6 +133,39 @@ class Classifier(Classification):
         return super().metrics(outputs)
 
 
+class Student(Classifier):
+    def __init__(self, model, teacher):
+        super().__init__(model)
+        self.teacher = teacher
+
+    def loss(self, batch):
+        assert not (
+            self.teacher.training or any(tensor.requires_grad for tensor in self.teacher.parameters())
+        )
+        return super().loss((batch[0], self.teacher(batch[0]).argmax(1)))
+
+
+def agreement(task, data, directory, judge):
+    inputs = data.test.tensors[0]
+    return {"test": {"distance": (task(inputs) - judge(inputs)).abs().mean().detach()}}
+
+
+def salted_network(**params):
+    """Its weights follow ZOO_SALT, which no run records, as a GPU's follow chance."""
+    torch.manual_seed(int({**os.environ}.get("ZOO_SALT", 0)) + torch.initial_seed() % 2**32)
+    return network(**params)
+
+
+def told_network(total_steps):
+    return network()
+
+
+class Curious(Classifier):
+    def loss(self, batch):
+        self.length = self.run.config.train.steps
+        return super().loss(batch)
+
+
 class Rivals(Task):
     """Two objectives. With `noise` 0 it draws no random numbers."""
 

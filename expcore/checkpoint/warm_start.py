@@ -90,9 +90,22 @@ def warm_start(
     ema: take the averaged weights.
     trust: allow pickled objects, such as whole modules. Loading them can run any code.
     """
-    patterns = (exclude,) if isinstance(exclude, str) else tuple(exclude)
     file, content, ema = _open(Path(path).expanduser(), ema=ema, trust=trust)
-    found = _find_candidates(content, part=part, ema=ema, source=str(file))
+    return start_from(module, content, str(file), part, exclude, partial, ema)
+
+
+def start_from(
+    module: nn.Module,
+    content: Any,
+    file: str,
+    part: str | None,
+    exclude: str | Iterable[str],
+    partial: bool,
+    ema: bool = False,
+) -> Fit:
+    """Do as `warm_start` does, with content that is already read. `file` names it in messages."""
+    patterns = (exclude,) if isinstance(exclude, str) else tuple(exclude)
+    found = _find_candidates(content, part=part, ema=ema, source=file)
     match = max(_matches(module, found, patterns), key=_match_score)
     _require_read(match.kept, file)
     _check_patterns(patterns, match, file)
@@ -103,7 +116,7 @@ def warm_start(
     if fit.faults() and not partial:
         fix = "Pick a `part`, `exclude` those keys, or set `partial: true` to load what fits."
         raise UserError(f"{file} does not fit {name}. {fit.faults()} {fit.parametrization_hint() or fix}")
-    load_weights(match.target, match.kept, strict=False, source=str(file))
+    load_weights(match.target, match.kept, strict=False, source=file)
     _report(module, match, name, file)
     return fit
 
@@ -181,7 +194,7 @@ def _is_excluded(prefix: str, key: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(spelling, glob) for glob in globs for spelling in spellings)
 
 
-def _check_patterns(patterns: tuple[str, ...], match: _Match, file: Path) -> None:
+def _check_patterns(patterns: tuple[str, ...], match: _Match, file: str) -> None:
     keys = dict.fromkeys([*match.candidate.weights, *plain_names(match.target).values()])
     for pattern in patterns:
         if not any(_is_excluded(match.prefix, key, [pattern]) for key in keys):
@@ -189,7 +202,7 @@ def _check_patterns(patterns: tuple[str, ...], match: _Match, file: Path) -> Non
             raise UserError(f"`exclude` has {pattern!r}, which names nothing in {file}.{hint}")
 
 
-def _report(module: nn.Module, match: _Match, name: str, file: Path) -> None:
+def _report(module: nn.Module, match: _Match, name: str, file: str) -> None:
     log = logging.getLogger("expcore")
     log.info("Started %s from %d weights in %s.", name, len(match.fit.loaded), file)
     if faults := match.fit.faults(_MOST_LISTED):
@@ -211,7 +224,7 @@ class _Placeholder:
         """Ignore the pickled state."""
 
 
-def _require_read(value: Any, path: Path) -> None:
+def _require_read(value: Any, path: str) -> None:
     """Refuse weights that contain a placeholder, since only a trusted load would build that object."""
     if isinstance(value, _Placeholder):
         raise _refusal(path, "NumPy or other Python objects among its weights")
@@ -248,7 +261,7 @@ def _unsafe_content(path: Path) -> str:
     return "pickled objects"
 
 
-def _refusal(path: Path, what: str) -> UserError:
+def _refusal(path: Path | str, what: str) -> UserError:
     return UserError(
         f"{path} contains {what}, and loading it can run any code. If you trust its maker, set `trust: true`."
     )

@@ -2,15 +2,15 @@
 
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
-from itertools import count
 from pathlib import Path
 
+from expcore.config.edges import changes_beyond_length
 from expcore.config.values import differences
-from expcore.dvc.internals import LOCK, experiment_refs
+from expcore.dvc.internals import LOCK, experiment_refs, files_in_cache
 from expcore.errors import Stopped, UserError
 from expcore.launch.process import import_torch, thread_count
 from expcore.pipeline.checks import check_project
@@ -23,14 +23,15 @@ from expcore.plan.attempts import (
     find_attempt,
     other_work,
 )
-from expcore.plan.inputs import Inputs, describe_changes
+from expcore.plan.graph import parent_runs
+from expcore.plan.inputs import all_inputs, describe_changes
+from expcore.plan.parents import describe_parent, find_trained, link_parents
 from expcore.plan.project import Project
-from expcore.plan.run_id import RunId
-from expcore.results.revisions import Revision, copy_files, files_in_cache, read_file, resolve, split_name
-from expcore.runs.folder import is_run
+from expcore.plan.run_id import TRAIN, RunId
+from expcore.results.revisions import Revision, read_file, resolve, split_name
+from expcore.runs.folder import copy_files, is_run
 from expcore.runs.metadata import Adoption, Plan, Provenance, TaskRecord
 from expcore.runs.stopping import Stopper
-from expcore.util import layout
 from expcore.util.atomic import remove, writing
 from expcore.util.written import loading
 
@@ -74,10 +75,9 @@ def adopt(names: Sequence[str], *, anyway: bool = False) -> None:
     project = Project.here()
     check_project(project)
     planned: dict[RunId, PlannedRun] = {}
-    for variant in project.configurations:
-        inputs = Inputs(variant)
-        for run in variant.runs:
-            planned[run] = PlannedRun(run, variant, inputs, Attempt.of(inputs.plan, run))
+    for inputs in all_inputs(project).values():
+        for name in inputs.project.runs:
+            planned[name] = PlannedRun(name, inputs.project, inputs, Attempt.of(inputs.plan, name))
     with tempfile.TemporaryDirectory() as scratch:
         if names:
             chosen = [work for name in names for work in _named_work(name, list(planned), Path(scratch))]
@@ -92,17 +92,33 @@ def adopt(names: Sequence[str], *, anyway: bool = False) -> None:
                 )
             if not anyway and _data_of(work.plan) != _data_of(planned[work.run].inputs.plan):
                 raise UserError(f"The data or its params have changed since {work.name}, {_LEAK}")
-        for work in chosen:
-            _adopt(planned[work.run], work, anyway)
+        changing: set[RunId] = set()  # the runs that will end in other weights than their children used
+        for work in sorted(chosen, key=lambda work: list(planned).index(work.run)):
+            run = planned[work.run]
+            if parent := _lost_parent(run, work, changing):
+                log.info("Run %s trains again, since it needs the new weights of run %s.", run.id, parent)
+            if parent or _adopt(run, work, anyway):
+                changing.add(run.id)
     log.info("Run `dvc repro` to continue." if chosen else "There is nothing to adopt.")
 
 
-def _adopt(run: PlannedRun, work: SavedWork, anyway: bool) -> None:
-    """Fit the work in a draft folder, and make that the run's attempt once it is complete."""
+def _lost_parent(run: PlannedRun, work: SavedWork, changing: Container[RunId]) -> RunId | None:
+    """Return a parent whose weights will not be those that the work has used, if that is known already."""
+    for name, parent in parent_runs(run.project, run.id.seed, TRAIN).items():
+        used, folder = work.provenance.parents.get(name), find_trained(run.inputs.parents[name], parent)
+        if folder and used and not used.is_same(describe_parent(folder, whole=bool(used.history))):
+            return parent
+        if parent in changing or not (folder or used):
+            return parent
+    return None
+
+
+def _adopt(run: PlannedRun, work: SavedWork, anyway: bool) -> bool:
+    """Make the work the run's attempt, through a draft folder. Return whether it has steps left."""
     target, plan = run.attempt, run.inputs.plan
     if work.attempt.folder.resolve() == target.folder.resolve():
         log.info("%s was made with the current inputs, so it needs no adopting.", work.name)
-        return
+        return False
     other_data = _data_of(work.plan) != _data_of(plan)
     changes = describe_changes(work.plan, plan)
     origin, step = work.plan.fingerprint, work.attempt.step
@@ -118,12 +134,16 @@ def _adopt(run: PlannedRun, work: SavedWork, anyway: bool) -> None:
         except UserError as error:
             raise UserError(f"Cannot adopt {work.name}, which is left as it is. {error}") from error
         else:
+            if aside := target.set_aside():
+                log.info("The attempt that had begun with the current inputs is kept as %s.", aside.name)
             with writing(target.folder):
-                _set_aside(target)
                 draft.folder.rename(target.folder)
         finally:
             remove(draft.folder)
     log.info("Run %s: the attempt %s is at step %d of %d.", run.id, target.name, target.step, steps)
+    if adoption.exact:
+        log.info("Run %s will end as one from nothing would, so its results get no caveat.", run.id)
+    return target.step < steps
 
 
 def _data_of(plan: Plan) -> tuple[object, ...]:
@@ -138,20 +158,29 @@ def _fit(run: PlannedRun, work: SavedWork, adoption: Adoption, anyway: bool) -> 
     import_torch(threads, params.train)
     from expcore.pipeline.training import open_attempt
     from expcore.runs.factories import changed_data
-    from expcore.training.refit import copy_state, refit
+    from expcore.training.continuing import OF_THE_END, copy_state
+    from expcore.training.refit import refit
 
     draft.begin(run.inputs.plan, run.id, threads)
     with source.held() if source in all_attempts() else nullcontext(), writing(draft.folder):
         # The notes list the files that the work has used, which must be in the new plan too.
-        names = {*map(Path.as_posix, source.outputs()), *NOTES}
-        names -= {layout.STATUS, layout.CONFIG, layout.LAST, layout.WEIGHTS}
-        copy_files({name: path for name in names if (path := source.folder / name).exists()}, draft.folder)
+        files = source.outputs() | {name: path for name in NOTES if (path := source.folder / name).exists()}
+        copy_files({name: path for name, path in files.items() if name not in OF_THE_END}, draft.folder)
         copy_state(source.folder, draft.folder, finished=source.finished)
+    parents = parent_runs(run.project, run.id.seed, TRAIN)
+    found = {name: find_trained(run.inputs.parents[name], parent) for name, parent in parents.items()}
+    link_parents(
+        replace(run, parents={name: path for name, path in found.items() if path}), TRAIN, draft.folder
+    )
+    plans = work.plan, run.inputs.plan
+    only_longer = plans[0].inputs == plans[1].inputs and not changes_beyond_length(
+        plans[0].config, plans[1].config
+    )
     logging.disable(logging.INFO)
     try:
         with suppress(Stopped), open_attempt(run, Stopper()) as context:
             with loading(run.project.root):
-                steps = refit(context, params)
+                steps, is_exact = refit(context, params, only_longer=only_longer)
             before, now = (dict(TaskRecord.read(side.folder)) for side in (source, draft))
             if changed := changed_data(before, now):  # The same files and params may be split otherwise.
                 if not anyway:
@@ -159,22 +188,13 @@ def _fit(run: PlannedRun, work: SavedWork, adoption: Adoption, anyway: bool) -> 
                 adoption.differences.append(f"the data's {changed}")
                 adoption.other_data = True
             if context.provenance and adoption.differences:
+                adoption.exact = is_exact and not adoption.other_data
                 adoption.step = context.loop.step  # It is lower if the newest checkpoint was damaged.
                 context.provenance.record.adopted.append(adoption)
             raise Stopped(f"Adopted from {work.name}.")  # This leaves the run unfinished.
     finally:
         logging.disable(logging.NOTSET)
     return steps
-
-
-def _set_aside(attempt: Attempt) -> None:
-    """Free an attempt's folder, and keep any work in it under a numbered name."""
-    if attempt.has_work:
-        names = (attempt.folder.with_name(f"{attempt.name}.{number}") for number in count(1))
-        aside = next(name for name in names if not name.exists())
-        attempt.folder.rename(aside)
-        log.info("The attempt that had begun with the current inputs is kept as %s.", aside.name)
-    remove(attempt.folder)
 
 
 def _named_work(name: str, runs: Sequence[RunId], scratch: Path) -> list[SavedWork]:

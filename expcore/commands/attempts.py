@@ -1,15 +1,15 @@
 """`expcore attempts` lists the work in progress, and `expcore clean` removes it."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from expcore.errors import UserError
+from expcore.errors import UserError, listing
 from expcore.plan.attempts import Attempt, Busy, all_attempts, find_attempt, remove_leftovers
 from expcore.plan.run_id import RunId
-from expcore.runs.metadata import RunStatus
+from expcore.runs.metadata import Provenance, RunStatus
 from expcore.util.layout import LOG
 from expcore.util.records import to_json
 from expcore.util.text import Table, as_text, format_duration
@@ -47,6 +47,9 @@ def clean(
         return
     total = _size(sum(row["size"] for row in idle.values()))
     say(f"To remove, with their checkpoints ({total}):\n{_table(idle.values())}")
+    for attempt in idle:
+        if children := _children(attempt, idle):
+            say(f"{listing(children)} will start again, unless {attempt.name} is retrained to these weights.")
     if dry_run:
         return
     if not confirm():
@@ -62,6 +65,22 @@ def clean(
             say(f"Leaving {attempt.name}, which has been used since it was listed.")
         else:
             say(f"Removed {attempt.name}.")
+
+
+def _children(parent: Attempt, without: Container[Attempt]) -> list[str]:
+    """Name the attempts that build on a finished one which DVC has not recorded."""
+    if not parent.finished or parent.is_recorded(Path.cwd()):
+        return []
+    weights, others = (
+        Provenance.read(parent.folder).weights,
+        [one for one in all_attempts() if one not in without],
+    )
+    return [
+        attempt.name
+        for attempt in others
+        if (provenance := Provenance.find(attempt.folder))
+        and any(used.weights == weights for used in provenance.parents.values())
+    ]
 
 
 def _rows(attempts: Iterable[Attempt]) -> dict[Attempt, Row]:

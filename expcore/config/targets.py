@@ -81,6 +81,15 @@ def named_targets(config: Mapping[str, Any]) -> list[str]:
     return [value for key, value in leaves(config) if key.endswith("target") and isinstance(value, str)]
 
 
+def call_sites(value: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Yield the name and the params of every target in a section, at any depth."""
+    if isinstance(value, Mapping) and "target" in value:
+        yield value["target"], value.get("params") or {}
+    if isinstance(value, Mapping | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from call_sites(item)
+
+
 def declares(function: Callable[..., Any], name: str) -> bool:
     """Tell whether a function has an argument of this name."""
     signature = _signature(function)

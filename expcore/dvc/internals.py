@@ -1,10 +1,11 @@
 """Reads DVC's config, refs, lock files and cache. Tests check each fact against DVC."""
 
+import hashlib
 import json
 import os
 import re
 import sys
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -14,7 +15,7 @@ import psutil
 
 from expcore.config.yaml12 import parse_as_text, parse_yaml
 from expcore.errors import UserError
-from expcore.util.atomic import write_text
+from expcore.util.atomic import remove, write_bytes, write_text, writing
 from expcore.util.git import git
 
 DVC = (sys.executable, "-m", "dvc")
@@ -210,10 +211,32 @@ def broken_links(lock: bytes | None, among: Container[str]) -> list[tuple[str, s
     ]
 
 
-def cached_files(root: Path, lock: bytes | None, under: Path) -> Iterator[tuple[str, Path]]:
-    """Yield each file `under` a folder that dvc.lock lists, with its path in the local cache."""
+def is_locked_to(lock: bytes | None, stage: str, dependency: Path) -> bool:
+    """Tell whether a stage last ran with a file's present content."""
+    md5 = hashlib.md5(dependency.read_bytes(), usedforsecurity=False).hexdigest()
+    return any(dep.get("md5") == md5 for dep in _locked_stage(lock, stage).get("deps", ()))
+
+
+def forget_stages(root: Path, names: Iterable[str]) -> list[str]:
+    """Take stages out of dvc.lock and the run cache, so that DVC runs them again. Return those it had."""
+    lock = read_lock(root) or b""
+    entries = {name: dict(entry) for name in names if (entry := _locked_stage(lock, name))}
+    if entries and (settings := read_settings(root)):
+        from dvc.stage.cache import _get_cache_hash
+
+        for name, entry in entries.items():
+            key, lock = _get_cache_hash(entry, key=True), _entry(name).sub(b"", lock)
+            with writing(folder := Path(settings["cache"]["dir"], "runs", key[:2], key)):
+                remove(folder)
+        write_bytes(root / LOCK, lock)
+    return list(entries)
+
+
+def files_in_cache(root: Path, lock: bytes | None, under: Path) -> dict[str, Path]:
+    """Map each file `under` a folder that dvc.lock lists to its path in the local cache, present or not."""
+    files: dict[str, Path] = {}
     if not lock or (settings := read_settings(root)) is None:
-        return
+        return files
 
     def cached(md5: str) -> Path:
         return Path(settings["cache"]["dir"], "files", "md5", md5[:2], md5[2:])
@@ -226,7 +249,8 @@ def cached_files(root: Path, lock: bytes | None, under: Path) -> Iterator[tuple[
             if overlaps and md5.endswith(".dir") and cached(md5).is_file():
                 for entry in json.loads(cached(md5).read_bytes()):
                     if (path := f"{out['path']}/{entry['relpath']}").startswith(folder):
-                        yield path, cached(entry["md5"])
+                        files[path.removeprefix(folder)] = cached(entry["md5"])
+    return files
 
 
 def rwlock_holders(path: Path) -> set[int] | None:
@@ -310,9 +334,13 @@ def stage_ancestors() -> list[psutil.Process]:
     return ancestors
 
 
+def _entry(stage: str) -> re.Pattern[bytes]:
+    return re.compile(rb"^  %b:\r?\n(?:   .*\n)*" % re.escape(stage.encode()), re.MULTILINE)
+
+
 def _locked_stage(lock: bytes | None, stage: str) -> Mapping[str, Any]:
     """Parse one entry alone. A study's lock has hundreds, and each of its runs asks for one."""
-    entry = re.search(rb"^  %b:\r?\n(?:   .*\n)*" % re.escape(stage.encode()), lock or b"", re.MULTILINE)
+    entry = _entry(stage).search(lock or b"")
     with suppress(UserError):
         return dict(parse_yaml(entry[0], LOCK)[stage] or {}) if entry else {}
     return {}

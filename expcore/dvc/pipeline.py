@@ -65,6 +65,16 @@ class StageDefinition:
         self.output_count = sum(len(self._fields.get(kind) or ()) for kind in ("outs", "metrics", "plots"))
         self._vars = [*(pipeline.content.get("vars") or ()), *(self._fields.get("vars") or ())]
 
+    @property
+    def is_plain(self) -> bool:
+        """Tell whether the stage has one dependency, one cached output, and no other setting."""
+        has_no_more = self._fields.keys() <= {"cmd", "deps", "outs", "matrix", "desc", "meta"}
+        return (
+            has_no_more
+            and len(self._deps) == self.output_count == 1
+            and isinstance(self._fields["outs"][0], str)
+        )
+
     def dependencies(self) -> list[str]:
         """List the stage's deps, except those that differ by run, which are the stage before's outputs."""
         shared = (str(path) for path in self._deps if not _differs_by_run(str(path)))

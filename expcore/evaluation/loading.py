@@ -15,11 +15,8 @@ from types import ModuleType
 import psutil
 import torch
 
-from expcore.checkpoint.matching import load_weights
-from expcore.checkpoint.weights import read_weights
-from expcore.config.params import validate
 from expcore.config.schema import TrainingParams
-from expcore.config.values import leaves, load_config, thaw
+from expcore.config.values import leaves, load_config
 from expcore.data.datasets import Data
 from expcore.dvc.checkout import check_out_until_exit
 from expcore.errors import UserError, listing
@@ -29,17 +26,18 @@ from expcore.plan.packages import PIN
 from expcore.plan.reach import possible_digests
 from expcore.plan.run_id import RunId
 from expcore.plan.stage_watch import require_same_variables
-from expcore.runs.factories import apply_init, build_data, build_task, recorded_info, require_same_data
+from expcore.runs.factories import build_data, recorded_info, require_same_data
 from expcore.runs.metadata import Plan, Provenance, TaskRecord
 from expcore.runs.modules import MAIN, source_digest
 from expcore.runs.run import Run
+from expcore.runs.trained import restore_task, stored_params, using_parents
 from expcore.task import Task
 from expcore.util.executed import recording_reads
 from expcore.util.git import git, git_bytes, git_names
-from expcore.util.layout import CONFIG, WEIGHTS
+from expcore.util.layout import CONFIG, WEIGHTS, stored_parents
 from expcore.util.paths import overlaps, within, within_any
-from expcore.util.randomness import random_state, reseed, set_random_state
-from expcore.util.secrets import contains_hidden, recordable_value, without_hidden
+from expcore.util.randomness import random_state, set_random_state
+from expcore.util.secrets import contains_hidden, recordable_value
 
 log = logging.getLogger("expcore")
 
@@ -109,8 +107,8 @@ def load_task(
             f"{folder} contains no trained run: it has no {WEIGHTS}. "
             "Give a folder such as runs/train/0, after `dvc repro` or `dvc pull`."
         )
-    run = Run(folder, read_only=True, device=device)
-    params = validate(TrainingParams, without_hidden(thaw(run.config)), str(folder / CONFIG))
+    run = Run(folder.absolute(), read_only=True, device=device)
+    params = stored_params(folder)
     secrets = [key for key, value in leaves(run.config) if contains_hidden(value)]
     if hidden := [key for key in secrets if key.startswith(("model", "task"))]:
         log.warning("%s was hidden as a secret, so its target's own default is used.", listing(hidden))
@@ -158,7 +156,7 @@ def load_data(folder: Path, source: RunSource) -> Data:
         raise UserError(
             f"{listing(hidden)} was hidden as a secret, so the data of {source.name} cannot be built."
         )
-    params, plan = validate(TrainingParams, without_hidden(thaw(config)), CONFIG), provenance.plan
+    params, plan = stored_params(folder), provenance.plan
     assert plan is not None
     not_data = [*_NOT_THE_USERS, params.code, *filter(None, [params.train.init_folder])]
     inputs = [path for path in plan.inputs if not path.endswith(".py") and not within_any(path, not_data)]
@@ -166,7 +164,8 @@ def load_data(folder: Path, source: RunSource) -> Data:
     home, afresh = source.code(plan, provenance)
     # A dataset may open its files long after this has left that folder.
     spec = params.data.model_copy(update={"path": (top / params.data.path).as_posix()})
-    with _importing(home, params, provenance, afresh), chdir(top):
+    parents = using_parents(stored_parents(folder.absolute()), torch.device("cpu"))
+    with _importing(home, params, provenance, afresh), chdir(top), parents:
         data = build_data(params.model_copy(update={"data": spec}), provenance.seed)
     record = TaskRecord.read(folder)
     # A data function that puts its path into `info` got a relative one in training.
@@ -176,23 +175,6 @@ def load_data(folder: Path, source: RunSource) -> Data:
             data.info[name] = recorded
     require_same_data(data, record, params)
     return data
-
-
-def restore_task(run: Run, params: TrainingParams, file: str = "params.yaml", root: Path = Path()) -> Task:
-    """Build a run's task from `params`, and load its selected weights. This checks none of its code."""
-    record = TaskRecord.read(run.folder)
-    # Whatever is random but not in the state dict must come out as it did in training.
-    reseed(run.seed, "build", device=run.device)
-    info = recorded_info(record)
-    task = build_task(params, info, record.total_steps, file)
-    weights = read_weights(run.folder / WEIGHTS)
-    if params.train.save == "trainable":
-        apply_init(task, params.train, run.seed, root)
-    load_weights(task, weights, source=str(run.folder / WEIGHTS))
-    provenance = Provenance.read(run.folder)
-    task.run, task.data, task.split = run, Data(train=(), info=info), "test"
-    task.step = provenance.best.step if provenance.best else provenance.steps or 0
-    return task.to(run.device).eval()
 
 
 @contextmanager

@@ -26,7 +26,6 @@ from expcore.data.tables.arrays import array_of, text_of
 from expcore.devices import set_deterministic, set_tf32, use_channels_last
 from expcore.errors import UserError
 from expcore.evaluation.added_sets import read_test_sets
-from expcore.evaluation.loading import restore_task
 from expcore.evaluation.scoring import CONFUSION, Scorer, Scores, as_floats, block_deviations, groups_of
 from expcore.plan.chain import METRICS
 from expcore.runs.context import RunContext
@@ -35,10 +34,11 @@ from expcore.runs.images import save_images
 from expcore.runs.metadata import TaskRecord
 from expcore.runs.recorder import file_name, save_stats
 from expcore.runs.run import Run, run_handle
+from expcore.runs.trained import restore_task, using_parents
 from expcore.task import Task, evaluating
 from expcore.tasks import example_columns
 from expcore.util.atomic import replacing, writing
-from expcore.util.layout import examples_file
+from expcore.util.layout import examples_file, stored_parents
 from expcore.util.randomness import random_state, reseed, set_random_state
 from expcore.util.ranks import Ranks
 from expcore.util.records import write_json
@@ -83,10 +83,26 @@ def write_evaluation(
     output: Path,
     params: Params,
     device: torch.device,
+    parents: Mapping[str, Path] | None = None,
     max_batches: int | None = None,
     on_loaded: Callable[[], None] = lambda: None,
 ) -> Evaluation:
-    """Write metrics.json, confusion.json, examples/ and artifacts/ under `output`."""
+    """Write metrics.json, confusion.json, examples/ and artifacts/ under `output`.
+
+    `parents` are the runs that the evaluate section names.
+    """
+    with using_parents({**stored_parents(trained), **(parents or {})}, device):
+        return _evaluate(trained, output, params, device, max_batches, on_loaded)
+
+
+def _evaluate(
+    trained: Path,
+    output: Path,
+    params: Params,
+    device: torch.device,
+    max_batches: int | None,
+    on_loaded: Callable[[], None],
+) -> Evaluation:
     train, artifacts = params.train, output / ARTIFACTS
     set_deterministic(train.deterministic, device)
     set_tf32(train.tf32)

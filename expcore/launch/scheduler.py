@@ -2,15 +2,18 @@
 
 import logging
 import queue
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from graphlib import TopologicalSorter
 from typing import Protocol, TypeVar
 
 from expcore.errors import EXIT_STOPPED, ChildFailed
 from expcore.runs.stopping import Stopper
 
 J = TypeVar("J", bound=Callable[[], int])
+SKIPPED = 256
+"""The code of a job that never ran. It is above that of any process."""
 _POLL_SECONDS = 0.01
 
 
@@ -24,14 +27,23 @@ class Executor(Protocol):
     def kill_workers(self) -> None: ...
 
 
-def run_jobs(executor: Executor, jobs: Sequence[J], stopper: Stopper) -> Generator[dict[J, int]]:
-    """Submit the jobs, and yield the exit codes of those that have ended since the last yield.
+def run_jobs(
+    executor: Executor,
+    needs: Mapping[J, Collection[J]],
+    stopper: Stopper,
+    is_usable: Callable[[J], bool] = lambda job: False,
+) -> Generator[dict[J, int]]:
+    """Submit each job once those that it `needs` have ended, and yield the exit codes of the latest to end.
 
-    It yields at short intervals even when none has, so that the caller can do other work. A stop cancels the
-    jobs that wait, and has the running ones save. Closing the iterator early kills them.
+    A job is SKIPPED if it needs one that has failed, unless that one `is_usable` all the same. This yields
+    at short intervals even when none has ended, so that the caller can do other work. A stop cancels the jobs
+    that wait, and has the running ones save. Closing the iterator early kills them.
     """
     ended: queue.SimpleQueue[Future[int]] = queue.SimpleQueue()
     pending: dict[Future[int], J] = {}
+    order, lost = TopologicalSorter(needs), set[J]()
+    order.prepare()
+    places = {job: place for place, job in enumerate(needs)}
 
     def pass_on_stop() -> None:
         if stopper.reason:
@@ -41,17 +53,22 @@ def run_jobs(executor: Executor, jobs: Sequence[J], stopper: Stopper) -> Generat
 
     stopper.add_watch(pass_on_stop)  # The caller may be busy for long between two yields.
     try:
-        for job in jobs:
-            pending[future := executor.submit(job)] = job
-            future.add_done_callback(ended.put)
-        while pending:
+        while order.is_active():
+            codes = {}
+            for job in sorted(order.get_ready(), key=places.__getitem__):
+                if stopper.reason or lost.intersection(needs[job]):
+                    codes[job] = EXIT_STOPPED if stopper.reason else SKIPPED
+                else:
+                    pending[future := executor.submit(job)] = job
+                    future.add_done_callback(ended.put)
             pass_on_stop()
-            done = []
             with suppress(queue.Empty):
-                done.append(ended.get(timeout=_POLL_SECONDS))
                 while True:
-                    done.append(ended.get_nowait())
-            yield {pending.pop(future): _exit_code(future, stopper) for future in done}
+                    future = ended.get(block=not codes, timeout=_POLL_SECONDS)
+                    codes[pending.pop(future)] = _exit_code(future, stopper)
+            lost |= {job for job, code in codes.items() if code and not is_usable(job)}
+            order.done(*codes)
+            yield codes
     finally:
         running = [future for future in pending if not future.cancel()]
         while wait(running, _POLL_SECONDS).not_done:

@@ -8,11 +8,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import expcore
+from expcore.config.edges import TRAINED
 from expcore.config.params import require_no_secret
 from expcore.config.targets import unknown_argument
 from expcore.config.values import leaves
 from expcore.config.variants import BASE
 from expcore.errors import UserError, closest, suggestion
+from expcore.pipeline.edge_checks import check_edges
 from expcore.plan.declaring import require_declared
 from expcore.plan.project import Project
 from expcore.plan.run_id import EVALUATE, PREPARE, RUN_FOLDERS
@@ -33,6 +35,7 @@ def check_project(project: Project) -> None:
     if project.base.params.variants:
         _require_same_evaluation(project.base)
     for configuration in project.configurations:
+        check_edges(configuration)
         _check_paths(configuration)
         _check_folds(configuration)
         processes, nodes = configuration.params.train.processes, configuration.params.runtime.nodes
@@ -165,7 +168,7 @@ def check_arguments(project: Project) -> None:
     """Check the targets whose source is the project's or expcore's."""
     params = project.params
     for key in ("data", "model", "task", "optimizer", "scheduler"):
-        if (spec := getattr(params, key)) is not None:
+        if (spec := getattr(params, key)) is not None and spec.target != TRAINED:
             _check(project, key, spec.target, spec.params, positional=0)
 
 

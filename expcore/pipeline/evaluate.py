@@ -2,12 +2,14 @@
 
 from expcore.errors import UserError
 from expcore.pipeline.evaluation import log_metrics
+from expcore.pipeline.job import train_missing_parents
 from expcore.pipeline.run import RunOptions, execute_run, planned_run
 from expcore.pipeline.scripts import stage_work
 from expcore.plan import chain
+from expcore.plan.attempts import mark_unused
 from expcore.plan.inputs import Inputs
 from expcore.plan.project import Project
-from expcore.plan.run_id import EVALUATE, RunId
+from expcore.plan.run_id import EVALUATE, UNUSED, RunId
 
 
 def evaluate_seed(seed: int, variant: str | None = None) -> None:
@@ -17,7 +19,11 @@ def evaluate_seed(seed: int, variant: str | None = None) -> None:
 
 def _evaluate(run_id: RunId) -> None:
     run = planned_run(run_id, EVALUATE)
+    if (run.project.root / run_id.train_folder / UNUSED).exists():
+        mark_unused(run.project.root, run_id, EVALUATE)
+        return
     chain.require_prepared(run.inputs)
+    train_missing_parents(run, EVALUATE)
     output = run.project.root / run_id.eval_folder
     try:
         execute_run(run, RunOptions((EVALUATE,), deliver=True))

@@ -11,9 +11,11 @@ from expcore.errors import UserError, listing
 from expcore.launch.process import collecting_rarely, import_torch
 from expcore.pipeline.scripts import is_shipped
 from expcore.plan import chain
-from expcore.plan.attempts import EVALUATED, PlannedRun
+from expcore.plan.attempts import EVALUATED, START, PlannedRun
 from expcore.plan.declaring import refuse_unplanned
+from expcore.plan.graph import rebuilt_sections
 from expcore.plan.packages import used_packages
+from expcore.plan.parents import changed_parent, describe_parent, link_parents
 from expcore.plan.run_id import EVALUATE, RunId
 from expcore.plan.stage_watch import require_same_variables, watching
 from expcore.runs.metadata import Provenance
@@ -46,7 +48,10 @@ def has_evaluation(run: PlannedRun, trained: Path) -> bool:
     """Tell whether the attempt has an evaluation of the weights in `trained`, with the current inputs."""
     plan, weights = chain.evaluation_plan(run.inputs), run.inputs.require_trained(trained).weights
     expected = chain.expected_evaluation(plan, run.inputs.plan.fingerprint, weights or "")
-    return not chain.evaluation_mismatches(run.attempt.folder / EVALUATED, expected)
+    if chain.evaluation_mismatches(folder := run.attempt.folder / EVALUATED, expected):
+        return False
+    used = chain.EvaluationRecord.read(folder).parents or {}
+    return run.parents is not None or changed_parent(run.inputs, run.id.seed, EVALUATE, used) is None
 
 
 def last_seconds(root: Path, run: RunId) -> float | None:
@@ -83,6 +88,8 @@ def _evaluate(run: PlannedRun, trained: Path, output: Path, ahead: bool, batches
         claim_device(project.params, Ranks()) as device,
     ):
         watch = run.new_watch(Path(notes), plan.inputs, [trained, output])
+        if parents := link_parents(run, EVALUATE, run.attempt.folder / START):
+            record.parents = {name: describe_parent(folder) for name, folder in parents.items()}
 
         def require_planned() -> None:
             if unplanned := watch.unplanned():
@@ -99,7 +106,7 @@ def _evaluate(run: PlannedRun, trained: Path, output: Path, ahead: bool, batches
             loads.enter_context(loading(project.root))
             try:
                 evaluation = write_evaluation(
-                    trained, output, project.params, device, batches, on_loaded=on_loaded
+                    trained, output, project.params, device, parents, batches, on_loaded
                 )
             except Exception:  # A variable may be why the weights do not fit.
                 require_same_variables(provenance.variables, watch.variables(), run.id)
@@ -115,5 +122,6 @@ def _evaluate(run: PlannedRun, trained: Path, output: Path, ahead: bool, batches
             ".dvcignore."
         )
     record.examples, record.blocks = evaluation.examples, evaluation.blocks
-    record.packages = used_packages(inputs.used.evaluation_sources, project.params.evaluate.model_dump())
+    sections = project.params.evaluate.model_dump() | rebuilt_sections(project, EVALUATE)
+    record.packages = used_packages(inputs.used.evaluation_sources, sections)
     chain.seal_evaluation(output, record)

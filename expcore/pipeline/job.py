@@ -1,10 +1,11 @@
 """Defines the job that an executor runs: one run of a project, from its folder and its name."""
 
+import logging
 import os
 import subprocess
 import sys
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from signal import SIGTERM
@@ -13,13 +14,16 @@ from typing import NoReturn
 from pydantic import TypeAdapter
 
 from expcore.dvc.internals import EXPERIMENT
-from expcore.errors import EXIT_STOPPED
+from expcore.errors import EXIT_STOPPED, UserError
 from expcore.launch.process import can_fork_for, environment_before_torch
 from expcore.pipeline.evaluation import log_metrics
 from expcore.pipeline.run import RunOptions, execute_run, planned_run, run_threads
-from expcore.pipeline.scripts import is_shipped, run_stage_script, set_command
-from expcore.plan.attempts import EVALUATED, PlannedRun
+from expcore.pipeline.scripts import is_shipped, only_dvc_runs, run_stage_script, set_command
+from expcore.plan.attempts import EVALUATED, Attempt, PlannedRun
+from expcore.plan.graph import parent_runs
+from expcore.plan.parents import find_trained
 from expcore.plan.run_id import EVALUATE, TRAIN, RunId, Stage
+from expcore.runs.metadata import RunStatus
 from expcore.runs.stopping import StepLimit, Stopper
 from expcore.util.processes import Reported, exit_code, require_success, when_gone
 
@@ -33,6 +37,8 @@ class Job:
     stages: tuple[Stage, ...] = (TRAIN, EVALUATE)
     experiment: str | None = None
     limit: StepLimit | None = None
+    parents: dict[str, Path] | None = field(default=None, hash=False)
+    """Runs to take for the parents, in place of the current ones."""
 
     def __str__(self) -> str:
         return f"run {self.run}"
@@ -56,16 +62,19 @@ class Job:
             )
         else:
             for stage in self.stages:
-                replace(self, stages=(stage,))._start_script()
+                replace(self, stages=(stage,)).run_script()
         if EVALUATE in self.stages:
             log_metrics(run.attempt.folder / EVALUATED)
 
     def _start(self, run_id: RunId) -> PlannedRun:
         if self.experiment:
             os.environ[EXPERIMENT] = self.experiment
-        return planned_run(run_id, self.stages[0])
+        run = replace(planned_run(run_id, self.stages[0]), parents=self.parents)
+        if self.parents is None:
+            train_missing_parents(run, *self.stages)
+        return run
 
-    def _start_script(self) -> None:
+    def run_script(self) -> None:
         """Run the script in a new process, and pass a stop on to it."""
         environment = environment_before_torch()
         with Stopper() as stopper, subprocess.Popen(self.script_command(), env=environment) as process:
@@ -80,6 +89,22 @@ class Job:
         """Do the stage's work, and end the script there. What follows runs when DVC records the stage."""
         execute_run(self._start(run_id), RunOptions(self.stages, limit=self.limit))
         raise SystemExit(0)
+
+
+def train_missing_parents(run: PlannedRun, *stages: Stage) -> None:
+    """Train into their attempts the parents that DVC has not reached, as when it is asked for one stage."""
+    for name, parent in parent_runs(run.project, run.id.seed, *stages).items():
+        if find_trained(inputs := run.inputs.parents[name], parent) is None:
+            status = RunStatus.find(Attempt.of(inputs.plan, parent).folder)
+            has_failed = status is not None and status.status == "failed"
+            if has_failed or only_dvc_runs(inputs.project, TRAIN):
+                raise UserError(
+                    f"Run {run.id} is skipped, since it builds on run {parent}, which "
+                    f"{'has failed' if has_failed else 'is not trained'}. "
+                    f"`dvc repro {parent.stage_name(TRAIN)}` trains that."
+                )
+            logging.getLogger("expcore").info("Run %s builds on run %s, so that comes first.", run.id, parent)
+            Job(run.project.root, parent, (TRAIN,)).run_script()
 
 
 if __name__ == "__main__":

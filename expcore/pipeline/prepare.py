@@ -10,16 +10,20 @@ from expcore.config.targets import key_orders
 from expcore.errors import UserError, listing
 from expcore.launch.process import collecting_rarely
 from expcore.pipeline.checks import check_project
+from expcore.pipeline.sharing import EQUAL, equal_trainings
 from expcore.plan import chain
 from expcore.plan.declaring import require_declared, require_no_left_over
 from expcore.plan.digests import combined
+from expcore.plan.graph import own_seeds, parents_of
 from expcore.plan.health import before_planning, require_safe_experiment, require_workspace_whole
-from expcore.plan.inputs import Inputs, canonical, changed_files, describe_changes
+from expcore.plan.inputs import Inputs, all_inputs, canonical, changed_files, describe_changes
 from expcore.plan.project import Project, keep_folder
 from expcore.plan.run_id import (
+    EVALUATE,
     PLAN,
     PLANS,
     PREPARE,
+    TRAIN,
     VARIANT_RUNS,
     RunId,
     evaluation_plan_folder,
@@ -45,7 +49,7 @@ def prepare_run() -> Path:
     tracked = _tracked(project)
     require_safe_experiment(project)
     with collecting_rarely():  # Parsing the code makes a great many objects.
-        inputs = [Inputs(configuration) for configuration in project.configurations]
+        inputs = list(all_inputs(project).values())
     require_declared(project, inputs)
     for note in dict.fromkeys(note for own in inputs for note in own.used.notes):
         log.info("train.track_code: %s", note)
@@ -67,7 +71,7 @@ def plan_files(inputs: Inputs) -> dict[Path, RecordFile]:
     variant, evaluation = inputs.project.variant, chain.prepared_plan(inputs)
     return {
         evaluation_plan_folder(variant) / evaluation.FILE: evaluation,
-        training_plan_folder(variant) / inputs.plan.FILE: inputs.plan,
+        training_plan_folder(variant) / inputs.plan.FILE: inputs.plan_file,
     }
 
 
@@ -82,7 +86,8 @@ def stale_cause(inputs: Inputs, run: RunId) -> tuple[str, str] | None:
     if (scored := chain.EvaluationRecord.find(root / run.eval_folder)) is None:
         return None
     evaluation = chain.evaluation_plan(inputs)
-    changes = ["the evaluate section"] * (scored.params != evaluation.params)
+    section = "the evaluate section" + ", or a run that it names" * bool(parents_of(inputs.project, EVALUATE))
+    changes = [section] * (scored.params != evaluation.params)
     changes += changed_files(scored.inputs, evaluation.inputs)
     return ("evaluation", listing(changes, 10)) if changes else None
 
@@ -115,12 +120,18 @@ def _write_plans(project: Project, inputs: Sequence[Inputs]) -> None:
     if project.params.presets:  # A renamed preset reruns summarize alone, which records the axes.
         positions = {own.project.variant: own.project.position for own in inputs}
         write_json(project.root / PLANS / "axes.json", positions, sync=False)
+    if equal := equal_trainings(inputs):
+        write_json(project.root / EQUAL, equal, sync=False)
 
 
 def _tracked(project: Project) -> str:
     stage = project.stage(PREPARE)
     configs = {
-        configuration.variant: [configuration.params.training(), configuration.params.evaluate.model_dump()]
+        configuration.variant: [
+            configuration.params.training(),
+            configuration.params.evaluate.model_dump(),
+            own_seeds(configuration, TRAIN),
+        ]
         for configuration in project.configurations
     }
     return combined(

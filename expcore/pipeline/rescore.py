@@ -6,6 +6,7 @@ from pathlib import Path
 
 from expcore.launch.process import import_torch
 from expcore.pipeline.scripts import run_stage_script
+from expcore.plan.graph import parent_runs
 from expcore.plan.project import Project
 from expcore.plan.run_id import EVALUATE, RunId
 from expcore.runs.metadata import Provenance
@@ -16,7 +17,9 @@ MACHINE = "machine.json"
 
 def rescore(output: Path, run: RunId) -> None:
     """Score the weights without checking the run's plan, since the params were fitted to this machine."""
-    params, trained = Project.here(run.variant).params, run.train_folder
+    project = Project.here(run.variant)
+    params, trained = project.params, run.train_folder
+    parents = {name: parent.train_folder for name, parent in parent_runs(project, run.seed, EVALUATE).items()}
     import_torch(Provenance.read(trained).environment["threads"], params.train)
     from expcore.evaluation.outputs import write_evaluation
     from expcore.launch.gpus import claim_device
@@ -24,7 +27,7 @@ def rescore(output: Path, run: RunId) -> None:
     from expcore.util.ranks import Ranks
 
     with claim_device(params, Ranks()) as device:
-        write_evaluation(trained, output, params, device)
+        write_evaluation(trained, output, params, device, parents)
         write_json(
             output / MACHINE, {"environment": environment(device, 1), "kernels": kernels_in_use(device)}
         )

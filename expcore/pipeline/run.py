@@ -17,10 +17,12 @@ from expcore.launch.process import import_torch, thread_count
 from expcore.launch.torchrun import train_with_torchrun
 from expcore.pipeline import rank
 from expcore.pipeline.evaluation import evaluate_attempt
+from expcore.pipeline.sharing import take_equal_run
 from expcore.plan.attempts import AttemptRecord, Busy, PlannedRun, other_work
 from expcore.plan.declaring import refuse_unplanned
 from expcore.plan.health import before_training, require_own_command, require_workspace_whole
-from expcore.plan.inputs import describe_changes, read_plan
+from expcore.plan.inputs import describe_changes
+from expcore.plan.parents import changed_parent, link_parents
 from expcore.plan.project import Project
 from expcore.plan.run_id import EVALUATE, TRAIN, RunId, Stage
 from expcore.runs.folder import record_failure
@@ -61,7 +63,7 @@ def planned_run(run_id: RunId, stage: Stage) -> PlannedRun:
     run = PlannedRun.of(run_id, project)
     if stage == EVALUATE:
         return run
-    run.inputs.require(read_plan(project.root, run_id.variant), "prepare-run")
+    run.inputs.require_prepared()
     if not run.attempt.finished:
         require_workspace_whole(project)
         for problem in before_training(project):
@@ -139,6 +141,8 @@ def _train_attempt(run: PlannedRun, options: RunOptions, stopper: Stopper) -> No
     with _holding(run, stopper):
         if attempt.finished and attempt.is_recorded(run.project.root):
             attempt.discard()  # DVC has it and asks again, so this is `dvc repro -f`.
+        if attempt.has_work and run.parents is None:
+            _drop_work_on_other_weights(run)
         if attempt.has_work:
             restart = f"start again after `expcore clean {attempt.name}`"
             run.inputs.require_same_order(Provenance.read(attempt.folder), restart)
@@ -158,6 +162,14 @@ def _train_attempt(run: PlannedRun, options: RunOptions, stopper: Stopper) -> No
             attempt.deliver_training(run.project.root, read_lock(run.project.root))
 
 
+def _drop_work_on_other_weights(run: PlannedRun) -> None:
+    if parent := changed_parent(run.inputs, run.id.seed, TRAIN, Provenance.read(run.attempt.folder).parents):
+        aside = run.attempt.set_aside()
+        assert aside is not None
+        message = "Run %s starts again, since run %s now has other weights. Its work so far is kept as %s."
+        log.warning(message, run.id, parent, aside.name)
+
+
 def _raise_if_stopped(run: PlannedRun, stopper: Stopper) -> None:
     if stopper.reason not in (None, TIME_LIMIT):
         raise Stopped(f"Stopped by {stopper.reason} with run {run.id} trained and saved.")
@@ -166,9 +178,12 @@ def _raise_if_stopped(run: PlannedRun, stopper: Stopper) -> None:
 def _train(run: PlannedRun, options: RunOptions, stopper: Stopper) -> None:
     attempt, params = run.attempt, run.project.params
     attempt.begin(run.inputs.plan, run.id, run_threads(run), params.seeds)
-    watch = run.watch
-    stopper.add_watch(lambda: "a file outside the plan" if watch.unplanned() else None)
     try:
+        if not (attempt.has_work or options.limit) and take_equal_run(run):
+            return
+        link_parents(run, TRAIN, attempt.folder)
+        watch = run.watch
+        stopper.add_watch(lambda: "a file outside the plan" if watch.unplanned() else None)
         if params.train.processes > 1:
             train_with_torchrun(run, stopper, rank.__name__, options.limit)
         else:

@@ -4,10 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from expcore.config.variants import BASE
-from expcore.errors import UserError
+from expcore.errors import UserError, listing
 from expcore.plan import chain
 from expcore.plan.attempts import Attempt
-from expcore.plan.inputs import Inputs
+from expcore.plan.inputs import Inputs, all_inputs
+from expcore.plan.parents import forget_outdated, outdated_stages
 from expcore.plan.project import Project, keep_folder
 from expcore.plan.run_id import VARIANT_RESULTS, VARIANT_RUNS, stored_runs
 from expcore.results.study import study_blocks
@@ -20,7 +21,13 @@ from expcore.util.secrets import redact_settings
 def summarize_seeds() -> str:
     """Write results/ for every configuration, and return the final table."""
     project = Project.here()
-    inputs = {configuration.variant: Inputs(configuration) for configuration in project.configurations}
+    inputs = all_inputs(project)
+    if outdated := outdated_stages(project):
+        forget_outdated(project)
+        raise UserError(
+            f"{listing(outdated)} used weights that have been replaced, so nothing is recorded. Run `dvc "
+            "repro` again, which now reruns that."
+        )
     base, *variants = (checked_summary(own.project, own) for own in inputs.values())
     _remove_unlisted(project)
     for summary in variants:
@@ -50,7 +57,7 @@ def checked_summary(project: Project, inputs: Inputs) -> Summary:
 
 def _remove_unlisted(project: Project) -> None:
     """Remove the runs that params.yaml no longer lists. DVC's run cache can bring them back."""
-    root, listed = project.root, set(project.all_runs)
+    root, listed = project.root, {*project.all_runs, *project.unused_runs}
     doomed: list[Path] = []
     for run in stored_runs(root) - listed:
         is_dropped = run.variant not in (BASE, *project.params.variants)

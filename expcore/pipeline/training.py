@@ -12,8 +12,11 @@ from expcore.devices import unused_gpu
 from expcore.errors import Stopped
 from expcore.launch.gpus import claim_device
 from expcore.launch.process import collecting_rarely
+from expcore.pipeline.edge_checks import cannot_continue
 from expcore.plan.attempts import PlannedRun
+from expcore.plan.graph import rebuilt_sections
 from expcore.plan.packages import used_packages
+from expcore.plan.parents import describe_parents
 from expcore.plan.project import state_folder
 from expcore.plan.run_id import TRAIN
 from expcore.plan.stage_watch import watching
@@ -22,7 +25,9 @@ from expcore.runs.context import RunContext
 from expcore.runs.factories import offers
 from expcore.runs.provenance import DeclaredPaths
 from expcore.runs.stopping import StepLimit, Stopper
+from expcore.runs.trained import using_parents
 from expcore.training.build import build_trainer, open_training
+from expcore.training.continuing import NotExact, begin_from
 from expcore.training.trainer import Trainer
 from expcore.util.paths import within
 from expcore.util.ranks import Ranks
@@ -46,7 +51,10 @@ def train_in_process(
     on_built: Callable[[Trainer], None] | None = None,
 ) -> None:
     """Build the run's trainer, and train to the end. `not_portable` is what `import_torch` returned."""
-    inputs, watch = run.inputs, run.watch
+    inputs, watch, attempt = run.inputs, run.watch, run.attempt
+    parent = attempt.parents.get(run.project.params.train.continue_from or "")
+    if parent and Ranks.current().rank == 0 and not attempt.has_work:
+        begin_from(parent, attempt.folder)
     with watching(watch, run.project, TRAIN), open_attempt(run, stopper) as context:
         context.log.info("Run %s on %s, in the attempt %s.", run.id, context.device, run.attempt.name)
         if (
@@ -62,8 +70,11 @@ def train_in_process(
                 "train.portable does not apply, since %s. The last bits are this machine's.", not_portable
             )
         with collecting_rarely(), loading(run.project.root):
-            trainer = build_trainer(context, run.project.params, eval_batches)
-        if context.ranks.rank == 0 and (trial := current_trial()):
+            try:
+                trainer = build_trainer(context, run.project.params, eval_batches)
+            except NotExact as obstacle:
+                raise cannot_continue(run.project, obstacle) from None
+        if context.ranks.rank == 0 and (trial := current_trial(run.id.variant)):
             trainer.on_validation = [partial(report_validation, trial, run.id, run.attempt.folder, stopper)]
         if on_built:
             on_built(trainer)
@@ -71,6 +82,7 @@ def train_in_process(
             record, sections = context.provenance.record, run.project.params.training()
             record.key_orders = key_orders(sections, takes_kwargs)
             record.defaults = redact_settings(default_arguments(sections, _SUPPLIED))
+            sections |= rebuilt_sections(run.project, TRAIN)
             record.packages = record.packages or used_packages(inputs.used.sources, sections)
             inputs.mark_loaded()
         if any(context.ranks.gather(bool(watch.unplanned()))):
@@ -121,9 +133,14 @@ def open_attempt(run: PlannedRun, stopper: Stopper) -> Iterator[RunContext]:
     with (
         claim_device(params, ranks) as device,
         open_training(run.attempt.folder, params, run.id.seed, device, ranks, **options) as context,
+        using_parents(parents := run.attempt.parents, device),
     ):
         if context.provenance:
             context.provenance.record.plan = inputs.plan
+            used = context.provenance.record.parents | describe_parents(run.project, parents)
+            context.provenance.record.parents = {
+                name: used[name] for name in inputs.plan.parents or () if name in used
+            }
             if run.id.recorded_variant:
                 context.provenance.record.variant = run.id.variant
             context.provenance.save()

@@ -1,29 +1,32 @@
 """Keeps work in progress: a run's folder for each plan and run, outside the outputs that DVC deletes."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 
 from expcore.dvc.internals import EXPERIMENT, dvc_root, locked_output, main_root, read_lock
 from expcore.errors import UserError, suggestion
 from expcore.plan.inputs import Inputs
 from expcore.plan.project import Project, state_folder
-from expcore.plan.run_id import TRAIN, RunId
+from expcore.plan.run_id import TRAIN, UNUSED, RunId, Stage
 from expcore.plan.stage_watch import new_watch
 from expcore.plan.trials import current_trial
-from expcore.runs.folder import LOCK_WAIT, is_run, write_status
+from expcore.runs.folder import LOCK_WAIT, Files, files_in, is_run, write_status
 from expcore.runs.metadata import Plan, RunStatus
 from expcore.util import executed, layout
-from expcore.util.atomic import PARTIAL, keep_out_of_git, link_or_copy, remove, writing
+from expcore.util.atomic import PARTIAL, keep_out_of_git, link_or_copy, remove, write_text, writing
 from expcore.util.locks import is_locked, try_lock
 from expcore.util.records import RecordFile
 from expcore.util.written import read_lines
 
 EVALUATED = "evaluated"
 """The folder of an attempt into which its run is evaluated."""
+START = "start"
+"""The folder of an attempt with the parents that it needs only to begin."""
 NOTES = (executed.FILES, executed.VARIABLES)
 """The files in which the run-time check notes what training used."""
 
@@ -59,7 +62,7 @@ class AttemptRecord(RecordFile):
         return "lock_at_delivery" in self.model_fields_set
 
 
-_NOT_OUTPUTS = (AttemptRecord.FILE, EVALUATED, *NOTES, layout.CHECKPOINTS, layout.LOCK, layout.LOGGED)
+_NOT_OUTPUTS = (AttemptRecord.FILE, EVALUATED, START, *NOTES, layout.CHECKPOINTS, layout.LOCK, layout.LOGGED)
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ class Attempt:
     @staticmethod
     def of(plan: Plan, run: RunId) -> "Attempt":
         """Return the attempt at a run under a plan. A sweep's trial has its own, since pruning removes it."""
-        suffix = f"@{trial.name}" if (trial := current_trial()) else ""
+        suffix = f"@{trial.name}" if (trial := current_trial(run.variant)) else ""
         return Attempt(state_folder() / "attempts" / (run.attempt_name(plan.fingerprint) + suffix))
 
     @property
@@ -109,6 +112,11 @@ class Attempt:
         return any(read_lines(self.folder / executed.FILES))
 
     @property
+    def parents(self) -> dict[str, Path]:
+        """Map each parent's name to the copy of its run."""
+        return layout.stored_parents(self.folder, START) | layout.stored_parents(self.folder)
+
+    @property
     def updated(self) -> float:
         return max((status.st_mtime for status in self._file_statuses()), default=0.0)
 
@@ -119,16 +127,7 @@ class Attempt:
     def begin(self, plan: Plan, run: RunId, threads: int, seeds: Sequence[int] = ()) -> None:
         """Mark the attempt as running, and clear it if it has no saved work."""
         if not self.has_work:
-            with writing(self.folder):
-                for path in self.folder.glob("*"):
-                    if path.name not in (
-                        layout.STATUS,
-                        layout.LOG,
-                        layout.LOCK,
-                        layout.LOGGED,
-                        AttemptRecord.FILE,
-                    ):
-                        remove(path)
+            self.clear()
         write_status(self.folder, "running")
         AttemptRecord(
             seed=run.seed,
@@ -142,6 +141,19 @@ class Attempt:
             threads=threads,
             plan=plan,
         ).write(self.folder)
+
+    def clear(self) -> None:
+        """Remove all but the attempt's own records and its log."""
+        with writing(self.folder):
+            for path in self.folder.glob("*"):
+                if path.name not in (
+                    layout.STATUS,
+                    layout.LOG,
+                    layout.LOCK,
+                    layout.LOGGED,
+                    AttemptRecord.FILE,
+                ):
+                    remove(path)
 
     def update(self, **fields: object) -> None:
         self.record.model_copy(update=fields).write(self.folder)
@@ -164,10 +176,15 @@ class Attempt:
             if lock is not None:
                 lock.release()
 
-    def outputs(self) -> list[Path]:
-        """List the files that become the run's trained folder."""
-        found = (path.relative_to(self.folder) for path in self.folder.rglob("*") if path.is_file())
-        return sorted(path for path in found if path.parts[0] not in _NOT_OUTPUTS and path.suffix != PARTIAL)
+    def outputs(self) -> Files:
+        """List the files of the run's trained folder. Readers check the provenance, so it comes last."""
+        files = files_in(self.folder)
+        names = [
+            name
+            for name in files
+            if name.partition("/")[0] not in _NOT_OUTPUTS and not name.endswith(PARTIAL)
+        ]
+        return {name: files[name] for name in sorted(names, key=lambda name: name == layout.PROVENANCE)}
 
     def is_recorded(self, root: Path) -> bool:
         """Tell whether the dvc.lock under `root` has taken the outputs in since they were delivered."""
@@ -175,7 +192,7 @@ class Attempt:
         if not record.delivered:
             return False
         md5, size = locked_output(read_lock(root), record.run.stage_name(TRAIN))
-        own_size = sum((self.folder / name).stat().st_size for name in self.outputs())
+        own_size = sum(path.stat().st_size for path in self.outputs().values())
         return md5 != record.lock_at_delivery and size == own_size
 
     def deliver_training(self, root: Path, lock: bytes | None) -> None:
@@ -187,13 +204,10 @@ class Attempt:
         self.update(lock_at_delivery=locked_output(lock, run.stage_name(TRAIN))[0])
         with writing(self.folder):
             remove(self.folder / layout.CHECKPOINTS)
-        link_files(self.folder, self.outputs(), root / run.train_folder)
+        _link_files(self.outputs(), root / run.train_folder)
 
     def deliver_evaluation(self, destination: Path) -> None:
-        folder = self.folder / EVALUATED
-        link_files(
-            folder, [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()], destination
-        )
+        _link_files(files_in(self.folder / EVALUATED), destination)
 
     def release(self, *, keep_training: bool = False) -> None:
         """Remove what DVC has recorded, so that `dvc repro -f` does the work again."""
@@ -212,6 +226,15 @@ class Attempt:
             remove(doomed)
             self.folder.rename(doomed)
             remove(doomed)
+
+    def set_aside(self) -> Path | None:
+        """Free the folder, and return the numbered one that keeps any work. Call this while holding it."""
+        with writing(self.folder):
+            if not self.has_work:
+                remove(self.folder)
+                return None
+            names = (self.folder.with_name(f"{self.name}.{number}") for number in count(1))
+            return self.folder.rename(next(name for name in names if not name.exists()))
 
     @property
     def _lock(self) -> Path:
@@ -238,6 +261,8 @@ class PlannedRun:
     attempt: Attempt
     strict: bool = True
     """Whether the run may use only the files in its plan. Those of `expcore check` may use any."""
+    parents: Mapping[str, Path] | None = None
+    """Runs to take for the parents, unchecked. Without the one to continue, training starts at step 1."""
 
     @property
     def name(self) -> str:
@@ -317,13 +342,20 @@ def project_name() -> str:
     return Path.cwd().relative_to(dvc_root(Path.cwd())).as_posix()
 
 
-def link_files(source: Path, names: Iterable[Path], destination: Path) -> None:
-    """Replace the folder `destination` by one with these files of `source`, linked or else copied."""
+def _link_files(files: Files, destination: Path) -> None:
+    """Replace the folder `destination` by one with these files, linked or else copied."""
     with writing(destination):
         remove(destination)
-        for name in names:
+        for name, path in files.items():
             (destination / name).parent.mkdir(parents=True, exist_ok=True)
-            link_or_copy(source / name, destination / name)
+            link_or_copy(path, destination / name)
+
+
+def mark_unused(root: Path, run: RunId, stage: Stage) -> None:
+    """Write the output of a stage whose seed its variant leaves out."""
+    with writing(folder := root / run.output(stage)):
+        remove(folder)
+    write_text(folder / UNUSED, "This variant's seeds in params.yaml leave this one out.\n", sync=False)
 
 
 def remove_leftovers() -> None:

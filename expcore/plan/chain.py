@@ -5,18 +5,19 @@ provenance names its plan and its weights, an evaluation names both, and results
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from expcore.config.targets import key_orders
 from expcore.errors import UserError, listing
 from expcore.plan.digests import WatchedFiles, combined
+from expcore.plan.graph import own_seeds, parents_of
 from expcore.plan.inputs import Inputs, canonical, changed_files, command_of, stale_plan, value_digests
 from expcore.plan.reach import syntax_digest
 from expcore.plan.run_id import EVALUATE, RunId, evaluation_plan_folder
 from expcore.plan.used_files import evaluation_dependencies
-from expcore.runs.metadata import Provenance
+from expcore.runs.metadata import Parent, Provenance
 from expcore.util.layout import WEIGHTS
 from expcore.util.records import RecordFile
 from expcore.util.written import WrittenFiles
@@ -48,10 +49,20 @@ class EvaluationRecord(RecordFile):
     """How each metric varies over blocks of the examples. An older evaluation has none."""
     variables: dict[str, list[str | None]] = {}
     packages: dict[str, str] = {}
+    parents: dict[str, Parent] | None = None
+    """The runs that the evaluate section names, by their configurations' names."""
 
 
 def weights_digest(trained: Path) -> str:
     return file_sha256(trained / WEIGHTS)
+
+
+def ancestor_weights(parents: Mapping[str, Parent]) -> dict[str, str]:
+    """Map the name of each of these runs, and of all that they build on, to the digest of its weights."""
+    found: dict[str, str] = {}
+    for name, parent in parents.items():
+        found |= parent.ancestors | {str(RunId(variant=name, seed=parent.seed)): parent.weights}
+    return found
 
 
 def require_weights(run: RunId, provenance: Provenance, found: str) -> None:
@@ -88,6 +99,9 @@ def evaluation_plan(training: Inputs, absent: Sequence[str] = ()) -> EvaluationP
 def prepared_plan(training: Inputs) -> EvaluationPlan:
     """Return the part of an evaluation's plan that prepare-run writes: all but the stage's own deps."""
     section = training.project.params.evaluate.model_dump(exclude_defaults=True)
+    if parents := parents_of(training.project, EVALUATE):
+        section["parents"] = {name: training.parents[name].plan.fingerprint for name in parents}
+        section["seeds"] = own_seeds(training.project, EVALUATE)
     params = combined(canonical(section | key_orders(section, lambda target: False)))
     return EvaluationPlan(params=params, inputs=training.used.evaluation)
 

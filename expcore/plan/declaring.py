@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from expcore.config.edges import TRAINED
 from expcore.config.params import parse_params
 from expcore.config.variants import BASE
 from expcore.config.yaml12 import parse_yaml, to_yaml, yaml_reader
@@ -19,9 +20,9 @@ from expcore.dvc.internals import dvc_root, locked_outputs, locked_params, read_
 from expcore.dvc.pipeline import PARAMS, PIPELINE, USED_BY
 from expcore.errors import UserError, listing
 from expcore.plan.digests import combined, scan
-from expcore.plan.inputs import Inputs
+from expcore.plan.inputs import Inputs, all_inputs
 from expcore.plan.project import Project, state_folder
-from expcore.plan.run_id import OUTPUTS, PLAN, PLANS, PREPARE, RUN_FOLDERS
+from expcore.plan.run_id import OUTPUTS, PLAN, PLANS, PREPARE, RUN_FOLDERS, VARIANT_RUNS
 from expcore.plan.used_files import (
     EVALUATION,
     TEST_SET,
@@ -140,7 +141,7 @@ def declare_inputs(project: Project) -> list[str]:
             lines.append(Line(PARAMS))
         if not lines:
             with suppress(UserError):  # An earlier stage may be yet to make a dependency.
-                inputs = [Inputs(own) for own in project.configurations]
+                inputs = list(all_inputs(project).values())
                 lines = [line for line, _ in _missing_lines(project, inputs)]
         said = {line.news: line for line in lines}
         if not (new := [sentence for sentence in said if sentence not in done]):
@@ -193,7 +194,7 @@ def undeclared_lines(project: Project) -> Iterator[tuple[Line, str]]:
     for path, key in (evaluation_paths(project) | named).items():
         where = f"params.yaml: {project.key(key)}: {path}"
         if within_any(path, RUN_FOLDERS):
-            raise UserError(f"{where} is an output. {_output_advice(path)}")
+            raise UserError(f"{where} is an output. {_output_advice(path, key)}")
         if ".params." not in key:  # An argument may be no path at all.
             is_missing = not within_any(path, declared) and (project.root / path).exists()
         else:
@@ -264,11 +265,14 @@ def _left_over(project: Project) -> list[Line]:
     for file in (project.root / PLANS).glob(f"*/{Plan.FILE}"):  # These outlast only a stage run by hand.
         with suppress(UserError):
             params = parse_params({**Plan.read(file.parent).config, "seeds": [0]}, PARAMS)
-            earlier.append(Project(project.root, params, file.parent.name))
-    trainings: dict[str, set[str]] = {path: set() for own in earlier for path in evaluation_paths(own)}
+            earlier.append(Project(project.root, params, file.parent.name, project.base))
+    trainings: dict[str, set[str]] = {}
     for own in earlier:
-        for path in training_paths(own):
-            trainings.setdefault(path, set()).add(own.variant)
+        with suppress(UserError):  # Its parent may be gone.
+            for path in evaluation_paths(own):
+                trainings.setdefault(path, set())
+            for path in training_paths(own):
+                trainings.setdefault(path, set()).add(own.variant)
     now, code = {own.variant for own in project.configurations}, project.relative(project.params.code)
     return [
         Line(path, PARAMS) for path in sorted(unclaimed & trainings.keys() - {code}) if now - trainings[path]
@@ -327,8 +331,12 @@ def _remove_dead_lines(project: Project) -> list[str]:
     return [f"dvc.yaml: {path} is gone, and so is its line in the deps of prepare-run." for path in dead]
 
 
-def _output_advice(path: str) -> str:
+def _output_advice(path: str, key: str = "") -> str:
+    name = path.split("/")[2] if path.startswith(f"{VARIANT_RUNS.as_posix()}/") else BASE
+    edge = f"`{{target: {TRAINED}, params: {{name: {name}}}}}` as an argument, which gives its trained task"
+    if key == "train.init.path":
+        edge = f"`init: {{from: {name}}}` under train"
     return (
-        f"DVC cannot make one run depend on another's {path}, so this run would not follow a change to it. "
-        "Copy it to a folder such as pretrained/, or make it in a project of its own."
+        f"A run cannot follow a change to another's {path}. To build on {name}, write {edge}, in a variant "
+        "below it. For a fixed file, copy it to a folder such as pretrained/."
     )

@@ -13,9 +13,10 @@ from expcore.config.variants import BASE
 from expcore.dvc.pipeline import PARAMS, PIPELINE
 from expcore.errors import UserError, listing
 from expcore.plan.digests import combined, digests, scan, text_digest
+from expcore.plan.graph import own_seeds, parents_of
 from expcore.plan.project import Project, files_under
 from expcore.plan.reach import possible_digests
-from expcore.plan.run_id import PLAN, PREPARE, TRAIN, RunId, Stage, training_plan_folder
+from expcore.plan.run_id import EVALUATE, PLAN, PREPARE, TRAIN, RunId, Stage, training_plan_folder
 from expcore.plan.source import NOTES
 from expcore.plan.used_files import UsedFiles
 from expcore.runs.metadata import Plan, Provenance
@@ -31,9 +32,17 @@ _MOST_LISTED = 200  # A dependency with more files has one digest in the plan.
 class Inputs:
     """A snapshot of a configuration's params and files, with the plan that follows from them."""
 
-    def __init__(self, project: Project, absent: Sequence[str] = ()) -> None:
-        """Hash the inputs but for the `absent` dependencies, which this machine lacks."""
-        self.project = project
+    def __init__(
+        self, project: Project, absent: Sequence[str] = (), known: dict[str, "Inputs"] | None = None
+    ) -> None:
+        """Hash the inputs but for the `absent` dependencies, which this machine lacks.
+
+        `known` has the inputs of other configurations, read at the same time, and gains those of the parents.
+        """
+        self.project, known = project, {} if known is None else known
+        for name, parent in (parents := parents_of(project, TRAIN, EVALUATE)).items():
+            known[name] = known.get(name) or Inputs(parent, absent, known)
+        self.parents = {name: known[name] for name in parents}
         self.data = project.relative(project.params.data.path)
         self._loaded: Counter[str] | None = None
         sections, values = project.params.training(), project.stage(PREPARE).other_params()
@@ -50,14 +59,35 @@ class Inputs:
             is_listed = len(files) <= _MOST_LISTED or (used.code and not used.code.optional.isdisjoint(files))
             inputs |= sorted(files.items()) if is_listed else {dependency: whole[dependency]}
         inputs |= value_digests(values | command_of(project, TRAIN))
-        self.plan = Plan(
-            fingerprint=combined({"config": shortened(config), "inputs": inputs}),
+        fingerprints = {name: known[name].plan.fingerprint for name in parents_of(project, TRAIN)}
+        built_on = {"parents": fingerprints} if fingerprints else {}
+        self.plan: Plan = Plan(
+            fingerprint=combined({"config": shortened(config), "inputs": inputs, **built_on}),
             config=plain(redact_settings(config)),
             inputs=inputs,
             data=whole[self.data],
-        )
+        ).model_copy(update=built_on)
         if orders := key_orders(sections, lambda target: False):
             self.plan.key_orders = orders
+
+    @property
+    def plan_file(self) -> Plan:
+        """Return the plan as prepare-run writes it. The seeds are no part of a fingerprint."""
+        seeds = own_seeds(self.project, TRAIN)
+        return self.plan.model_copy(update={"seeds": seeds}) if seeds else self.plan
+
+    def is_prepared(self) -> bool:
+        """Tell whether the plan on which DVC makes the training depend is that of these inputs."""
+        plan = read_plan(self.project.root, self.project.variant)
+        return plan is not None and (plan.fingerprint, plan.seeds) == (
+            self.plan.fingerprint,
+            self.plan_file.seeds,
+        )
+
+    def require_prepared(self) -> None:
+        if not self.is_prepared():
+            self.require(read_plan(self.project.root, self.project.variant), "prepare-run")
+            raise self._stale("The seeds have changed since prepare-run.")
 
     def require(self, plan: Plan | None, made: str) -> None:
         """Fail, in a way that plain `dvc repro` fixes, unless `plan` is that of these inputs."""
@@ -140,6 +170,14 @@ class Inputs:
         return stale_plan(self.project.root, what)
 
 
+def all_inputs(project: Project) -> dict[str, Inputs]:
+    """Read the inputs of every configuration, by its name."""
+    known: dict[str, Inputs] = {}
+    for configuration in project.configurations:
+        known[configuration.variant] = Inputs(configuration, known=known)
+    return known
+
+
 def command_of(project: Project, stage: Stage) -> dict[str, str]:
     """Return a stage's command as an input, unless it is the shipped one."""
     command = project.own_command(stage)
@@ -177,7 +215,9 @@ def edited_inputs(root: Path, plan: Plan, paths: Iterable[str], data_path: str |
 
 
 def describe_changes(old: Plan, new: Plan) -> list[str]:
-    return [*differences(old.config, new.config), *changed_files(old.inputs, new.inputs)]
+    before, after = old.parents or {}, new.parents or {}
+    parents = [f"its parent {name}" for name in after if before.get(name, after[name]) != after[name]]
+    return [*differences(old.config, new.config), *changed_files(old.inputs, new.inputs), *parents]
 
 
 def changed_files(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from expcore.config.axes import Position, position_of
+from expcore.config.edges import Edge, find_edges
 from expcore.config.params import load_params, require_no_secret, variant_params
 from expcore.config.schema import Params
 from expcore.config.values import leaves
@@ -55,7 +56,32 @@ class Project:
             raise UserError(
                 f"params.yaml has no variant {variant!r}.{suggestion(variant, base.params.variants)}"
             )
-        return Project(self.root, variant_params(base.params, variant), variant, base)
+        if variant not in base._selected:
+            base._selected[variant] = Project(self.root, variant_params(base.params, variant), variant, base)
+        return base._selected[variant]
+
+    @cached_property
+    def _selected(self) -> dict[str, "Project"]:
+        return {}
+
+    @cached_property
+    def edges(self) -> list[Edge]:
+        """List the keys that name a parent. A parent is listed above its child, so there is no cycle."""
+        edges = find_edges(self.params.training() | {"evaluate": self.params.evaluate.model_dump()})
+        for key, parent in edges:
+            names, where = [BASE, *self.base.params.variants], f"params.yaml: {self.key(key)}"
+            if self.variant == BASE:
+                raise UserError(
+                    f"{where}: the base comes first, so it has no parent. Move this to a variant."
+                )
+            if parent not in names:
+                others = [name for name in names if name != self.variant]
+                raise UserError(f"{where}: no configuration is named {parent!r}.{suggestion(parent, others)}")
+            if parent == self.variant:
+                raise UserError(f"{where}: {parent} cannot build on itself. Name base or a variant above it.")
+            if names.index(parent) > names.index(self.variant):
+                raise UserError(f"{where}: move {parent} above {self.variant}, so that it is trained first.")
+        return edges
 
     @cached_property
     def configurations(self) -> list["Project"]:
@@ -78,6 +104,16 @@ class Project:
     def position(self) -> Position:
         """Where this configuration lies on the axes of `presets`."""
         return position_of(self.base.params, self.variant)
+
+    @property
+    def unused_runs(self) -> list[RunId]:
+        """List the runs that DVC has stages for, and that a variant's own seeds leave out."""
+        return [
+            RunId(variant=configuration.variant, seed=seed)
+            for configuration in self.configurations
+            for seed in self.base.params.seeds
+            if seed not in configuration.params.seeds
+        ]
 
     def key(self, dotted: str) -> str:
         """Name a key of this configuration in a message."""

@@ -75,14 +75,14 @@ class TrackedCode:
         }
         return Reach(others | reach.digests, reach.notes)
 
-    def for_evaluation(self) -> Reach:
-        """Return the files reached from evaluate.path, the evaluate section and the stage's script."""
+    def for_evaluation(self, parents: Mapping[str, Any]) -> Reach:
+        """Return the files reached from the evaluate section, its `parents`' params and the script."""
         project = self._project
         listed = [project.root / name for name in project.dependencies(EVALUATE.name_for(project.variant))]
         scripts = [path for path in listed if path.suffix == ".py" and path.is_file()]
         imports = [name for path in scripts for name in read_source(path.name, path.read_bytes()).modules]
         own = {path for path in self._known if self._is_evaluation(path) and not path.endswith(NOTES)}
-        return self._reach(own, {**project.params.evaluate.model_dump(), "imports": imports})
+        return self._reach(own, {**project.params.evaluate.model_dump(), **parents, "imports": imports})
 
     def _reach(self, paths: Iterable[str], params: Mapping[str, Any]) -> Reach:
         """Follow imports and names from `paths`, and from the texts in `params`."""

@@ -15,6 +15,9 @@ RUN_FOLDERS = ("runs/train", "runs/eval", "runs/variants")
 OUTPUTS = ("runs/plan.json", "runs/plans", *RUN_FOLDERS, "results")
 """The paths that the four stages write."""
 
+UNUSED = "unused.txt"
+"""The only output of a stage whose seed its variant leaves out. DVC makes a stage for every seed."""
+
 PREPARE, SUMMARIZE = "prepare-run", "summarize"
 
 
@@ -67,6 +70,9 @@ class RunId:
     @property
     def eval_folder(self) -> Path:
         return self._top / "eval" / str(self.seed)
+
+    def output(self, stage: Stage) -> Path:
+        return self.train_folder if stage == TRAIN else self.eval_folder
 
     def stage_name(self, stage: Stage) -> str:
         return f"{stage.name_for(self.variant)}@{self}"

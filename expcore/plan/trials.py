@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from expcore.config.variants import BASE
 from expcore.plan.project import state_folder
 from expcore.plan.run_id import RunId
 from expcore.runs.stopping import Stopper
@@ -41,6 +42,7 @@ class Trial(RecordFile):
     """The place in the search, or None for the two runs that confirm the winner."""
     params: dict[str, Any]
     seeds: list[int]
+    variant: str = BASE
     state: Literal["running", "complete", "pruned", "failed"] = "running"
     goal: str | None = None
     validations: list[Validation] = []
@@ -100,9 +102,13 @@ def begin_trial(folder: Path) -> None:
     write_bytes(keep_out_of_git(_TRIAL.parent) / _TRIAL.name, os.fsencode(folder), sync=False)
 
 
-def current_trial() -> Path | None:
-    """Return the folder of the trial to which the runs in the working directory belong, if there is one."""
-    return Path(os.fsdecode(_TRIAL.read_bytes())) if _TRIAL.exists() else None
+def current_trial(variant: str | None = None) -> Path | None:
+    """Return the folder of the trial that the working directory runs, if it searches over `variant`.
+
+    The runs of its other configurations, such as a parent, belong to all trials.
+    """
+    folder = Path(os.fsdecode(_TRIAL.read_bytes())) if _TRIAL.exists() else None
+    return folder if folder and variant in (None, Trial.read(folder).variant) else None
 
 
 def report_validation(

@@ -17,9 +17,10 @@ from expcore.config.values import leaves
 from expcore.dvc.internals import LOCK, dvc_root
 from expcore.dvc.pipeline import PARAMS, PIPELINE
 from expcore.plan.digests import IgnoreRules, WatchedFiles
+from expcore.plan.graph import rebuilt_sections
 from expcore.plan.project import Project, files_under, state_folder
 from expcore.plan.reach import TrackedCode, python_sources
-from expcore.plan.run_id import EVALUATE, PLAN, PLANS, PREPARE
+from expcore.plan.run_id import EVALUATE, PLAN, PLANS, PREPARE, TRAIN
 from expcore.plan.source import NOTES, Source
 from expcore.util.paths import within, within_any
 from expcore.util.secrets import is_private_file
@@ -50,7 +51,10 @@ class UsedFiles:
         self.notes: Sequence[str] = ()
         """Sentences that say why more code counts than its imports show."""
         if self.code:
-            reaches = self.code.for_training(params), self.code.for_evaluation()
+            reaches = (
+                self.code.for_training({**params, **rebuilt_sections(project, TRAIN)}),
+                self.code.for_evaluation(rebuilt_sections(project, EVALUATE)),
+            )
             trains, evaluates = (reach.digests for reach in reaches)
             self.notes, raw = [note for reach in reaches for note in reach.notes], self.watched.digests
         else:
@@ -136,7 +140,7 @@ def training_paths(project: Project) -> dict[str, str]:
     named = {project.relative(params.data.path): "data.path"}
     if init := params.train.init_folder:
         named[project.relative(init)] = "train.init.path"
-    return _argument_paths(project, params.training()) | named
+    return _argument_paths(project, rebuilt_sections(project, TRAIN) | params.training()) | named
 
 
 def evaluation_paths(project: Project) -> dict[str, str]:
@@ -144,7 +148,8 @@ def evaluation_paths(project: Project) -> dict[str, str]:
     section = project.params.evaluate
     named = {project.relative(spec.path): f"evaluate.data.{name}.path" for name, spec in section.data.items()}
     named[project.relative(section.path)] = "evaluate.path"
-    return _argument_paths(project, {"evaluate": section.model_dump()}) | named
+    sections = rebuilt_sections(project, EVALUATE) | {"evaluate": section.model_dump()}
+    return _argument_paths(project, sections) | named
 
 
 def evaluation_dependencies(project: Project) -> list[str]:

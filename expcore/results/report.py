@@ -40,10 +40,11 @@ from expcore.results.plots import (
     load_curves,
     parse_confusions,
 )
-from expcore.results.revisions import Files, Result, Revision, RunFiles, commit_of, read_file, split_name
+from expcore.results.revisions import Result, Revision, RunFiles, commit_of, read_file, split_name
 from expcore.results.staleness import load_current
 from expcore.results.summary import in_order, parameters_table, score_caveats, seeds_table
 from expcore.results.verdicts import all_metrics, compare, warnings
+from expcore.runs.folder import Files
 from expcore.runs.metadata import Provenance
 from expcore.util.atomic import replacing, write_text
 from expcore.util.git import git

@@ -6,7 +6,6 @@ Results are read straight from git, which is faster than DVC.
 import io
 import json
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,18 +15,16 @@ from typing import Any
 
 from expcore.config.variants import BASE, NAME
 from expcore.config.yaml12 import parse_yaml
-from expcore.dvc.internals import LOCK, cached_files, experiment_refs
+from expcore.dvc.internals import LOCK, experiment_refs, files_in_cache
 from expcore.errors import UserError, listing, suggestion
 from expcore.plan.chain import METRICS, EvaluationRecord, file_sha256
 from expcore.plan.run_id import VARIANT_RESULTS, RunId, result_path
 from expcore.results.summary import RECORD, SEEDS, Summary, parse_summary
+from expcore.runs.folder import Files, files_in
 from expcore.util.git import git, git_bytes
 from expcore.util.layout import PROVENANCE, WEIGHTS
 
 WORKSPACE = "workspace"
-
-Files = dict[str, Path]
-"""Maps each path within a run's folder to a file with its content."""
 
 
 @dataclass(frozen=True)
@@ -212,26 +209,6 @@ def load_all(root: Path, revisions: Sequence[Revision]) -> tuple[list[Result], l
             fix = "Run `dvc repro`" + (" and commit results/." if revision.commit else ".")
             problems.append(f"{revision.name} has no {path}: its pipeline failed or has not run. {fix}")
     return found, problems
-
-
-def files_in(folder: Path) -> Files:
-    """List the files under a folder."""
-    return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
-
-
-def files_in_cache(root: Path, lock: bytes | None, folder: Path) -> Files:
-    """List where DVC's cache keeps each file of an output `folder` in a dvc.lock. Some may be absent."""
-    return {
-        Path(name).relative_to(folder).as_posix(): path for name, path in cached_files(root, lock, folder)
-    }
-
-
-def copy_files(files: Files, folder: Path) -> Path:
-    """Copy files into `folder` under their own names, and return it."""
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(content, folder / name)
-    return folder
 
 
 class RunFiles:

@@ -24,12 +24,13 @@ from expcore.plan.health import stale_earlier_stages
 from expcore.plan.inputs import Inputs, changed_files
 from expcore.plan.project import Project
 from expcore.plan.reach import digests_of
-from expcore.plan.run_id import EVALUATE, PREPARE
+from expcore.plan.run_id import EVALUATE, PREPARE, RunId
 from expcore.results.revisions import (
     WORKSPACE,
     Result,
     Revision,
     RunFiles,
+    load_all,
     load_named,
     read_paths,
     with_variants,
@@ -92,7 +93,39 @@ def with_staleness(root: Path, results: Sequence[Result], *, asks_dvc: bool = Tr
         is_unique = result.revision.baseline and copies[repr(result.summary.scores)] == 1
         return [] if is_unique and len(results) > _ALL_CHECKED else _commit_changes(root, result)
 
-    return [replace(result, stale=changes(result)) for result in results]
+    parents = {
+        (parent.revision.commit, parent.revision.variant): parent
+        for parent in ancestor_results(root, results)
+    }
+    retrained = {key for key, parent in parents.items() if changes(_training_of(parent))}
+
+    def stale_parents(result: Result) -> list[str]:
+        names = _ancestor_names(result)
+        return [f"its parent {name}" for name in names if (result.revision.commit, name) in retrained]
+
+    return [replace(result, stale=changes(result) + stale_parents(result)) for result in results]
+
+
+def ancestor_results(root: Path, results: Sequence[Result], without: Sequence[Result] = ()) -> list[Result]:
+    """Load the results of the configurations that these build on, other than those of `without`."""
+    wanted = dict.fromkeys(
+        result.revision.select(name) for result in results for name in _ancestor_names(result)
+    )
+    known = {result.revision for result in without}
+    return load_all(root, [revision for revision in wanted if revision not in known])[0]
+
+
+def _ancestor_names(result: Result) -> list[str]:
+    runs = result.summary.record.runs
+    return list(dict.fromkeys(RunId.parse(name).variant for run in runs for name in run.ancestors))
+
+
+def _training_of(result: Result) -> Result:
+    """Drop what a result's record says of its evaluation, which is then not checked."""
+    record = result.summary.record
+    params = {key: value for key, value in record.params.items() if not key.startswith("evaluate.")}
+    record = replace(record, params=params, evaluation_inputs={})
+    return replace(result, summary=replace(result.summary, record=record))
 
 
 def input_changes(project: Project, summary: Summary, absent: Sequence[str], home: Path) -> list[str]:
@@ -187,7 +220,8 @@ def changed_defaults(record: ResultRecord, written: Mapping[str, Any]) -> list[s
 
 
 def _param_changes(summary: Summary, params: Params) -> list[str]:
-    now = flatten(plain(redact_settings(params.training() | {"evaluate": params.evaluate.model_dump()})))
+    evaluate = {"evaluate": params.evaluate.model_dump()} if "evaluate.path" in summary.record.params else {}
+    now = flatten(plain(redact_settings(params.training() | evaluate)))
     changes = [line for line in differences(summary.record.params, now) if HIDDEN not in line]
     if not summary.record.params:
         changes = ["results/record.json is missing"]

@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, field
@@ -65,6 +66,8 @@ class SeedRecord:
     """Each metric's deviations over blocks of the examples, as text. An older run has none."""
     adjusted: Mapping[str, int] = field(default_factory=dict)
     """Counts of what the reader of a table or of images did to keep the splits apart."""
+    ancestors: Mapping[str, str] = field(default_factory=dict)
+    """The SHA-256 of the weights of each run that this one builds on, directly or not, by that run's name."""
 
     @property
     def software(self) -> dict[str, str]:
@@ -268,10 +271,25 @@ def score_caveats(summary: Summary, *, asks_for_seeds: bool = True) -> list[str]
             f"The seeds hold out {summary.folds} folds, which share training rows, so intervals and tests "
             "use the corrected resampled t of Nadeau and Bengio."
         )
+    notes += shared_parent_notes([summary])
     for metric in summary.scores:
         if failed := summary.failed_seeds(metric):
             notes.append(f"No mean for {metric}: it has no finite value for {seed_list(failed)}.")
     return notes
+
+
+def shared_parent_notes(summaries: Iterable[Summary]) -> list[str]:
+    """Name each run on which several seeds of one configuration build."""
+    children: dict[str, dict[str, None]] = {}
+    for summary in summaries:
+        uses = Counter(name for run in summary.record.runs for name in run.ancestors)
+        for name in (name for name, count in uses.items() if count > 1):
+            children.setdefault(name, {})[summary.variant] = None
+    return [
+        f"The seeds of {listing(names, 10)} share one run of {RunId.parse(parent).variant}, so their spread "
+        "leaves its variance out."
+        for parent, names in children.items()
+    ]
 
 
 def training_caveats(summary: Summary) -> list[str]:

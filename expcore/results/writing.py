@@ -140,7 +140,9 @@ def _seed_record(
         best_step=provenance.best.step if provenance.best else None,
         environment=provenance.environment,
         nondeterministic=sorted(provenance.nondeterministic),
-        adopted=redact_settings([change.model_dump() for change in provenance.adopted]),
+        adopted=redact_settings(
+            [change.model_dump(exclude={"exact"}) for change in provenance.inexact_adoptions]
+        ),
         kernels=provenance.kernels,
         modules=_outside_modules(provenance),
         mixed_packages={name: provenance.installed[name] for name in mixed if name in provenance.installed},
@@ -151,6 +153,7 @@ def _seed_record(
         if blocks is None
         else {metric: " ".join(f"{value:g}" for value in blocks[metric]) for metric in blocks},
         adjusted={name: count for name, count in counts if type(count) is int},
+        ancestors=chain.ancestor_weights(provenance.parents | ((evaluation and evaluation.parents) or {})),
     )
 
 

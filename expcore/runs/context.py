@@ -69,7 +69,7 @@ class RunContext:
         self.at_close = ExitStack()
         """Resources to release when the run closes, on every rank."""
         self._resources: ExitStack | None = None
-        show_on_console("warning" if ranks.rank > 0 else runtime.verbosity)
+        show_on_console("warning" if ranks.rank > 0 else runtime.verbosity, only_at_first=mode == "read")
         if mode == "read":
             if not (self.folder / STATUS).exists():
                 raise UserError(

@@ -7,8 +7,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from expcore.checkpoint.warm_start import warm_start
-from expcore.config.schema import DataParams, TrainingParams, TrainParams
+from expcore.config.schema import DataParams, TrainingParams
 from expcore.config.targets import call, declares, resolve
 from expcore.config.values import diff
 from expcore.data.datasets import Data, check_data, plain_info, restored_info, stored_info
@@ -91,11 +90,6 @@ def build_task(
                 f'{type(task).__name__}.goals gives {name} the goal {goal!r}. Use "min" or "max".'
             )
     return task
-
-
-def apply_init(task: Task, train: TrainParams, seed: int, root: Path = Path()) -> None:
-    if train.init and (path := train.init_path(seed)):
-        warm_start(task, root / path, **train.init.model_dump(exclude={"path", "parent"}))
 
 
 def describe_data(data: Data) -> dict[str, Any]:

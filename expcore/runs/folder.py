@@ -1,5 +1,6 @@
-"""Creates, replaces and locks a run's folder, and records how the run ended."""
+"""Creates, copies, replaces and locks a run's folder, and records how the run ended."""
 
+import shutil
 import traceback
 from contextlib import suppress
 from datetime import datetime
@@ -10,12 +11,15 @@ from filelock import BaseFileLock
 
 from expcore.errors import ChildFailed, Stopped, UserError
 from expcore.runs.metadata import RunStatus, Status
-from expcore.util.atomic import PARTIAL, remove, writing
-from expcore.util.layout import LOCK, LOG, STATUS
+from expcore.util.atomic import PARTIAL, link_or_copy, remove, writing
+from expcore.util.layout import EARLIER_BEST, LAST, LOCK, LOG, STATUS, WEIGHTS
 from expcore.util.locks import try_lock
 from expcore.util.secrets import redact, safe_traceback
 
 LOCK_WAIT = 10  # A process that is stopping gets this many seconds to release its lock.
+
+Files = dict[str, Path]
+"""Maps each path within a run's folder to a file with its content."""
 
 
 def is_run(folder: Path) -> bool:
@@ -23,6 +27,22 @@ def is_run(folder: Path) -> bool:
         return bool(RunStatus.read(folder))
     except UserError:
         return False
+
+
+def files_in(folder: Path) -> Files:
+    """List the files under a folder."""
+    return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def copy_files(files: Files, folder: Path) -> Path:
+    """Copy files into `folder`, and return it. Weights are linked, since nothing writes them in place."""
+    for name, content in files.items():
+        with writing(path := folder / name):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)
+            copy = link_or_copy if path.name in (WEIGHTS, LAST, EARLIER_BEST) else shutil.copyfile
+            copy(content.resolve(), path)
+    return folder
 
 
 def write_status(folder: Path, status: Status, step: int = 0, error: str | None = None) -> None:

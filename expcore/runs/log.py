@@ -43,10 +43,12 @@ class _FileHandler(logging.FileHandler):
             super().handleError(record)
 
 
-def show_on_console(verbosity: str = "info") -> None:
+def show_on_console(verbosity: str = "info", *, only_at_first: bool = False) -> None:
     logger = logging.getLogger("expcore")
-    logger.setLevel(logging.DEBUG if verbosity == "debug" else logging.INFO)
     console = next((handler for handler in logger.handlers if isinstance(handler, _ConsoleHandler)), None)
+    if console and only_at_first:
+        return
+    logger.setLevel(logging.DEBUG if verbosity == "debug" else logging.INFO)
     if console is None:
         console = _ConsoleHandler()
         console.setFormatter(_RedactingFormatter())

@@ -41,6 +41,10 @@ class Plan(RecordFile):
     data: str
     key_orders: dict[str, list[str]] | None = None
     """The key order of each argument that is a mapping. It is stored so that a new order retrains."""
+    parents: dict[str, str] | None = None
+    """The fingerprint of each configuration that the training builds on."""
+    seeds: dict[str, list[int]] | None = None
+    """The own seeds of the configuration and its ancestors. Only plan.json has them, for DVC to see."""
 
 
 class GitState(Record):
@@ -75,6 +79,23 @@ class Adoption(Record):
     step: int
     differences: list[str]
     other_data: bool = False
+    exact: bool | None = None
+    """Whether the run still ends as one from nothing would."""
+
+
+class Parent(Record):
+    """Identifies a trained run that another has used."""
+
+    seed: int
+    plan: str
+    weights: str
+    history: str | None = None
+    """The SHA-256 of history.csv, which stands for the whole state of a run that is continued."""
+    ancestors: dict[str, str] = {}
+    adopted: list[Adoption] = []
+
+    def is_same(self, other: "Parent") -> bool:
+        return (self.seed, self.weights, self.history) == (other.seed, other.weights, other.history)
 
 
 class Best(Record):
@@ -115,3 +136,15 @@ class Provenance(Origin, RecordFile):
     best: Best | None = None
     weights: str | None = None
     """The SHA-256 of model.safetensors. An older run may lack it."""
+    parents: dict[str, Parent] = {}
+    """The runs that training has built on, by their configurations' names."""
+
+    @property
+    def inexact_adoptions(self) -> list[Adoption]:
+        """List the adoptions, here or in an ancestor, after which a fresh run may end otherwise."""
+        inherited = [
+            change.model_copy(update={"differences": [f"in {name}, {line}" for line in change.differences]})
+            for name, parent in self.parents.items()
+            for change in parent.adopted
+        ]
+        return inherited + [change for change in self.adopted if not change.exact]

@@ -33,6 +33,7 @@ from expcore.runs.metadata import TaskRecord
 from expcore.task import Task
 from expcore.training.backward import FIRST_SCALE, DivergenceCheck, Gradients, Replicas
 from expcore.training.compiling import compile_networks
+from expcore.training.continuing import MADE_BY, apply_schedules, exact_schedules
 from expcore.training.optimizers import build_optimizers
 from expcore.training.preparing import (
     convert_layers,
@@ -118,7 +119,10 @@ def build_trainer(
     if context.checkpointer.resumed:
         require_same_data(data, TaskRecord.read(context.folder), params)
     trainer = build_parts(context, params, context.batch_source(data, params.train), max_eval_batches)
+    made_by = context.checkpointer.notes.pop(MADE_BY, None)
+    schedules = exact_schedules(trainer, params, made_by) if made_by else []
     context.checkpointer.track(trainer.states())
+    apply_schedules(trainer, schedules)
     trainer.should_stop = trainer.validator.out_of_patience
     return trainer
 

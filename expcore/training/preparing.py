@@ -14,8 +14,9 @@ from expcore.data.batches import BatchSource
 from expcore.devices import autocast, autocast_cache_is_safe, use_channels_last
 from expcore.errors import UserError, listing
 from expcore.runs.context import RunContext
-from expcore.runs.factories import apply_init, build_task
+from expcore.runs.factories import build_task
 from expcore.runs.run import run_handle
+from expcore.runs.trained import apply_init
 from expcore.task import Task, evaluating
 from expcore.training.backward import BATCH_NORMS, as_metrics
 from expcore.training.schedulers import watched_metric

@@ -5,7 +5,6 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from expcore.checkpoint import weights
 from expcore.checkpoint.checkpointer import REVISION
 from expcore.checkpoint.matching import compare_weights, load_weights
 from expcore.checkpoint.states import Settings, optimizer_state, restore_optimizer
-from expcore.checkpoint.store import PARTS, CheckpointStore, read_checkpoint, write_checkpoint
+from expcore.checkpoint.store import PARTS, write_checkpoint
 from expcore.config.schema import Target, TrainingParams
 from expcore.config.targets import build
 from expcore.errors import UserError, listing
@@ -23,11 +22,12 @@ from expcore.runs.factories import build_data, build_task
 from expcore.runs.metadata import TaskRecord
 from expcore.task import Task
 from expcore.training.build import build_parts
+from expcore.training.continuing import MADE_BY, NotExact, exact_schedules
 from expcore.training.optimizers import ObjectiveOptimizer, with_modes
 from expcore.training.trainer import Trainer
 from expcore.training.validation import NO_SELECTION
 from expcore.util.history import read_history
-from expcore.util.layout import CHECKPOINTS, HISTORY, LAST, WEIGHTS, step_name
+from expcore.util.layout import CHECKPOINTS, HISTORY
 from expcore.util.randomness import reseed
 
 log = logging.getLogger("expcore")
@@ -37,26 +37,15 @@ _KEPT = {"ema", "selection"}  # These states are restored as they were saved.
 _WARM_START = "Undo that change, or start a new run from its weights with train.init."
 
 
-def copy_state(source: Path, destination: Path, *, finished: bool) -> None:
-    """Give `destination` one checkpoint: the latest state of the run in `source` and its best weights."""
-    checkpoints = CheckpointStore(source)
-    checkpoint = read_checkpoint(source / LAST) if finished else checkpoints.newest(tidy=False)
-    assert checkpoint is not None
-    needs = []
-    if checkpoint["states"]["selection"]["step"] is not None:
-        if finished:
-            best: Mapping[str, Any] = {"task": weights.read_weights(source / WEIGHTS)}
-        else:
-            best = checkpoints.read_part(checkpoint["needs"][0])
-        needs = ["best-adopted.pt"]
-        write_checkpoint(destination / CHECKPOINTS / PARTS / needs[0], {"states": best})
-    write_checkpoint(destination / CHECKPOINTS / step_name(checkpoint["step"], ".pt"), checkpoint, needs)
+def refit(context: RunContext, params: TrainingParams, *, only_longer: bool) -> tuple[int, bool]:
+    """Make the checkpoint one that a resume can continue. Return the run's length, and whether that is exact.
 
-
-def refit(context: RunContext, params: TrainingParams) -> int:
-    """Save a checkpoint that an ordinary resume can continue, and return the run's length in steps."""
+    It can be exact if `only_longer`, which says that no more than the length and the schedule have changed.
+    """
     train, checkpointer, step = params.train, context.checkpointer, context.loop.step
+    only_longer &= train.loop is None and not checkpointer.is_outdated
     checkpointer.notes["revision"] = REVISION  # An adoption is recorded, so it may cross a fix.
+    made_by = checkpointer.notes.pop(MADE_BY)
     batches = context.batch_source(build_data(params, context.seed), train)
     batches.keep_epochs(context.loop.source_state(), step)
     context.loop.source, total_steps = batches, batches.last_step(train.epochs, train.steps)
@@ -68,6 +57,10 @@ def refit(context: RunContext, params: TrainingParams) -> int:
         )
     with context.recorder.muted():
         trainer = build_parts(context, params, batches, None, partial(_refit_task, context, params))
+        if only_longer:
+            with suppress(NotExact):
+                exact_schedules(trainer, params, made_by)
+                return total_steps, True
         if trainer.own_loop is None:
             _refit_optimizers(trainer, params.optimizer)
         saved_ema = checkpointer.pending.pop("ema", {})
@@ -82,7 +75,7 @@ def refit(context: RunContext, params: TrainingParams) -> int:
             listing(f"{path} is {value}" for path, value in flags.items()),
         )
     context.loop.save()
-    return total_steps
+    return total_steps, False
 
 
 def _refit_task(context: RunContext, params: TrainingParams, task: Task) -> None:

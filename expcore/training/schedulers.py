@@ -59,6 +59,7 @@ class Scheduler:
         offered = {**offers(task.data.info, length), "optimizer": optimizer}
         if metric and declares(target, "patience"):
             offered["mode"] = task.goals.get(metric.removeprefix("val/"), "min")
+        self.optimizer = optimizer
         self._spec, rates = spec, [group.get("lr") for group in optimizer.param_groups]
         try:
             self._scheduler = call(spec.target, spec.params, "scheduler", optimizer, offers=offered)
@@ -114,11 +115,11 @@ class Scheduler:
         first = 1 if self._interval == "step" else min(1, 1 - batches.shift)
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             for past in range(first, step + 1):
-                row = history.get(past, {})
-                validation = row if any(name.startswith("val/") for name in row) else None
-                self.step(
-                    ends_epoch=batches.ends_epoch(past), validation=validation, loss=row.get(TRAIN_LOSS)
-                )
+                self.replay_step(batches, past, history.get(past, {}))
+
+    def replay_step(self, batches: BatchSource, step: int, row: Mapping[str, float]) -> None:
+        validation = row if any(name.startswith("val/") for name in row) else None
+        self.step(ends_epoch=batches.ends_epoch(step), validation=validation, loss=row.get(TRAIN_LOSS))
 
     def state_dict(self) -> dict[str, Any]:
         if hasattr(self._scheduler, "state_dict"):

@@ -14,6 +14,8 @@ from expcore.errors import UserError, listing
 from expcore.runs.context import RunContext
 
 _LENGTH = ("train.epochs", "train.steps")
+READS_LENGTH = "length"
+"""The entry among the used settings that says whether the user's code has read the run's length."""
 _SIZES = ("batch_size", "drop_last", "micro_batches", "shuffle_buffer")
 _OF_EACH_STEP = ("precision", "clip_norm", "micro_batches", "log_every")
 _OF_SOME_PHASE = ("epochs", "steps", "batch_size", "drop_last", "shuffle_buffer", "compile")
@@ -52,6 +54,8 @@ class SettingsCheck:
         self._used: dict[str, Any] = context.checkpointer.notes.setdefault("used", {})
         self._postponed = {f"train.{key}" for key in late if key not in _OF_EACH_STEP}
         self._first_step = context.loop.step
+        if not context.checkpointer.resumed:
+            self._used[READS_LENGTH] = False
         self.due = False
         """Whether the first step of the latest loop still has to be checked."""
         if params.train.loop is None:
@@ -161,6 +165,8 @@ class _WatchedConfig(Config):
     def __getitem__(self, key: Any) -> Any:
         if (dotted := f"{self._prefix}{key}") in self._asked:
             self._used[dotted] = self._asked[dotted]
+        if dotted in _LENGTH:
+            self._used[READS_LENGTH] = True
         return super().__getitem__(key)
 
     def __getattr__(self, name: str) -> Any:

@@ -26,9 +26,11 @@ from expcore.training.optimizers import ObjectiveOptimizer, in_eval_mode, parame
 from expcore.training.schedulers import Scheduler
 from expcore.training.settings import SettingsCheck
 from expcore.training.validation import Ema, Validator
-from expcore.util.layout import LAST, SNAPSHOTS, WEIGHTS, step_name
+from expcore.util.layout import EARLIER_BEST, LAST, SNAPSHOTS, WEIGHTS, step_name
+from expcore.util.records import plain
 
 T = TypeVar("T")
+_LAST_ROW = "last_row"
 
 
 @dataclass
@@ -67,19 +69,16 @@ class Trainer:
             loop.save_after_break(resumable=False)  # A resume from there would miss the `break`.
             return
         last = self.batches.last_step(self.settings.epochs, self.settings.steps)
-        logs_every_loss = any(scheduler.watches_loss for scheduler in self.schedulers)  # adopt replays them.
         with self._running(last, self.batches), closing(self.batches.batches(loop.step + 1, last)) as batches:
             while loop.step < last and not self.should_stop:
                 micro_batches = next(batches)
                 self.begin_step(micro_batches)
                 metrics = self.train_step(micro_batches)
-                if loop.step % self.settings.log_every == 0 or loop.step == last:
+                if loop.step % self.settings.log_every == 0:
                     self.context.recorder.set_scalars(metrics, loop.step, loop.epoch)
-                elif logs_every_loss and TRAIN_LOSS in metrics:
-                    self.context.recorder.set_scalars(
-                        {TRAIN_LOSS: metrics[TRAIN_LOSS]}, loop.step, loop.epoch
-                    )
-                self.after_step(last, metrics.get(TRAIN_LOSS))
+                else:
+                    self._log_between_rows(metrics, last)
+                self.after_step(metrics.get(TRAIN_LOSS))
 
     def iterate(self, items: Iterator[T], last: int, source: BatchSource | None) -> Generator[T]:
         """Yield the items of `run.batches` or `run.steps` to a user's loop, which replaces `train_step`."""
@@ -89,7 +88,7 @@ class Trainer:
                 item = next(items)
                 self.begin_step(item)
                 yield item
-                self.after_step(last)
+                self.after_step(ends_loop=loop.step == last)
 
     def begin_step(self, batch: Any) -> None:
         self.context.loop.begin_step()  # This counts the step and seeds it.
@@ -140,7 +139,7 @@ class Trainer:
             self.scaler.unscale_(objective.optimizer)
         return metrics, clip_gradients(objective.parameters, self.settings.clip_norm, self.context.device)
 
-    def after_step(self, last: int, loss: float | Tensor | None = None) -> None:
+    def after_step(self, loss: float | Tensor | None = None, *, ends_loop: bool = False) -> None:
         """Average, validate, step the schedulers, save and stop, each if it is due."""
         loop, settings = self.context.loop, self.settings
         step = vars(self.task)["step"] = loop.step  # Module.__setattr__ is slow.
@@ -152,7 +151,7 @@ class Trainer:
 
         ends_epoch = loop.source is not None and loop.source.ends_epoch(step)
         due = ends_epoch if settings.eval_every is None else step % settings.eval_every == 0
-        validation = self.validate() if due or step == last else None
+        validation = self.validate() if due or ends_loop else None
         for scheduler in self.schedulers:  # A scheduler comes after validation, whose metric it may need.
             scheduler.step(ends_epoch=ends_epoch, validation=validation, loss=loss)
 
@@ -181,24 +180,36 @@ class Trainer:
         return metrics
 
     def finish(self) -> None:
-        """Validate the last weights, and write last.pt and model.safetensors."""
+        """Write last.pt, log and validate the last step if that was not due, and write model.safetensors.
+
+        last.pt comes first, so that it is the state from which a longer run would have gone on.
+        """
         context, validator, monitor = self.context, self.validator, self.settings.monitor
         step = self.task.step = context.loop.step
-        if self.own_loop is not None:
+        selection = validator.selection
+        if self.own_loop is not None:  # It may change the weights after its last step.
             self.replicas.require_same_weights()
-        # A user's loop may change the weights after its last step.
-        if self.own_loop is not None or validator.selection["validated"] != step:
             self.validate()
         self.divergence.flush()
         require_no_half_parameters(self.task)
+        is_validated = selection["validated"] == step or self.task.data.val is None
+        if context.provenance:
+            if is_validated:
+                context.checkpointer.store.release()
+            write_checkpoint(
+                context.folder / LAST, context.checkpointer.checkpoint(step, context.loop.position)
+            )
+        row = context.checkpointer.notes.get(_LAST_ROW, {})
+        if step == row.get("step") == self.batches.last_step(self.settings.epochs, self.settings.steps):
+            context.recorder.set_scalars(row, step, context.loop.epoch)
+        if not is_validated:
+            self._validate_out_of_turn()
         if not self.trial:
             self._require_usable_result()
         if context.provenance is None:
             return
         context.before_save()
-        context.checkpointer.store.release()
-        write_checkpoint(context.folder / LAST, context.checkpointer.checkpoint(step, context.loop.position))
-        selection, record = validator.selection, context.provenance.record
+        record = context.provenance.record
         if selection["step"] is not None:
             save_weights(context.folder / WEIGHTS, validator.best_weights())
             record.best = Best(step=selection["step"], value=selection["value"])
@@ -242,6 +253,24 @@ class Trainer:
         total = self.batches.last_step(self.settings.epochs, self.settings.steps)
         self.in_use.loop_starts(last, source, total, has_val=self.task.data.val is not None)
         return self.context.loop.running(last, source)
+
+    def _log_between_rows(self, metrics: Metrics, last: int) -> None:
+        """Keep what is needed of a step that `log_every` skips."""
+        context, step = self.context, self.context.loop.step
+        if TRAIN_LOSS in metrics and any(scheduler.watches_loss for scheduler in self.schedulers):
+            # Its schedule may have to be replayed.
+            context.recorder.set_scalars({TRAIN_LOSS: metrics[TRAIN_LOSS]}, step, context.loop.epoch)
+        if step == last:
+            context.checkpointer.notes[_LAST_ROW] = {"step": step, **plain(metrics, strict=False)}
+
+    def _validate_out_of_turn(self) -> None:
+        """Validate the last step, and keep any weights that it displaces as the best."""
+        selection = self.validator.selection
+        before = selection["step"]
+        best = self.validator.best_weights() if self.context.provenance and before is not None else None
+        self.validate()
+        if best and selection["step"] != before:
+            save_weights(self.context.folder / EARLIER_BEST, best)
 
     def _require_usable_result(self) -> None:
         self.in_use.check_end()

@@ -15,6 +15,11 @@ LAST = "last.pt"
 WEIGHTS = "model.safetensors"
 LOGGED = "loggers.json"
 LOCK = ".lock"
+EARLIER_BEST = "earlier-best.safetensors"
+"""The weights that last.pt counts as the best, if a validation out of turn after the last step beat them."""
+PARENTS = "parents"
+TO_LOAD = (STATUS, CONFIG, TASK, PROVENANCE, WEIGHTS, f"{PARENTS}/")
+"""The paths from which a run's task is loaded."""
 
 
 def step_name(step: int, suffix: str = "") -> str:
@@ -33,6 +38,11 @@ def saved_checkpoints(folder: Path) -> list[Path]:
 
 def newest_checkpoint_step(folder: Path) -> int:
     return max(map(step_of, saved_checkpoints(folder)), default=0)
+
+
+def stored_parents(folder: Path, under: str = PARENTS) -> dict[str, Path]:
+    """Map the name of each configuration from whose task this run's is built to the copy of its run."""
+    return {path.parent.name: path.parent for path in sorted(folder.glob(f"{under}/*/{STATUS}"))}
 
 
 def examples_file(split: str) -> str:

@@ -68,7 +68,9 @@ def test_the_lock_the_cache_and_the_status(space):
     lock = dvc.read_lock(space.root)
     assert dvc.locked_output(lock, "use") == (hashlib.md5(b"width: 1\n").hexdigest(), 9)
     assert dvc.locked_output(lock, "absent") == dvc.locked_output(b"{", "use") == (None, None)
-    cached = dict(dvc.cached_files(space.root, lock, Path("runs")))
+    cached = {
+        f"runs/{name}": path for name, path in dvc.files_in_cache(space.root, lock, Path("runs")).items()
+    }
     assert {name: path.read_text() for name, path in cached.items()} == {"runs/made/sub/a.txt": "width: 1\n"}
     assert dvc.rwlock_holders(space / dvc.RWLOCKS[0]) == set()
 

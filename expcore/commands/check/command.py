@@ -32,21 +32,24 @@ def check(
     import_torch(thread_count(project.params), project.params.train)  # as the second process does
     from expcore.commands.check.repeats import compare_trials
 
-    for configuration in configurations:
-        settings = configuration.params.train
-        if project.params.variants:
-            say(f"\n== {configuration.variant}")
-        if settings.processes > 1:
-            say(f"train.processes is {settings.processes}, but this check trains on one process.")
-        if settings.compile:
-            say("train.compile is on, but this check does not compile.")
-        with TemporaryDirectory(prefix="expcore-check-") as folder, LocalExecutor([[]], _ignore) as executor:
-            try:
-                second = executor if second_process else None
-                if verdict := compare_trials(configuration, Path(folder), second, steps, batch_size, say):
-                    return verdict
-            finally:
-                executor.kill_workers()
+    with TemporaryDirectory(prefix="expcore-check-") as scratch:
+        for configuration in configurations:
+            settings = configuration.params.train
+            if project.params.variants:
+                say(f"\n== {configuration.variant}")
+            if settings.processes > 1:
+                say(f"train.processes is {settings.processes}, but this check trains on one process.")
+            if settings.compile:
+                say("train.compile is on, but this check does not compile.")
+            with LocalExecutor([[]], _ignore) as executor:
+                try:
+                    second = executor if second_process else None
+                    if verdict := compare_trials(
+                        configuration, Path(scratch), second, steps, batch_size, say
+                    ):
+                        return verdict
+                finally:
+                    executor.kill_workers()
     return None
 
 

@@ -12,13 +12,17 @@ from pathlib import Path
 import torch
 
 from expcore.commands.check.observations import Kind, Mismatch, Observation, first_mismatch
-from expcore.commands.check.trial import CheckRun, shrunk
+from expcore.commands.check.trial import FIRST, CheckRun, require_continuable, shrunk
 from expcore.diagnostics import parameter_table
 from expcore.errors import ChildFailed, listing
 from expcore.launch.local import LocalExecutor
 from expcore.launch.process import import_torch, thread_count
+from expcore.plan.graph import ancestors_of
 from expcore.plan.project import Project
+from expcore.plan.run_id import EVALUATE, TRAIN
 from expcore.runs.stopping import StepLimit
+from expcore.training.trainer import Trainer
+from expcore.util.atomic import remove
 
 Say = Callable[[str], None]
 _UNSEEDED = (
@@ -36,8 +40,9 @@ def compare_trials(
 ) -> str | None:
     """Explain the first thing that differs between the trials, if anything does."""
     inputs, limit = shrunk(project, steps, batch_size), StepLimit(steps, finish=True)
-    first = CheckRun(inputs, folder, "first", limit)
-    _first_trial(first, say)
+    _train_parents(project, folder, steps, batch_size)
+    first = CheckRun(inputs, folder, FIRST, limit)
+    _first_trial(project, first, say)
     # It starts only now, as data may fill a cache on first use. A GPU may have room for one model only.
     job = partial(_observe_here, project.variant, folder, steps, batch_size)
     begun = second.submit(job) if second and first.device == "cpu" else None
@@ -69,6 +74,8 @@ def compare_trials(
         return _explain_second_process(elsewhere)
     if second:
         say("ok  the same in another process")
+    if not any(edge.parent == project.variant for own in project.configurations for edge in own.edges):
+        remove(folder / project.variant)
     if not resumable:
         say("--  no resume was tried: that takes two steps from run.batches or run.steps")
     elif resumed is None:
@@ -88,8 +95,21 @@ def _observe_here(variant: str, folder: Path, steps: int, batch_size: int) -> li
     return trial.seen
 
 
-def _first_trial(trial: CheckRun, say: Say) -> None:
-    trial.train(lambda task: say(f"{parameter_table(task)}\n"))
+def _train_parents(project: Project, folder: Path, steps: int, batch_size: int) -> None:
+    """Run the first trial of each ancestor that has had none, as when only one variant is checked."""
+    ancestors = ancestors_of(project, TRAIN, EVALUATE)
+    for ancestor in (own for own in project.configurations if own.variant in ancestors):
+        trial = CheckRun(shrunk(ancestor, steps, batch_size), folder, FIRST, StepLimit(steps, finish=True))
+        if not trial.attempt.finished:
+            trial.train()
+
+
+def _first_trial(project: Project, trial: CheckRun, say: Say) -> None:
+    def on_built(trainer: Trainer) -> None:
+        say(f"{parameter_table(trainer.task)}\n")
+        require_continuable(project, trainer)
+
+    trial.train(on_built)
     if trial.steps_taken:
         say(f"ok  trained {trial.steps_taken} steps on {trial.device}, and saved")
     else:

@@ -13,10 +13,12 @@ from expcore.commands.check.observations import (
     observe_attributes,
     observe_tracked,
 )
+from expcore.config.edges import CONTINUE_FROM
 from expcore.data.loader import MicroBatch
 from expcore.data.streams import has_state
 from expcore.errors import Stopped
 from expcore.evaluation.outputs import ARTIFACTS
+from expcore.pipeline.edge_checks import cannot_continue
 from expcore.pipeline.run import RunOptions, execute_run
 from expcore.plan.attempts import EVALUATED, Attempt, PlannedRun
 from expcore.plan.chain import METRICS
@@ -26,12 +28,13 @@ from expcore.plan.run_id import EVALUATE, TRAIN
 from expcore.results.writing import read_metrics
 from expcore.runs.factories import describe_data
 from expcore.runs.stopping import StepLimit, Stopper
-from expcore.task import Task
+from expcore.training.continuing import NotExact, length_of, same_start
 from expcore.training.schedulers import watched_metric
 from expcore.training.trainer import Trainer
 from expcore.util.history import read_history
 from expcore.util.layout import HISTORY, LAST
 
+FIRST = "first"
 _EVAL_BATCHES = 2
 
 
@@ -39,8 +42,15 @@ class CheckRun:
     """Runs a configuration's first seed in a temporary attempt, and collects what can be observed of it."""
 
     def __init__(self, inputs: Inputs, folder: Path, name: str, limit: StepLimit) -> None:
-        attempt = Attempt(folder / "attempts" / name)
-        self._run = PlannedRun(inputs.project.runs[0], inputs.project, inputs, attempt, strict=False)
+        """A parent's first trial stands in for it. A run that continues another is tried from nothing."""
+        project = inputs.project
+        self.attempt = _attempt(folder, project.variant, name)
+        parents = {
+            edge.parent: _attempt(folder, edge.parent, FIRST).folder
+            for edge in project.edges
+            if edge.key != CONTINUE_FROM
+        }
+        self._run = PlannedRun(project.runs[0], project, inputs, self.attempt, strict=False, parents=parents)
         self._limit, self.has_own_loop = limit, inputs.project.params.train.loop is not None
         self.seen: list[Observation] = []
         self.tracked: list[Observation] = []
@@ -49,13 +59,13 @@ class CheckRun:
         self.steps_taken = 0
         """The steps that were taken from the run, which a user's own loop need not do."""
 
-    def train(self, on_built: Callable[[Task], None] = lambda task: None) -> None:
+    def train(self, on_built: Callable[[Trainer], None] = lambda trainer: None) -> None:
         built: list[Trainer] = []
 
         def attach(trainer: Trainer) -> None:
             built.append(trainer)
             self._observe_start(trainer)
-            on_built(trainer.task)
+            on_built(trainer)
 
         options = RunOptions((TRAIN,), limit=self._limit, eval_batches=_EVAL_BATCHES, on_built=attach)
         try:
@@ -101,6 +111,22 @@ class CheckRun:
         for name, state in read_checkpoint(folder / LAST)["states"].items():
             self.seen += observe("state", step, name, state)
         self.seen += observe_attributes(trainer.task, step)
+
+
+def require_continuable(project: Project, trainer: Trainer) -> None:
+    """Check, at their real lengths, that the configuration begins as the one that it continues."""
+    if (name := project.params.train.continue_from) is not None:
+        before, params = project.select(name).params, project.params
+        batches = trainer.context.batch_source(trainer.task.data, params.train)
+        step = batches.last_step(before.train.epochs, before.train.steps)
+        try:
+            same_start(trainer.task, batches, params, length_of(before.training()), step, {})
+        except NotExact as obstacle:
+            raise cannot_continue(project, obstacle) from None
+
+
+def _attempt(folder: Path, variant: str, name: str) -> Attempt:
+    return Attempt(folder / variant / "attempts" / name)
 
 
 def shrunk(project: Project, steps: int, batch_size: int) -> Inputs:

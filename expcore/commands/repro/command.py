@@ -1,7 +1,7 @@
 """Reproduces the pipeline, with the stale runs side by side on an executor.
 
 1. DVC runs prepare-run, and any stage before it.
-2. The runs that DVC's cache has are restored, and the other stale ones become jobs.
+2. The runs that DVC's cache has are restored. The other stale ones become jobs, which wait for their parents.
 3. The finished jobs are checked, and recorded in bulk.
 4. DVC runs the stages that are left, such as summarize.
 """
@@ -9,27 +9,30 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 
-from expcore.commands.repro.recording import has_current_plan, record
+from expcore.commands.repro.recording import record, record_unused
 from expcore.commands.repro.survey import Step, run_names, stages_before_runs, survey
 from expcore.dvc.internals import EXPERIMENT
 from expcore.dvc.repair import repair_damage
-from expcore.dvc.stages import EXIT_FAILED_STAGE, Status, open_stages
+from expcore.dvc.stages import EXIT_FAILED_STAGE, Stages, Status, open_stages
 from expcore.errors import EXIT_STOPPED, Stopped, UserError, listing
 from expcore.launch.local import LocalExecutor
 from expcore.launch.process import usable_cores
-from expcore.launch.scheduler import run_jobs
+from expcore.launch.scheduler import SKIPPED, run_jobs
 from expcore.pipeline.job import Job
-from expcore.plan.attempts import all_attempts
+from expcore.pipeline.sharing import equal_run, read_equal
+from expcore.plan.attempts import Attempt, all_attempts
 from expcore.plan.chain import require_prepared
 from expcore.plan.declaring import declare_inputs
 from expcore.plan.digests import digests
+from expcore.plan.graph import parent_runs
 from expcore.plan.health import edits_hidden_from_dvc
-from expcore.plan.inputs import Inputs, describe_changes, read_plan
+from expcore.plan.inputs import Inputs, all_inputs, describe_changes, read_plan
+from expcore.plan.parents import forget_outdated
 from expcore.plan.project import Project
-from expcore.plan.run_id import PLAN, RunId
+from expcore.plan.run_id import PLAN, TRAIN, RunId
 from expcore.runs.stopping import Stopper
 
 log = logging.getLogger("expcore")
@@ -68,47 +71,72 @@ def run_pipeline(
 
     While jobs run, `on_poll` is called often, with the exit codes of those that have just ended.
     """
-    root = project.root
-    for repaired in repair_damage(root):
+    for repaired in repair_damage(project.root):
         log.warning("%s", repaired)
-    with open_stages(root) as stages:
-        done = stages_before_runs(project, stages)
-        if not stages.reproduce(done):
-            return EXIT_FAILED_STAGE
-        steps = list(survey(project, stages))
+    work: list[Step] = []
+    failed: dict[RunId, int] = {}
+    while True:  # It takes another round only if a parent is trained again, to other weights.
+        with open_stages(project.root) as stages:
+            done = stages_before_runs(project, stages)
+            if not stages.reproduce(done):
+                return EXIT_FAILED_STAGE
+            steps = list(survey(project, stages))
+            done |= _record_without_work(project, stages, steps, stopper)
+        if forget_outdated(project):
+            continue
+        stale = [step for step in steps if step.status == Status.STALE]
+        done |= _record_finished(project, stale, stopper)
+        if work := _steps_for_jobs([step for step in stale if step.name not in done]):
+            failed, recorded = _run_and_record(project, work, jobs, stopper, on_poll)
+            done |= recorded
+            _require_same_plans([step for step in work if step.name not in done and step.run not in failed])
+        if failed or not forget_outdated(project):
+            break
+    with open_stages(project.root) as stages:
+        wanted = stages.upstream([target]) if target else set(stages)
+        lost = stages.downstream(step.name for step in work if step.run in failed and step.name not in done)
+        succeeded = stages.reproduce(wanted - done - lost)
+    if unfinished := [run for run, code in failed.items() if code != SKIPPED]:
+        names = run_names([step for step in work if step.run in unfinished])
+        log.error("Not finished: run %s. The errors are above, and no other run's work is lost.", names)
+    if skipped := [step for step in work if failed.get(step.run) == SKIPPED]:
+        log.error("Skipped, since they need one of those: run %s.", run_names(skipped))
+    return min(failed.values(), default=0 if succeeded else EXIT_FAILED_STAGE)
+
+
+def _record_without_work(
+    project: Project, stages: Stages, steps: Sequence[Step], stopper: Stopper
+) -> set[str]:
+    """Restore the cached steps, and fill the stages of unused seeds. Return all that need nothing more."""
+    with stopper:  # A signal must not cut dvc.lock short.
         if cached := [step for step in steps if step.status == Status.CACHED]:
             log.info("Restoring run %s from DVC's cache.", run_names(cached))
-            with stopper:  # A signal must not cut dvc.lock short.
-                stages.restore([step.name for step in cached])
-                _raise_if_stopped(stopper)
-        done |= {step.name for step in steps if step.status != Status.STALE and stages.is_plain(step.name)}
-    stale = [step for step in steps if step.status == Status.STALE]
+            stages.restore([step.name for step in cached])
+        unused = record_unused(project, stages)
+        _raise_if_stopped(stopper)
+    return unused | {
+        step.name for step in steps if step.status != Status.STALE and stages.is_plain(step.name)
+    }
+
+
+def _record_finished(project: Project, stale: Sequence[Step], stopper: Stopper) -> set[str]:
+    """Record the steps that an earlier command left finished in their attempts."""
     finished = {attempt.record.run for attempt in all_attempts() if attempt.finished} if stale else set()
-    if unrecorded := [step for step in stale if step.in_bulk and step.run in finished]:
-        with stopper:
-            done |= record(root, unrecorded)
-            _raise_if_stopped(stopper)
-        stale = [step for step in stale if step.name not in done]
+    if not (unrecorded := [step for step in stale if step.in_bulk and step.run in finished]):
+        return set()
+    with stopper:
+        recorded = record(project.root, unrecorded)
+        _raise_if_stopped(stopper)
+    return recorded
+
+
+def _steps_for_jobs(stale: Sequence[Step]) -> list[Step]:
     if left := [step for step in stale if not step.in_job]:
         stage = left[0].stage.name_for(left[0].run.variant)
         log.info(
             "dvc.yaml gives %s a command or outputs of your own, so DVC runs its runs one by one.", stage
         )
-    failed: dict[RunId, int] = {}
-    if work := [step for step in stale if step.in_job]:
-        failed, recorded = _run_and_record(project, work, jobs, stopper, on_poll)
-        done |= recorded
-        _require_same_plans([step for step in work if step.name not in recorded and step.run not in failed])
-    with open_stages(root) as stages:
-        wanted = stages.upstream([target]) if target else set(stages)
-        skipped = stages.downstream(
-            step.name for step in work if step.run in failed and step.name not in done
-        )
-        succeeded = stages.reproduce(wanted - done - skipped)
-    if failed:
-        names = run_names([step for step in work if step.run in failed])
-        log.error("Not finished: run %s. The errors are above, and no other run's work is lost.", names)
-    return min(failed.values(), default=0 if succeeded else EXIT_FAILED_STAGE)
+    return [step for step in stale if step.in_job]
 
 
 def _run_and_record(
@@ -122,16 +150,17 @@ def _run_and_record(
     by_run: dict[RunId, list[Step]] = {}
     for step in steps:
         by_run.setdefault(step.run, []).append(step)
-    experiment, cores = os.environ.get(EXPERIMENT), _share_cores(project, list(by_run), workers)
-    jobs = [
-        Job(project.root, run, tuple(step.stage for step in own), experiment) for run, own in by_run.items()
-    ]
+    cores, needs = _share_cores(project, list(by_run), workers), _job_graph(project, by_run)
     log.info("Starting run %s (%d at a time).", run_names(steps), len(cores))
     failed: dict[RunId, int] = {}
     recorded: set[str] = set()
     ended: list[Step] = []
     due = time.monotonic() + _RECORD_SECONDS
-    with stopper, LocalExecutor(cores) as executor, closing(run_jobs(executor, jobs, stopper)) as polls:
+    with (
+        stopper,
+        LocalExecutor(cores) as executor,
+        closing(run_jobs(executor, needs, stopper, _is_trained)) as polls,
+    ):
         for codes in polls:
             on_poll(list(codes.values()))
             failed |= {job.run: code for job, code in codes.items() if code}
@@ -147,6 +176,33 @@ def _run_and_record(
     return failed, recorded
 
 
+def _job_graph(project: Project, steps: Mapping[RunId, Sequence[Step]]) -> dict[Job, list[Job]]:
+    """Map each run's job to the jobs that train its parents, or a run that it will share."""
+    experiment, equal = os.environ.get(EXPERIMENT), read_equal(project.root)
+    jobs = {
+        run: Job(project.root, run, tuple(step.stage for step in own), experiment)
+        for run, own in steps.items()
+    }
+    training = {run: job for run, job in jobs.items() if TRAIN in job.stages}
+
+    def needs(job: Job) -> list[Job]:
+        own, seed = project.select(job.run.variant), job.run.seed
+        shared = equal_run(own, seed, equal) if job.run in training else None
+        return [
+            training[run]
+            for run in (*parent_runs(own, seed, *job.stages).values(), shared)
+            if run in training
+        ]
+
+    return {job: needs(job) for job in jobs.values()}
+
+
+def _is_trained(job: Job) -> bool:
+    """Tell whether a job that failed has trained its run, and so failed only in the evaluation."""
+    plan = read_plan(job.folder, job.run.variant)
+    return plan is not None and Attempt.of(plan, job.run).finished
+
+
 def _raise_if_stopped(stopper: Stopper) -> None:
     if stopper.reason:
         raise Stopped(f"Stopped by {stopper.reason}, with each run's work saved.")
@@ -156,7 +212,7 @@ def _require_same_plans(unrecorded: Sequence[Step]) -> None:
     """Fail if an edit has outdated runs that have finished, since DVC would run them again one by one."""
     for variant in dict.fromkeys(step.run.variant for step in unrecorded):
         inputs = Inputs(Project.here(variant))
-        if not has_current_plan(inputs):
+        if not inputs.is_prepared():
             plan = read_plan(inputs.project.root, variant)
             changes = listing(describe_changes(plan, inputs.plan)) if plan else ""
             raise UserError(
@@ -179,11 +235,8 @@ def _declare_inputs(project: Project) -> bool:
 def _show_changes_to_dvc(project: Project) -> None:
     """Make DVC see an edit that kept a file's size and time, and any other change that outdates a plan."""
     digests(project.root, edits_hidden_from_dvc(project))  # This touches them.
-    for configuration in project.configurations:
-        plan = read_plan(project.root, configuration.variant)
-        if plan and plan.fingerprint != Inputs(configuration).plan.fingerprint:
-            (project.root / PLAN).unlink(missing_ok=True)
-            return
+    if (project.root / PLAN).exists() and not all(own.is_prepared() for own in all_inputs(project).values()):
+        (project.root / PLAN).unlink(missing_ok=True)
 
 
 def _share_cores(project: Project, runs: list[RunId], jobs: int) -> list[list[int]]:

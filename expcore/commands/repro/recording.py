@@ -7,14 +7,17 @@ from pathlib import Path
 
 from expcore.commands.repro.survey import Step
 from expcore.dvc.internals import read_lock
-from expcore.dvc.stages import open_stages
+from expcore.dvc.stages import Stages, Status, open_stages
 from expcore.errors import UserError
 from expcore.pipeline.evaluation import has_evaluation
+from expcore.pipeline.scripts import only_dvc_runs
 from expcore.plan import chain
-from expcore.plan.attempts import EVALUATED, Attempt, Busy, PlannedRun
-from expcore.plan.inputs import Inputs, read_plan
+from expcore.plan.attempts import EVALUATED, Attempt, Busy, PlannedRun, mark_unused
+from expcore.plan.inputs import Inputs
+from expcore.plan.parents import is_trained
 from expcore.plan.project import Project
 from expcore.plan.run_id import EVALUATE, TRAIN, RunId
+from expcore.plan.trials import current_trial
 
 
 def record(root: Path, steps: Collection[Step]) -> set[str]:
@@ -47,28 +50,41 @@ def record(root: Path, steps: Collection[Step]) -> set[str]:
             if run.attempt == hashed[step] and _is_complete(step, run)
         ]
         stages.record([step.name for step in sound])
+    is_shared = current_trial() is not None  # A sweep's other copies may wait for a parent's attempt.
     for step in sound:
         # An evaluation that was not recorded stays for the evaluate stage, which then removes the attempt.
         if (
             step.stage == EVALUATE
             or not (hashed[step].folder / EVALUATED / chain.EvaluationRecord.FILE).exists()
         ):
-            hashed[step].release()
+            hashed[step].release(keep_training=is_shared and not hashed[step].trial)
     return {step.name for step in sound}
 
 
-def has_current_plan(inputs: Inputs) -> bool:
-    """Tell whether the plan on which DVC makes a configuration's training depend is that of these inputs."""
-    plan = read_plan(inputs.project.root, inputs.project.variant)
-    return plan is not None and plan.fingerprint == inputs.plan.fingerprint
+def record_unused(project: Project, stages: Stages) -> set[str]:
+    """Fill and record the stages of the seeds that variants leave out, and return their names."""
+    names, stale = set(), []
+    for run in project.unused_runs:
+        own = {stage: run.stage_name(stage) for stage in (TRAIN, EVALUATE)}
+        configuration = project.select(run.variant)
+        if all(name in stages and not only_dvc_runs(configuration, stage) for stage, name in own.items()):
+            names |= set(own.values())
+            if any(stages.status(name) != Status.CURRENT for name in own.values()):
+                for stage, name in own.items():
+                    mark_unused(project.root, run, stage)
+                    stages.hash(name)
+                    stale.append(name)
+    stages.record(stale)
+    return names
 
 
 def _with_current_plans(steps: Collection[Step]) -> Iterator[tuple[Step, PlannedRun]]:
     """Read the params and files again, and yield the steps whose plans still match them."""
-    variants, current = {step.run.variant for step in steps}, {}
+    variants, known = {step.run.variant for step in steps}, dict[str, Inputs]()
     for project in Project.here().configurations:
-        if project.variant in variants and has_current_plan(inputs := Inputs(project)):
-            current[project.variant] = inputs
+        if project.variant in variants:
+            known[project.variant] = Inputs(project, known=known)
+    current = {name: inputs for name, inputs in known.items() if inputs.is_prepared()}
     for step in steps:
         if own := current.get(step.run.variant):
             yield step, PlannedRun(step.run, own.project, own, Attempt.of(own.plan, step.run))
@@ -80,6 +96,8 @@ def _is_complete(step: Step, run: PlannedRun) -> bool:
     with suppress(UserError):
         if step.stage == TRAIN:
             inputs.require_trained(attempt.folder)
-            return attempt.finished and not (attempt.has_notes and run.watch.unplanned())
+            return is_trained(inputs, run.id.seed, attempt.folder) and not (
+                attempt.has_notes and run.watch.unplanned()
+            )
         return chain.is_prepared(inputs) and has_evaluation(run, inputs.project.root / run.id.train_folder)
     return False

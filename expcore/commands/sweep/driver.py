@@ -46,7 +46,7 @@ def run_sweep(root: Path, file: Path, jobs: int) -> tuple[dict[str, Any], list[B
     from expcore.commands.sweep.ledger import Ledger, archive_attempts, confirmations
 
     resolve(root, "HEAD")
-    spec = with_real_ranges(spec, project.params)
+    spec = with_real_ranges(spec, project.select(spec.variant).params)
     corners = snapshot.corners(root, spec, file.name)
     if any(configuration.params.data.folds for configuration in corners):
         raise UserError(
@@ -56,8 +56,9 @@ def run_sweep(root: Path, file: Path, jobs: int) -> tuple[dict[str, Any], list[B
         )
     if stage := next((stage for stage in (TRAIN, EVALUATE) if only_dvc_runs(corners[0], stage)), None):
         raise UserError(
-            f"dvc.yaml gives {stage.name} a command or outputs of your own, and a sweep runs only the "
-            "stage's script. Move what they add into that script, or use `dvc exp run --queue`."
+            f"dvc.yaml gives {stage.name_for(spec.variant)} a command or outputs of your own, and a sweep "
+            "runs only the stage's script. Move what they add into that script, or use `dvc exp run "
+            "--queue`."
         )
     for problem in [*wrong_release(root), *override_traps(root / "params.yaml")]:
         log.warning("%s", problem)
@@ -192,13 +193,15 @@ def _report(
     if failed := [trial for trial in confirming if trial.state != "complete"]:
         blocks += [f"It is not confirmed, since {trial.name} failed: {trial.error}" for trial in failed]
     elif confirming:
-        confirmed, comparison = compare_named(root, [trial.name for trial in confirming], None)
+        confirmed, comparison = compare_named(
+            root, [spec.result_name(trial.name) for trial in confirming], None
+        )
         blocks += ["The best trial's score is biased upward, so here it is on fresh seeds.", *comparison]
     else:
         blocks.append(
             "The best trial's score is biased upward. `confirm: [100, 101, 102]` tries it on fresh seeds."
         )
-    settings = overrides(read_yaml(root / "params.yaml"), best.params)
+    settings = overrides(read_yaml(root / "params.yaml"), spec.keyed(best.params))
     command = shlex.join(["dvc", "exp", "run", *(word for setting in settings for word in ("-S", setting))])
     blocks += ["To keep it, with your own seeds and variants:", command]
     listed = [trial.model_dump(include={"name", "state", "params", "value", "error"}) for trial in trials]

@@ -25,8 +25,10 @@ def confirmations(sweep: Sweep, spec: SweepFile) -> list[Trial]:
         return []
     seeds = list(spec.confirm)
     return [
-        Trial(name=f"{sweep.name}-base", number=None, params={}, seeds=seeds),
-        Trial(name=f"{best.name}-confirm", number=None, params=best.params, seeds=seeds),
+        Trial(name=f"{sweep.name}-base", number=None, params={}, seeds=seeds, variant=spec.variant),
+        Trial(
+            name=f"{best.name}-confirm", number=None, params=best.params, seeds=seeds, variant=spec.variant
+        ),
     ]
 
 
@@ -91,7 +93,13 @@ class Ledger:
             return None, None
         number = len(earlier)
         params, seeds = search.suggest(self._spec, earlier), list(self._spec.seeds)
-        trial = Trial(name=f"{self._sweep.name}-{number}", number=number, params=params, seeds=seeds)
+        trial = Trial(
+            name=f"{self._sweep.name}-{number}",
+            number=number,
+            params=params,
+            seeds=seeds,
+            variant=self._spec.variant,
+        )
         lock = try_lock(self._lock_file(trial.name), -1)
         self._sweep.save(trial)
         return trial, lock

@@ -79,7 +79,7 @@ class TrialRunner:
         os.environ[EXPERIMENT] = trial.name
         write_bytes(
             root / "params.yaml",
-            snapshot.trial_params(self._params, trial.params, trial.seeds),
+            snapshot.trial_params(self._params, self._spec, trial.params, trial.seeds),
             sync=False,
         )
         for attempt in all_attempts(f"*-{trial.seeds[0]}@{trial.name}"):
@@ -137,11 +137,12 @@ class TrialRunner:
 
     def _complete(self, trial: Trial) -> None:
         root, metric = self._project.root, self._spec.metric
-        trained = root / RunId(seed=trial.seeds[0]).train_folder
+        first = RunId(variant=trial.variant, seed=trial.seeds[0])
+        trained = root / first.train_folder
         self._judge_history(trial, trained)  # A run from DVC's cache must be judged as one that trains.
         if trial.state == "pruned":
             return
-        summary = load_named(root, [WORKSPACE])[0].summary
+        summary = load_named(root, [self._spec.result_name(WORKSPACE)])[0].summary
         if metric not in summary.scores:
             raise UserError(
                 f"The sweep's metric is {metric}, which the results lack.{suggestion(metric, summary.scores)}"
@@ -151,8 +152,7 @@ class TrialRunner:
             trial.state, trial.error = "failed", f"{metric} is not finite."
             return
         with _output_into(self._output):
-            stage = RunId(seed=trial.seeds[0]).stage_name(EVALUATE)
-            save_experiment(root, self._project.main_workspace(), trial.name, stage)
+            save_experiment(root, self._project.main_workspace(), trial.name, first.stage_name(EVALUATE))
         trial.state = "complete"
 
     def _training_error(self, trial: Trial) -> str | None:

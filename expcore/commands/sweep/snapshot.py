@@ -14,6 +14,7 @@ from typing import Any
 from expcore.commands.sweep.spec import SweepFile, edited_params
 from expcore.config.params import parse_params
 from expcore.config.values import differences, flatten
+from expcore.config.variants import BASE
 from expcore.config.yaml12 import parse_yaml
 from expcore.dvc.checkout import Checkout, check_out, rev_parse
 from expcore.dvc.internals import (
@@ -29,9 +30,10 @@ from expcore.pipeline.checks import check_arguments, check_project
 from expcore.plan import chain
 from expcore.plan.attempts import project_name
 from expcore.plan.declaring import declare_named
+from expcore.plan.graph import ancestors_of, own_seeds
 from expcore.plan.inputs import Inputs, changed_files
 from expcore.plan.project import STATE_VARIABLE, Project, state_folder
-from expcore.plan.run_id import OUTPUTS
+from expcore.plan.run_id import EVALUATE, OUTPUTS, TRAIN
 from expcore.plan.trials import SweepRecord
 from expcore.util.atomic import write_bytes
 from expcore.util.git import git, git_bytes, require_git
@@ -107,16 +109,26 @@ def copy_workspace(
 log = logging.getLogger("expcore")
 
 
-def trial_params(original: bytes, params: Mapping[str, Any], seeds: Sequence[int]) -> bytes:
-    """Return a trial's params.yaml, which has no variants."""
-    has_variants = parse_yaml(original, "params.yaml").get("variants")
-    return edited_params(
-        original, {**params, "seeds": list(seeds), **({"variants": {}} if has_variants else {})}
-    )
+def trial_params(original: bytes, spec: SweepFile, params: Mapping[str, Any], seeds: Sequence[int]) -> bytes:
+    """Return a trial's params.yaml. Of the variants, it keeps the one to search over and its ancestors."""
+    written = parse_yaml(original, "params.yaml")
+    searched = Project(Path(), parse_params(written, "params.yaml")).select(spec.variant)
+    ancestors = ancestors_of(searched, TRAIN, EVALUATE)
+    kept = {
+        name: own for name, own in written.get("variants", {}).items() if name in (spec.variant, *ancestors)
+    }
+    changes: dict[str, Any] = {"variants": kept} if written.get("variants") else {}
+    # An ancestor with one seed of its own serves every trial's seeds. Any other takes those seeds.
+    listed = own_seeds(searched, TRAIN) | own_seeds(searched, EVALUATE)
+    fixed = {name: own for name, own in listed.items() if len(own) == 1 and name != spec.variant}
+    every = list(dict.fromkeys([*seeds, *(seed for (seed,) in fixed.values())]))
+    changes |= {"seeds": every} | {f"variants.{name}.seeds": list(every) for name in listed.keys() - fixed}
+    own = {"seeds": list(seeds)} if listed else {}
+    return edited_params(original, changes | spec.keyed({**params, **own}))
 
 
 def corners(root: Path, spec: SweepFile, file: str) -> list[Project]:
-    """Check the project with each choice and each end of a range in turn, and return those projects."""
+    """Check the project with each choice and each end of a range, and return the configuration with each."""
     original = (root / "params.yaml").read_bytes()
     ends = {
         key: dimension if isinstance(dimension, list) else [dimension.low, dimension.high]
@@ -129,9 +141,9 @@ def corners(root: Path, spec: SweepFile, file: str) -> list[Project]:
     projects = []
     for params, seeds in cases:
         try:
-            values = parse_yaml(trial_params(original, params, seeds), "params.yaml")
+            values = parse_yaml(trial_params(original, spec, params, seeds), "params.yaml")
             project = Project(root, parse_params(values, "params.yaml"))
-            for change in declare_named(project):
+            for change in (change for own in project.configurations for change in declare_named(own)):
                 log.info("%s", change)
             project = Project(root, project.params)
             check_project(project)
@@ -139,7 +151,7 @@ def corners(root: Path, spec: SweepFile, file: str) -> list[Project]:
         except UserError as error:
             given = ", ".join(f"{key}={setting(value)}" for key, value in {**params, "seeds": seeds}.items())
             raise UserError(f"{file}: a trial with {given} could not run. {error}") from None
-        projects.append(project)
+        projects.append(project.select(spec.variant))
     return projects
 
 
@@ -151,16 +163,18 @@ def describe(root: Path, spec: SweepFile, file: str) -> SweepRecord:
         inputs = Inputs(project)
         for path, digest in [
             *inputs.plan.inputs.items(),
+            *((f"the parent {name}", parent.plan.fingerprint) for name, parent in inputs.parents.items()),
             *chain.evaluation_plan(inputs).inputs.items(),
         ]:
             digests[path].add(digest)
     params = projects[0].params
     shared = flatten(redact_settings(params.training() | {"evaluate": params.evaluate.model_dump()}))
     shared = {key: value for key, value in shared.items() if key not in spec.space}
+    unchecked = {"trials", "confirm", *["variant"] * (spec.variant == BASE)}
     return SweepRecord(
         project=project_name(),
         file=plain(spec.model_dump()),
-        settings=plain(shared | flatten(spec.model_dump(exclude={"trials", "confirm"}))),
+        settings=plain(shared | flatten(spec.model_dump(exclude=unchecked))),
         inputs={path: " ".join(sorted(found)) for path, found in sorted(digests.items())},
     )
 

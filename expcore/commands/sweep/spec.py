@@ -17,6 +17,7 @@ from expcore.config.params import validate
 from expcore.config.schema import Count, EmaParams, Params, Section, Seeds, TrainingParams, TrainParams
 from expcore.config.targets import resolve
 from expcore.config.values import flatten, leaves
+from expcore.config.variants import BASE
 from expcore.config.yaml12 import Date, read_yaml
 from expcore.errors import UserError, suggestion
 
@@ -62,6 +63,7 @@ class Range(Section):
 
 
 class SweepFile(Section):
+    variant: str = BASE
     metric: Annotated[str, AfterValidator(_objective)] = "val/loss"
     trials: Annotated[Count, Field(le=_MOST_TRIALS)]
     seeds: Seeds = (0,)
@@ -85,6 +87,15 @@ class SweepFile(Section):
             return each.high - each.low + 1 if each.is_whole else math.inf
 
         return math.prod(map(count, self.dimensions.values()))
+
+    def keyed(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        """Give a trial's params their keys in params.yaml."""
+        return {
+            key if self.variant == BASE else f"variants.{self.variant}.{key}": params[key] for key in params
+        }
+
+    def result_name(self, revision: str) -> str:
+        return revision if self.variant == BASE else f"{revision}:{self.variant}"
 
     @property
     def most_trials(self) -> int:

@@ -24,8 +24,9 @@ from expcore.plan.trials import SweepRecord, all_sweeps
 from expcore.results.compare import compare_results
 from expcore.results.plots import Bins, load_curves
 from expcore.results.report import worst_mistakes
-from expcore.results.revisions import Files, RunFiles, files_in
+from expcore.results.revisions import RunFiles
 from expcore.results.staleness import require_current
+from expcore.runs.folder import Files, files_in
 from expcore.util.history import HistoryTail, Series
 from expcore.util.layout import CHECKPOINTS, HISTORY, LOG, PROVENANCE
 from expcore.util.records import read_json

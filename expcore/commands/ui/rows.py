@@ -213,12 +213,13 @@ class LiveRows:
         """Return the workspace's rows, and remove the attempts of its current plans from `groups`."""
         revisions, rows = with_variants(self._root, Revision(WORKSPACE)), []
         results = {result.name: result for result in self._with_staleness(load_all(self._root, revisions)[0])}
-        seeds: Sequence[int] = ()
+        all_seeds: Sequence[int] = ()
         with suppress(UserError):  # It may be in the middle of an edit.
-            seeds = load_params(self._root / "params.yaml").seeds
+            all_seeds = load_params(self._root / "params.yaml").seeds
         is_experiment = {fingerprint for name, fingerprint in groups if not name.startswith(WORKSPACE)}
         for revision in revisions:
             result, plan = results.get(revision.name), read_plan(self._root, revision.variant)
+            seeds = ((plan and plan.seeds) or {}).get(revision.variant, all_seeds)
             attempts = groups.pop((revision.name, plan.fingerprint), {}) if plan else {}
             trained, is_summarized = self._trained(revision.variant, seeds, plan, result)
             folders = trained | {record.seed: attempt.folder for attempt, record in attempts.items()}

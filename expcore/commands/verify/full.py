@@ -13,7 +13,8 @@ from expcore.dvc.fetching import fetch_inputs
 from expcore.dvc.internals import locked_outputs, read_lock
 from expcore.dvc.pipeline import PARAMS
 from expcore.errors import UserError, listing
-from expcore.plan.run_id import EVALUATE, VARIANT_RESULTS, VARIANT_RUNS, result_path
+from expcore.plan.graph import own_seeds
+from expcore.plan.run_id import EVALUATE, TRAIN, VARIANT_RESULTS, VARIANT_RUNS, result_path
 from expcore.results.revisions import Revision, RunFiles, split_name
 from expcore.results.summary import METRICS, RECORD, SEEDS, Summary, training_caveats
 from expcore.results.writing import collect, write_results
@@ -30,8 +31,13 @@ def verify_fully(rerun: Rerun, *, exact: bool) -> Outcome:
     # An earlier stage's output may differ by rounding, unless dvc.lock shows that something has changed.
     made = [] if stale else [*locked_outputs(read_lock(project)), ".."]
     fits = rerun.fit_to_machine()
-    if split_name(named.name)[1] or (seeds and any(result.summary.folds for result in rerun.results)):
-        _reproduce_runs(rerun)  # Fewer seeds in params.yaml would not cover the folds.
+    # Fewer seeds in params.yaml would not cover the folds, or the seeds of a variant.
+    configurations = rerun.project().configurations
+    needs_all = any(own.params.data.folds or own_seeds(own, TRAIN) for own in configurations)
+    if seeds:
+        variants = [result for result in variants if set(seeds) & set(result.summary.seeds or seeds)]
+    if split_name(named.name)[1] or (seeds and needs_all):
+        _reproduce_runs(rerun)
     else:
         if seeds is not None:  # The plan has no seed list, so this changes nothing about the seeds that stay.
             write_text(project / PARAMS, to_yaml({**read_yaml(project / PARAMS), "seeds": list(seeds)}))
@@ -56,8 +62,9 @@ def _reproduce_runs(rerun: Rerun) -> None:
     runs = [[run for run in project.runs if seeds is None or run.seed in seeds] for project in chosen]
     _reproduce(rerun, [run.stage_name(EVALUATE) for own in runs for run in own])
     for project, own in zip(chosen, runs, strict=True):
-        settings = redact_settings(project.params.evaluate.model_dump())
-        write_results(project.root, collect(project.root, own, settings))
+        if own:
+            settings = redact_settings(project.params.evaluate.model_dump())
+            write_results(project.root, collect(project.root, own, settings))
 
 
 def _reproduce(rerun: Rerun, targets: Sequence[str]) -> None:
@@ -79,7 +86,7 @@ def _judge(
 ) -> Outcome:
     """Compare one configuration's rerun with its committed result."""
     before, after, seeds = old.summary, new.summary, rerun.options.seeds
-    checked = list(seeds or dict.fromkeys([*before.seeds, *after.seeds]))
+    checked = [seed for seed in dict.fromkeys([*before.seeds, *after.seeds]) if not seeds or seed in seeds]
     environment = findings.environment_changes(before, after)
     unfitted = {key: fit.committed.get(key, value) for key, value in after.record.params.items()}
     params = findings.changes(before.record.params, unfitted) if before.record.params else []

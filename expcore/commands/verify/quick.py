@@ -2,7 +2,7 @@
 
 import hashlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import chdir, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,11 +20,13 @@ from expcore.errors import UserError, listing
 from expcore.pipeline import rescore
 from expcore.pipeline.job import Job
 from expcore.plan import chain
+from expcore.plan.graph import parent_runs
 from expcore.plan.project import Project
 from expcore.plan.run_id import EVALUATE, PREPARE, TRAIN, VARIANT_RUNS, RunId, result_path
-from expcore.results.staleness import input_changes
+from expcore.results.staleness import ancestor_results, input_changes
 from expcore.results.summary import METRICS, RECORD, SEEDS, SeedRecord, Summary
 from expcore.results.writing import read_metrics
+from expcore.runs.folder import copy_files, files_in
 from expcore.runs.metadata import Provenance, RunStatus
 from expcore.runs.stopping import StepLimit
 from expcore.util.atomic import write_bytes, write_text
@@ -54,17 +56,26 @@ def verify_quickly(rerun: Rerun, steps: int) -> Outcome:
     runs = [run for result in rerun.results for run in result.summary.run_ids]
     chosen = [run for run in named.summary.run_ids if run.seed in seeds]
     fit = rerun.fit_to_machine()[named.revision.variant]
+    ancestors = {
+        RunId.parse(name): weights
+        for run in named.summary.record.runs
+        if run.seed in seeds
+        for name, weights in run.ancestors.items()
+    }
+    parents = _fetch_parents(rerun, lock, ancestors, outcome)
     for run in chosen:
         if has_data and (recorded := named.summary.run(run.seed)):
             show(f"Replaying the first steps of run {run}")
-            _replay(rerun, run, recorded, fit, steps, outcome)
-    _fetch_runs(rerun, lock, runs, chosen)
+            _replay(rerun, run, recorded, fit, steps, parents, outcome)
+    _fetch_runs(rerun, lock, [*runs, *ancestors], [*chosen, *ancestors])
     _check_stored_runs(rerun, outcome)
-    has_own_command = rerun.project().select(named.revision.variant).own_command(EVALUATE)
+    configuration = rerun.project().select(named.revision.variant)
     for run in chosen:
-        if has_own_command:
+        scored = [run, *parent_runs(configuration, run.seed, EVALUATE).values()]
+        has_weights = all((project / own.train_folder / WEIGHTS).exists() for own in scored)
+        if configuration.own_command(EVALUATE):
             outcome.not_checked.append(f"the metrics of run {run}, whose stage has its own command")
-        elif has_data and not outcome.problems and (project / run.train_folder / WEIGHTS).exists():
+        elif has_data and not outcome.problems and has_weights:
             show(f"Scoring the weights of run {run}")
             _rescore(rerun, run, outcome)
         elif not outcome.problems:
@@ -87,6 +98,11 @@ def _check_records(rerun: Rerun, outcome: Outcome) -> bool:
     with chdir(checkout.project):
         for result in rerun.results:
             outcome.problems += _record_problems(checkout.workspace, base, result, absent)
+        for parent in ancestor_results(checkout.workspace, rerun.results[:1], without=rerun.results):
+            if changed := input_changes(
+                base.select(parent.revision.variant), parent.summary, absent, checkout.workspace
+            ):
+                outcome.problems.append(f"{parent.name} was made from other inputs ({listing(changed)}).")
     if not outcome.problems:
         inputs_seen = "params and code" if absent else "params, code and data"
         outcome.checked.append(f"that the results belong to the committed {inputs_seen}")
@@ -129,23 +145,52 @@ def _record_problems(workspace: Path, base: Project, result: StoredResult, absen
     return problems
 
 
+def _fetch_parents(
+    rerun: Rerun, lock: bytes | None, ancestors: Mapping[RunId, str], outcome: Outcome
+) -> dict[RunId, Path]:
+    """Copy the stored ancestors out of the replay's way, and check the digests of their weights."""
+    if ancestors:
+        _fetch_runs(rerun, lock, list(ancestors), list(ancestors))
+    found = {}
+    for run, weights in ancestors.items():
+        if ((stored := rerun.checkout.project / run.train_folder) / WEIGHTS).exists():
+            if chain.weights_digest(stored) == weights:
+                found[run] = copy_files(files_in(stored), rerun.checkout.scratch / "parents" / str(run))
+            else:
+                outcome.problems.append(
+                    f"The stored weights of run {run} are not those that its children used."
+                )
+    return found
+
+
 def _replay(
-    rerun: Rerun, run: RunId, recorded: SeedRecord, fit: MachineFit, steps: int, outcome: Outcome
+    rerun: Rerun,
+    run: RunId,
+    recorded: SeedRecord,
+    fit: MachineFit,
+    steps: int,
+    stored: Mapping[RunId, Path],
+    outcome: Outcome,
 ) -> None:
     """Train a run's first steps again, on its real schedule, and compare them with the committed trace."""
     what, trace = f"the first steps of run {run}", rerun.traces(rerun.results[0].revision).get(run.seed, [])
+    project = rerun.project().select(run.variant)
+    parents = parent_runs(project, run.seed, TRAIN)
+    parents.pop(project.params.train.continue_from or "", None)  # Its first steps are this run's too.
     obstacles = {
         f"a rerun draws other random numbers ({fit.other_draw})": fit.other_draw,
         "its weights came from more than one version of the inputs": recorded.adopted,
         "its loop took no steps from the run": not recorded.steps,
-        "its stage has its own command": rerun.project().select(run.variant).own_command(TRAIN),
+        "its stage has its own command": project.own_command(TRAIN),
+        "its parents' weights cannot be fetched": set(parents.values()) - stored.keys(),
         "it has no trace": not trace,
     }
     if obstacle := next((text for text, applies in obstacles.items() if applies), None):
         outcome.not_checked.append(f"{what}, since {obstacle}")
         return
     last = max([trace[0].step, *(point.step for point in trace if point.step <= steps)])
-    folder = _train(rerun.checkout, run, trace[0].step, last)
+    limit = StepLimit(last, first=trace[0].step, seconds=_REPLAY_SECONDS)
+    folder = _train(rerun.checkout, run, limit, {name: stored[parent] for name, parent in parents.items()})
     reached = RunStatus.read(folder).step
     marks = [point for point in trace if point.step <= min(last, reached)] or trace[:1]
     departed = _first_departure(marks, list(history_lines(folder / HISTORY)))
@@ -160,10 +205,10 @@ def _replay(
         )
 
 
-def _train(checkout: Checkout, run: RunId, least: int, most: int) -> Path:
-    """Train between `least` and `most` steps, as time allows, and return the attempt's folder."""
+def _train(checkout: Checkout, run: RunId, limit: StepLimit, parents: dict[str, Path]) -> Path:
+    """Train a run up to the limit, and return the attempt's folder."""
     checkout.dvc("repro", "--no-run-cache", "--no-commit", PREPARE, failure="The replay failed.")
-    job = Job(checkout.project, run, (TRAIN,), limit=StepLimit(most, first=least, seconds=_REPLAY_SECONDS))
+    job = Job(checkout.project, run, (TRAIN,), limit=limit, parents=parents)
     _, said = checkout.run(*job.script_command())
     attempts = internals.dvc_root(checkout.project) / ".expcore/attempts"
     for folder in attempts.glob(run.attempt_name("?" * 12)):
@@ -203,7 +248,7 @@ def _fetch_runs(rerun: Rerun, lock: bytes | None, runs: Sequence[RunId], chosen:
     rerun.remove_runs()
     if lock is not None:
         write_bytes(rerun.checkout.project / internals.LOCK, lock, sync=False)
-    stages = [run.stage_name(stage) for run in runs for stage in (TRAIN, EVALUATE)]
+    stages = [run.stage_name(stage) for run in dict.fromkeys(runs) for stage in (TRAIN, EVALUATE)]
     sizes = {stage: internals.locked_output(lock, stage)[1] for stage in stages}
     if sum(filter(None, sizes.values())) > _SMALL_STUDY:
         stages = [run.stage_name(TRAIN) for run in chosen]

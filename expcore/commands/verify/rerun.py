@@ -119,10 +119,15 @@ class Rerun:
             fits[name] = MachineFit({f"train.{key}": getattr(train, key) for key in changes}, other_draw)
             if name == BASE:
                 written["train"], inherited = {**written["train"], **changes}, changes
-            # A variant would inherit the base's changes, so it is given its own values again.
-            elif own := {key: getattr(train, key) for key in inherited} | changes:
+            else:  # A variant would inherit the base's changes, so it is given its own values again.
+                own = {
+                    "train": {key: getattr(train, key) for key in inherited} | changes,
+                    "runtime": _RUNTIME,
+                }
                 variant = written["variants"][name]
-                written["variants"][name] = {**variant, "train": {**variant.get("train", {}), **own}}
+                written["variants"][name] = variant | {
+                    key: (variant.get(key) or {}) | own[key] for key in own
+                }
         written["runtime"] = {**(written.get("runtime") or {}), **_RUNTIME}
         write_text(path, to_yaml(written))
         return fits

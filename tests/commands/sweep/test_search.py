@@ -7,7 +7,7 @@ from dvc.utils.hydra import apply_overrides
 
 from expcore.commands.sweep import snapshot
 from expcore.commands.sweep.ledger import Ledger
-from expcore.commands.sweep.spec import overrides, read_sweep_file, sweep_name, with_real_ranges
+from expcore.commands.sweep.spec import SweepFile, overrides, read_sweep_file, sweep_name, with_real_ranges
 from expcore.config.params import load_params
 from expcore.config.yaml12 import parse_yaml, read_yaml
 from expcore.errors import UserError
@@ -109,7 +109,9 @@ def test_the_printed_overrides_give_the_trials_own_params(project):
         "train.clip_norm": None,
     }
     path = project / "params.yaml"
-    expected = parse_yaml(snapshot.trial_params(path.read_bytes(), params, [0]), "params.yaml")
+    expected = parse_yaml(
+        snapshot.trial_params(path.read_bytes(), SweepFile(trials=1, space={}), params, [0]), "params.yaml"
+    )
     apply_overrides(path, shlex.split(shlex.join(overrides(read_yaml(path), params))))
     assert read_yaml(path) == expected
     assert expected["model"]["params"]["sizes"] == [4, 8]

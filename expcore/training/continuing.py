@@ -1,0 +1,174 @@
+"""Continues a run's saved state to another length, where that ends as a run from nothing would.
+
+`train.continue_from` and `expcore adopt` both use this. The copied checkpoint notes the length and the
+schedule that made it, and the next resume checks them.
+"""
+
+import logging
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from expcore.checkpoint.states import settings_of
+from expcore.checkpoint.store import PARTS, CheckpointStore, read_checkpoint, write_checkpoint
+from expcore.checkpoint.weights import read_weights
+from expcore.config.schema import SchedulerParams, TrainingParams
+from expcore.config.targets import call_sites, declares, resolve
+from expcore.config.values import diff
+from expcore.data.batches import BatchSource
+from expcore.errors import UserError
+from expcore.runs.factories import LENGTHS, offers
+from expcore.runs.folder import copy_files, files_in
+from expcore.runs.metadata import Provenance
+from expcore.task import Task
+from expcore.training.optimizers import build_optimizers
+from expcore.training.schedulers import Scheduler
+from expcore.training.settings import READS_LENGTH
+from expcore.training.trainer import Trainer
+from expcore.util import layout
+from expcore.util.executed import VARIABLES
+from expcore.util.history import read_history
+from expcore.util.written import append_lines
+
+MADE_BY = "made_by"
+"""The note in a copied checkpoint that gives its run's length and scheduler."""
+OF_THE_END = (layout.STATUS, layout.CONFIG, layout.LAST, layout.WEIGHTS, layout.EARLIER_BEST)
+"""The files of a run that one which continues it writes anew."""
+
+Schedule = tuple[Scheduler, list[dict[str, Any]]]
+"""A scheduler that has been advanced, with each parameter group's settings that differ for its length."""
+
+
+class NotExact(UserError):
+    """The saved state is not what a run from nothing would have at that step."""
+
+
+def copy_state(source: Path, destination: Path, *, finished: bool) -> None:
+    """Give `destination` one checkpoint: the latest state of the run in `source` and its best weights."""
+    checkpoints, plan = CheckpointStore(source), Provenance.read(source).plan
+    checkpoint = read_checkpoint(source / layout.LAST) if finished else checkpoints.newest(tidy=False)
+    assert checkpoint is not None and plan is not None
+    checkpoint.setdefault("notes", {}).setdefault(MADE_BY, length_of(plan.config))
+    needs, folder = [], destination / layout.CHECKPOINTS
+    if checkpoint["states"]["selection"]["step"] is not None:
+        if finished:
+            file = layout.EARLIER_BEST if (source / layout.EARLIER_BEST).exists() else layout.WEIGHTS
+            best: Mapping[str, Any] = {"task": read_weights(source / file)}
+        else:
+            best = checkpoints.read_part(checkpoint["needs"][0])
+        needs = ["best-adopted.pt"]
+        write_checkpoint(folder / PARTS / needs[0], {"states": best})
+    write_checkpoint(folder / layout.step_name(checkpoint["step"], ".pt"), checkpoint, needs)
+
+
+def begin_from(parent: Path, attempt: Path) -> None:
+    """Fill an empty attempt with a finished run's files, so that training resumes at that run's end."""
+    if READS_LENGTH not in read_checkpoint(parent / layout.LAST).get("notes", {}).get("used", {}):
+        message = (
+            "An earlier release trained the parent, and kept too little to continue. Starting at step 1."
+        )
+        logging.getLogger("expcore").info(message)
+        return
+    own = (*OF_THE_END, layout.LOG, f"{layout.PARENTS}/")
+    copy_files({name: path for name, path in files_in(parent).items() if not name.startswith(own)}, attempt)
+    provenance = Provenance.read(parent)
+    for start in provenance.starts:
+        start.seconds = 0.0
+    provenance.model_copy(update={"adopted": [], "parents": {}, "weights": None}).write(attempt)
+    read = [(name, value) for name, values in provenance.variables.items() for value in values]
+    append_lines(attempt / VARIABLES, read)
+    copy_state(parent, attempt, finished=True)
+
+
+def length_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "epochs": config["train"]["epochs"],
+        "steps": config["train"]["steps"],
+        "scheduler": config["scheduler"],
+    }
+
+
+def exact_schedules(trainer: Trainer, params: TrainingParams, made_by: Mapping[str, Any]) -> list[Schedule]:
+    """Check that a copied checkpoint is a state of this run, and return its schedules at that step."""
+    context = trainer.context
+    if context.checkpointer.notes["used"].get(READS_LENGTH, True):
+        raise NotExact("its code reads train.epochs or train.steps from run.config")
+    if context.recorder.history is not None:
+        context.recorder.history.flush()  # The row of the checkpoint's own step is not in the file yet.
+    context.ranks.gather(None)
+    history = {row["step"]: row for row in read_history(context.folder / layout.HISTORY)}
+    return same_start(trainer.task, trainer.batches, params, made_by, context.loop.step, history)
+
+
+def apply_schedules(trainer: Trainer, schedules: list[Schedule]) -> None:
+    """Put the current schedules in place of those that were restored."""
+    for objective, own, (advanced, changes) in zip(
+        trainer.optimizers, trainer.schedulers, schedules, strict=False
+    ):
+        own.load_state_dict(advanced.state_dict())
+        for group, changed in zip(objective.optimizer.param_groups, changes, strict=True):
+            group.update(changed)
+
+
+def same_start(
+    task: Task,
+    batches: BatchSource,
+    params: TrainingParams,
+    made_by: Mapping[str, Any],
+    step: int,
+    history: Mapping[int, Mapping[str, float]],
+) -> list[Schedule]:
+    """Fail unless a run of the length `made_by` takes the same steps as this one, up to `step`."""
+    train = params.train.model_copy(update={"epochs": made_by["epochs"], "steps": made_by["steps"]})
+    spec = made_by["scheduler"] and SchedulerParams.model_validate(made_by["scheduler"])
+    before = params.model_copy(update={"train": train, "scheduler": spec})
+    then, now = (batches.last_step(side.train.epochs, side.train.steps) for side in (before, params))
+    if step > now:
+        raise NotExact(f"it has taken {step} steps, and this run ends after {now}")
+    told = [
+        section for section in ("model", "task", "optimizer", "scheduler") if _is_told_length(params, section)
+    ]
+    if then != now and (others := [section for section in told if section != "scheduler"]):
+        raise NotExact(f"the {others[0]} takes total_steps, so its steps depend on the run's length")
+    if params.scheduler is None or (before.scheduler == params.scheduler and "scheduler" not in told):
+        return []
+    old, new = (_new_schedulers(task, batches, side) for side in (before, params))
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        for past in range(1, step + 1):
+            for pair in zip(old, new, strict=True):
+                _require_same_settings(*pair, past)
+                for scheduler in pair:
+                    scheduler.replay_step(batches, past, history.get(past, {}))
+    return [(now, _changed_settings(was, now)) for was, now in zip(old, new, strict=True)]
+
+
+def _is_told_length(params: TrainingParams, section: str) -> bool:
+    return any(
+        declares(resolve(target, f"params.yaml: {section}"), name) and name not in given
+        for target, given in call_sites(params.training()[section])
+        for name in LENGTHS
+    )
+
+
+def _new_schedulers(task: Task, batches: BatchSource, params: TrainingParams) -> list[Scheduler]:
+    offered = offers(task.data.info, batches.last_step(params.train.epochs, params.train.steps))
+    objectives = build_optimizers(task, params, offered)
+    return [Scheduler(objective.optimizer, params, batches, task) for objective in objectives]
+
+
+def _require_same_settings(old: Scheduler, new: Scheduler, step: int) -> None:
+    for was, now in zip(settings_of(old.optimizer), settings_of(new.optimizer), strict=True):
+        for key, (first, second) in diff(was, now).items():
+            raise NotExact(
+                f"its schedule gave step {step} the {key} {first}, and this run's gives it {second}. "
+                "expcore.schedules.WarmupStableDecay gives runs of any length one start, if the parent has "
+                "decay: 0, and the child's decay begins after the parent's end"
+            )
+
+
+def _changed_settings(old: Scheduler, new: Scheduler) -> list[dict[str, Any]]:
+    sides = zip(
+        settings_of(old.optimizer), settings_of(new.optimizer), new.optimizer.param_groups, strict=True
+    )
+    return [{key: group[key] for key in diff(was, now)} for was, now, group in sides]
