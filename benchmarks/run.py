@@ -27,6 +27,7 @@ GROUPS = {
             study.study,
             study.growth,
             study.check,
+            study.lengths,
             scale.scale,
             steps.memory,
             steps.portable,

@@ -74,6 +74,51 @@ def growth(folder: Path, rounds: int) -> None:
     target("in 1,000 over in 100", ratio(samples, large, small), 1.25)
 
 
+def lengths(folder: Path, rounds: int) -> None:
+    """Train four lengths that each end in a decay: from nothing, and as branches of one trunk."""
+    unit = 4000
+    ends = [count * unit for count in (1, 2, 3, 4)]
+
+    def variant(steps: int, decay: int, parent: str | None = None) -> dict[str, object]:
+        return {"train": {"steps": steps, "continue_from": parent}, "scheduler": {"params": {"decay": decay}}}
+
+    # The base is the shortest run in one study, and the start of the trunk in the other.
+    apart = {f"end-{end}": variant(end, end // 10) for end in ends[1:]}
+    branched, trunk = {}, "base"
+    for end in ends:
+        if end not in (ends[0], ends[-1]):
+            branched[f"trunk-{end}"] = variant(end * 9 // 10, 0, trunk)
+            trunk = f"trunk-{end}"
+        branched[f"end-{end}"] = variant(end, end // 10, trunk)
+    outcomes = set()
+
+    def study_of(steps: int, decay: int, variants: dict[str, dict[str, object]]) -> float:
+        schedule = {
+            "target": "expcore.schedules.WarmupStableDecay",
+            "params": {"warmup": 100, "decay": decay},
+        }
+        settings = {"seeds": [0], "train.epochs": None, "train.steps": steps, "train.eval_every": 500}
+        space = Workspace.create(
+            folder / "lengths", {**settings, "scheduler": schedule, "variants": variants}
+        )
+        taken = seconds(space, "expcore", "repro")
+        longest = space / f"runs/variants/end-{ends[-1]}/train/0"
+        outcomes.add(tuple((longest / name).read_bytes() for name in ("model.safetensors", "history.csv")))
+        assert len(outcomes) == 1, "the outputs differ"
+        shutil.rmtree(space.root)
+        return taken
+
+    contenders = {
+        "from nothing": partial(study_of, unit, unit // 10, apart),
+        "from one trunk": partial(study_of, unit * 9 // 10, 0, branched),
+    }
+    show("Four lengths, under expcore repro", "s", samples := interleaved(contenders, max(1, rounds // 3)))
+    steps_saved = 1 - (ends[-1] + sum(ends[:-1]) // 10) / sum(ends)
+    time_saved = 1 - ratio(samples, "from one trunk", "from nothing")
+    print(f"  It saves {steps_saved:.0%} of the steps, and {time_saved:.0%} of the time.")
+    target("the share of the steps' saving that is lost", 1 - time_saved / steps_saved, 0.15)
+
+
 def check(folder: Path, rounds: int) -> None:
     """Time `expcore check` with no variant and with four, under the release and under the working tree."""
     release = export_release(folder / "release")

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from expcore import UserError
-from expcore.schedules import StepDecay, WarmupCosine, divide_learning_rate
+from expcore.schedules import StepDecay, WarmupCosine, WarmupStableDecay, divide_learning_rate
 
 
 def optimizer(*starts):
@@ -26,6 +26,14 @@ def rates(schedule, ticks, group=0):
 def test_warm_up_then_cosine_then_the_floor(warmup):
     schedule = WarmupCosine(optimizer(), 5, warmup=warmup, floor=0.2)
     assert rates(schedule, 7) == pytest.approx([0.5, 1, 1, 0.8, 0.4, 0.2, 0.2])
+
+
+def test_warm_up_then_a_plateau_then_a_line_to_the_floor():
+    schedule = WarmupStableDecay(optimizer(), 7, warmup=2, decay=4, floor=0.2)
+    assert rates(schedule, 9) == pytest.approx([0.5, 1, 1, 1, 0.8, 0.6, 0.4, 0.2, 0.2])
+    assert rates(WarmupStableDecay(optimizer(), 3, warmup=2, decay=0), 5) == [0.5, 1, 1, 1, 1]
+    with pytest.raises(UserError, match="take 6 ticks, and the run has only 5"):
+        WarmupStableDecay(optimizer(), 5, warmup=2, decay=4)
 
 
 def test_the_shortest_runs_still_learn():

@@ -150,6 +150,15 @@ def incomparable_splits(base: Result, other: Result) -> dict[str, str]:
     return reasons
 
 
+def other_loss(base: Result, other: Result, metric: str) -> str | None:
+    """Return why a loss gets no verdict, if its two tasks have different metrics, as a pretraining has."""
+    before, after = base.summary.record, other.summary.record
+    differs = before.params.get("task.target") != after.params.get("task.target")
+    if differs and metric.partition("/")[2] == "loss" and before.goals.keys() != after.goals.keys():
+        return "each of the two tasks has a loss of its own"
+    return None
+
+
 def obstacle(base: Result, other: Result) -> str | None:
     """Return why two results get no verdict without --anyway, with the fix, or None if they get one."""
     sides = (base, other)

@@ -7,7 +7,7 @@ from expcore.results.compare import cells_of, footnotes, table_of
 from expcore.results.datasets import by_dataset
 from expcore.results.revisions import Result, Revision
 from expcore.results.settings import differing_axes, differing_values
-from expcore.results.summary import Summary, score_caveats, training_caveats
+from expcore.results.summary import Summary, score_caveats, shared_parent_notes, training_caveats
 from expcore.results.verdicts import MetricComparison, all_metrics, compare
 from expcore.util.text import Block, Heading
 
@@ -63,9 +63,9 @@ def _reference_first(base: Result, group: Sequence[Result]) -> list[Result]:
 def _caveats(base: Summary, variants: Sequence[Summary]) -> list[str]:
     """List the variants' caveats that the base does not share. One seed of its own is a variant's choice."""
     shared = score_caveats(base) + training_caveats(base)
-    return [
+    return shared_parent_notes(variants) + [
         f"{variant.variant}: {note}"
         for variant in variants
         for note in score_caveats(variant, asks_for_seeds=False) + training_caveats(variant)
-        if note not in shared
+        if note not in shared + shared_parent_notes([variant])
     ]

@@ -11,7 +11,7 @@ from expcore.results.placing import NAME, Label, contests, place, short_name
 from expcore.results.revisions import Result
 from expcore.results.staleness import stale_notes
 from expcore.results.statistics import Estimate
-from expcore.results.summary import training_caveats
+from expcore.results.summary import shared_parent_notes, training_caveats
 from expcore.results.table_formats import Cell, Grid
 from expcore.results.verdicts import MetricComparison, all_metrics, compare, describe_test, known_metric
 from expcore.util.text import ABSENT, counted, number
@@ -150,6 +150,7 @@ def _caption(
     counts = sorted({len(result.summary.seeds) for result in results})
     seeds = counted(counts[0], "seed") if len(counts) == 1 else f"{counts[0]} to {counts[-1]} seeds"
     sentences = [f"Mean and standard deviation{f' of {metric}' if metric else ''} over {seeds}.", *notes]
+    sentences += shared_parent_notes(result.summary for result in results)
     if tested:
         sentences.append(f"The best of each {within} is tested against the rest, at 5%.")
         sentences.append(describe_test(tested, "pairs"))

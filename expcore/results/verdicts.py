@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from expcore.errors import UserError, listing, suggestion
-from expcore.results.comparability import comparability_warnings, incomparable_splits, obstacle
+from expcore.results.comparability import comparability_warnings, incomparable_splits, obstacle, other_loss
 from expcore.results.revisions import Result
 from expcore.results.staleness import stale_notes
 from expcore.results.statistics import (
@@ -81,7 +81,8 @@ def compare(
     obstacles = [reason and f"{reason}, or give --anyway" for reason in reasons]
     for metric in metrics or all_metrics([base, *others]):
         refusals = [
-            own.get(metric.partition("/")[0]) or other for own, other in zip(splits, obstacles, strict=True)
+            own.get(metric.partition("/")[0]) or other_loss(base, other, metric) or reason
+            for other, own, reason in zip(others, splits, obstacles, strict=True)
         ]
         gaps = [_difference(base, other, metric) for other in others]
         p_values = [

@@ -24,7 +24,7 @@ from expcore.plan.trials import SweepRecord, all_sweeps
 from expcore.results.compare import compare_results
 from expcore.results.plots import Bins, load_curves
 from expcore.results.report import worst_mistakes
-from expcore.results.revisions import RunFiles
+from expcore.results.revisions import Revision, RunFiles
 from expcore.results.staleness import require_current
 from expcore.runs.folder import Files, files_in
 from expcore.util.history import HistoryTail, Series
@@ -133,18 +133,22 @@ class Catalog:
                 if record.project != project_name():
                     continue
                 listed = []
+                names = {trial.name: Revision(trial.name).select(trial.variant).name for trial in trials}
                 for trial in trials:
+                    name = names[trial.name]
                     if trial.state != "complete":
-                        own = self._live.trial_row(sweep, record, trial)
-                        rows[trial.name] = replace(rows.get(trial.name, own), status=own.status)
+                        own = replace(self._live.trial_row(sweep, record, trial), name=name)
+                        rows[name] = replace(rows.get(name, own), status=own.status)
                     if trial.number is not None:
                         params = redact_settings(trial.params)
                         listed.append(
-                            {"name": trial.name, "state": trial.state, "value": trial.value, "params": params}
+                            {"name": name, "state": trial.state, "value": trial.value, "params": params}
                         )
                 best = sweep.best()
                 about = {key: record.file[key] for key in ("metric", "space")}
-                sweeps.append({"name": sweep.name, "best": best and best.name, "trials": listed, **about})
+                sweeps.append(
+                    {"name": sweep.name, "best": best and names.get(best.name), "trials": listed, **about}
+                )
         return sweeps
 
 
