@@ -32,8 +32,8 @@ check: setup  ## Run the linter, the type checker and the import rules
 test-cpus: setup bytecode  ## Test train.portable on emulated Intel and AMD CPUs (needs qemu-user)
 	$(PY) -m benchmarks.emulated_cpus
 
-test-slurm: setup  ## Test the batch script on a one-node SLURM cluster (as root, with SLURM installed)
-	$(PY) -m pytest -q -m slurm
+test-slurm: setup bytecode  ## Test on a SLURM cluster of two nodes, on loopback (as root, with SLURM installed)
+	$(PY) -m pytest -q -m slurm -n 3
 
 # It uses the torch that you have installed, in .venv or in the active environment, and needs no DVC.
 gpu-check:  ## Test the GPU code, and time a step beside a plain loop and Lightning

@@ -71,6 +71,7 @@ variants: {}                      # named changes to all of the above, each trai
 #   wide: {model: {params: {channels: 32}}}
 
 runtime:                          # never changes the result, so a change here never retrains
+  executor: null                  # {target, params}: a cluster for `expcore repro`, such as expcore.executors.Slurm
   workers: 0                      # processes that load data
   gpus: null                      # which ones to use, such as [1]
   nodes: 1                        # machines that share train.processes

@@ -17,7 +17,7 @@ CPUS = ("Haswell", "EPYC-Rome")
 STAGES = """
 from expcore.pipeline.evaluate import evaluate_seed
 from expcore.pipeline.prepare import prepare_run
-from expcore.pipeline.project import Project
+from expcore.plan.project import Project
 from expcore.pipeline.train import train_seed
 
 prepare_run()

@@ -2,7 +2,8 @@
 
 ZOO_TRIP="<where>:<step>:<what>" trips at that step, in `loss`, `evaluate` or `metrics`. <what> is `raise`, a
 signal's name, or `wait`, which touches ZOO_FLAG and waits until that file is gone. ZOO_RANK picks the rank,
-and ZOO_SEED the seed. The cues are read from a copy of the environment, so no run records them.
+ZOO_SEED the seed, and ZOO_LR the runs with that rate. The cues are read from a copy of the environment,
+so no run records them.
 """
 
 import os
@@ -31,6 +32,8 @@ def trip(where, task):
     if cue != f"{where}:{task.step}" or task.run.rank != int(cues.get("ZOO_RANK", "0")):
         return
     if task.run.seed != int(cues.get("ZOO_SEED", task.run.seed)):
+        return
+    if "ZOO_LR" in cues and task.run.config.optimizer.params.lr != float(cues["ZOO_LR"]):
         return
     if what == "raise":
         raise Tripped(f"tripped at {cue}")

@@ -17,7 +17,7 @@ from expcore.util.secrets import redact, safe_traceback
 
 GROUPS = {
     "Set up": ("init", "doctor", "check"),
-    "Train": ("repro", "sweep", "ui", "join"),
+    "Train": ("repro", "sweep", "ui", "cancel", "join"),
     "Keep work in progress": ("attempts", "adopt", "clean"),
     "Read the results": ("compare", "table", "report"),
     "Reproduce": ("verify", "requirements"),
@@ -160,10 +160,15 @@ def check(
 
 @app.command()
 def repro(
-    jobs: Annotated[int, typer.Option("--jobs", "-j", min=1, help="Runs to train at a time.")] = 1,
+    jobs: Annotated[int, typer.Option("--jobs", "-j", min=1, help="Runs to train at a time here.")] = 1,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Under SLURM, submit the runs and return.")
+    ] = False,
     dry: Annotated[bool, typer.Option("--dry", help="Only list what each run needs, and why.")] = False,
 ) -> None:
     """Do what `dvc repro` does, with the stale runs trained side by side, each on its own GPU or cores.
+
+    With runtime.executor, they run on that cluster.
 
     Example: expcore repro -j 4
     """
@@ -177,10 +182,29 @@ def repro(
     from expcore.launch.local import start_fork_server
     from expcore.pipeline import PRELOAD
 
-    start_fork_server(PRELOAD)  # The server imports torch while this process imports DVC.
+    if not detach:
+        start_fork_server(PRELOAD)  # The server imports torch while this process imports DVC.
     from expcore.commands.repro.command import reproduce
 
-    raise typer.Exit(reproduce(jobs))
+    raise typer.Exit(reproduce(jobs, detach=detach))
+
+
+@app.command()
+def cancel(
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[RUN]...", help="Runs, such as wide-0, or variants.")
+    ] = None,
+    outdated: Annotated[
+        bool, typer.Option("--outdated", help="Only those whose inputs have changed since.")
+    ] = False,
+) -> None:
+    """Cancel this project's SLURM jobs. A run saves first, and `expcore repro` continues it.
+
+    Example: expcore cancel --outdated
+    """
+    from expcore.commands.cancel import cancel_jobs
+
+    typer.echo(cancel_jobs(names or [], outdated=outdated))
 
 
 @app.command()

@@ -24,7 +24,7 @@ from expcore.plan.attempts import (
     other_work,
 )
 from expcore.plan.graph import parent_runs
-from expcore.plan.inputs import all_inputs, describe_changes
+from expcore.plan.inputs import Inputs, all_inputs, describe_changes
 from expcore.plan.parents import describe_parent, find_trained, link_parents
 from expcore.plan.project import Project
 from expcore.plan.run_id import TRAIN, RunId
@@ -150,6 +150,13 @@ def _data_of(plan: Plan) -> tuple[object, ...]:
     return plan.data, plan.config["data"]["params"], plan.config["data"]["folds"]
 
 
+def _is_only_longer(before: Plan, inputs: Inputs) -> bool:
+    """Tell whether only the length and the schedule have changed, and no code can see that in params.yaml."""
+    now = inputs.plan
+    is_same = (before.inputs, before.parents) == (now.inputs, now.parents)
+    return is_same and not (changes_beyond_length(before.config, now.config) or inputs.reads_params)
+
+
 def _fit(run: PlannedRun, work: SavedWork, adoption: Adoption, anyway: bool) -> int:
     """Copy the work into the run's attempt, and return the run's length under the current inputs."""
     source, draft, params = work.attempt, run.attempt, run.project.params
@@ -172,15 +179,11 @@ def _fit(run: PlannedRun, work: SavedWork, adoption: Adoption, anyway: bool) -> 
     link_parents(
         replace(run, parents={name: path for name, path in found.items() if path}), TRAIN, draft.folder
     )
-    plans = work.plan, run.inputs.plan
-    only_longer = plans[0].inputs == plans[1].inputs and not changes_beyond_length(
-        plans[0].config, plans[1].config
-    )
     logging.disable(logging.INFO)
     try:
         with suppress(Stopped), open_attempt(run, Stopper()) as context:
             with loading(run.project.root):
-                steps, is_exact = refit(context, params, only_longer=only_longer)
+                steps, is_exact = refit(context, params, only_longer=_is_only_longer(work.plan, run.inputs))
             before, now = (dict(TaskRecord.read(side.folder)) for side in (source, draft))
             if changed := changed_data(before, now):  # The same files and params may be split otherwise.
                 if not anyway:

@@ -6,7 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from expcore.commands.cancel import queued_attempts
 from expcore.errors import UserError, listing
+from expcore.launch.slurm_queue import tidy
 from expcore.plan.attempts import Attempt, Busy, all_attempts, find_attempt, remove_leftovers
 from expcore.plan.run_id import RunId
 from expcore.runs.metadata import Provenance, RunStatus
@@ -34,14 +36,15 @@ def clean(
     rows = _rows(map(find_attempt, names) if names else all_attempts())
     idle = {}
     for attempt, row in rows.items():
-        if row["status"] == "running":
-            say(f"Leaving {attempt.name}, which is running.")
+        if row["status"] in ("running", "queued"):
+            say(f"Leaving {attempt.name}, which is {row['status']}.")
         elif row["status"] == "finished" and not names and not attempt.is_recorded(Path.cwd()):
             say(f"Leaving {attempt.name}, which is finished and not yet recorded. Name it to remove it.")
         else:
             idle[attempt] = row
     if not dry_run:
         remove_leftovers()
+        tidy()
     if not idle:
         say("There is nothing to remove.")
         return
@@ -84,11 +87,18 @@ def _children(parent: Attempt, without: Container[Attempt]) -> list[str]:
 
 
 def _rows(attempts: Iterable[Attempt]) -> dict[Attempt, Row]:
-    rows = {}
+    rows, queued = {}, queued_attempts()
     for attempt in attempts:
         with suppress(UserError):  # It may have finished, and been removed, since it was listed.
             record, stored = attempt.record, RunStatus.read(attempt.folder)
-            status = "running" if attempt.live else "killed" if stored.status == "running" else stored.status
+            idle = (
+                "queued"
+                if attempt.name in queued
+                else "killed"
+                if stored.status == "running"
+                else stored.status
+            )
+            status = "running" if attempt.live else idle
             error = stored.error if status in ("failed", "stopped") else None
             names = {"experiment": record.experiment, "seed": record.seed, "variant": record.variant}
             progress = {"step": attempt.step, "updated": attempt.updated, "size": attempt.size}

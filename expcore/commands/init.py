@@ -25,7 +25,6 @@ SHIPPED = (
     "dvc.yaml",
     "params.yaml",
     "project",
-    "slurm/train.sbatch",
     "stages",
 )
 
@@ -33,7 +32,7 @@ _LIBRARY_DEPENDENCY = b"      - expcore\n"
 _CODE_DEPENDENCY = b"      - ${code}\n"
 _REQUIREMENTS = f"# Add the packages that your code needs. A change here does not retrain.\n-r {PIN}\n"
 _LINE_LISTS = (".dvc/.gitignore", ".dvcignore", ".gitattributes", ".gitignore", "requirements.txt")
-_OWN_FOLDERS = {"project", "stages", "slurm", "runs", "results"}
+_OWN_FOLDERS = {"project", "stages", "runs", "results"}
 _NOT_CODE = {"tests", "test", "docs", "notebooks", "build", "dist", "setup.py", "conftest.py", "noxfile.py"}
 _MERGE_HINTS = {
     ".dvc/config": "to keep DVC offline, set core.analytics and core.check_update to false with `dvc config`",

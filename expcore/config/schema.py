@@ -28,7 +28,7 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value  # steps: 1e5
 
 
-def _tuple(value: Any) -> Any:
+def as_tuple(value: Any) -> Any:
     if not isinstance(value, list | tuple):
         raise ValueError(f"must be a list, such as [{value if value is not None else 0}]")
     return tuple(value)
@@ -62,13 +62,13 @@ def _seeds(seeds: tuple[int, ...]) -> tuple[int, ...]:
     return seeds
 
 
-def _seconds(value: Any) -> Any:
+def as_seconds(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if match := re.fullmatch(r"(\d+(?:\.\d+)?) *([smhd])", value):
         return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
-    if match := re.fullmatch(r"(\d+):(\d\d):(\d\d)", value):
-        return int(match[1]) * 3600 + int(match[2]) * 60 + int(match[3])
+    if match := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", value):
+        return int(match[1] or 0) * 86400 + int(match[2]) * 3600 + int(match[3]) * 60 + int(match[4])
     raise ValueError(f"must be seconds, or a time such as 90m, 12h or 1:30:00, not {value!r}")
 
 
@@ -107,7 +107,7 @@ def _target(name: str) -> str:
 
 Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
 Index = Annotated[int, Field(ge=0, lt=2**63)]
-Seeds = Annotated[tuple[Index, ...], BeforeValidator(_tuple), AfterValidator(_seeds)]
+Seeds = Annotated[tuple[Index, ...], BeforeValidator(as_tuple), AfterValidator(_seeds)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Arguments = Annotated[Config, PlainValidator(_arguments), PlainSerializer(thaw)]
 Variants = Annotated[Config, PlainValidator(partial(_named_changes, check_variants)), PlainSerializer(thaw)]
@@ -160,7 +160,7 @@ class InitParams(Section):
     path: Location | None = None
     parent: str | None = Field(None, alias="from")
     part: str | None = None
-    exclude: Annotated[tuple[str, ...], BeforeValidator(_tuple)] = ()
+    exclude: Annotated[tuple[str, ...], BeforeValidator(as_tuple)] = ()
     partial: bool = False
     ema: bool = False
     trust: bool = False
@@ -259,15 +259,16 @@ class EvaluateParams(Section):
 
 
 class RuntimeParams(Section):
+    executor: Target | None = None
     workers: Index = 0
-    gpus: Annotated[tuple[Index, ...], BeforeValidator(_tuple), Field(min_length=1)] | None = None
+    gpus: Annotated[tuple[Index, ...], BeforeValidator(as_tuple), Field(min_length=1)] | None = None
     nodes: Count = 1
-    checkpoint_seconds: Annotated[float, BeforeValidator(_seconds), Field(ge=0)] | None = 60
+    checkpoint_seconds: Annotated[float, BeforeValidator(as_seconds), Field(ge=0)] | None = 60
     checkpoint_steps: Count | None = None
-    time_limit: Annotated[Positive, BeforeValidator(_seconds)] | None = None
+    time_limit: Annotated[Positive, BeforeValidator(as_seconds)] | None = None
     slice_tensors: bool = True
     tensorboard: bool = False
-    loggers: Annotated[tuple[Target, ...], BeforeValidator(_tuple)] = ()
+    loggers: Annotated[tuple[Target, ...], BeforeValidator(as_tuple)] = ()
     verbosity: Literal["debug", "info", "warning"] = "info"
 
 

@@ -334,6 +334,14 @@ def stage_ancestors() -> list[psutil.Process]:
     return ancestors
 
 
+def is_stage_forced() -> bool:
+    """Tell whether the command line of the dvc that runs this stage has --force."""
+    with suppress(psutil.Error):
+        words = [word for process in stage_ancestors()[-1:] for word in process.cmdline()]
+        return any(re.fullmatch(r"--force|-[a-zA-Z]*f[a-zA-Z]*", word) for word in words)
+    return False
+
+
 def _entry(stage: str) -> re.Pattern[bytes]:
     return re.compile(rb"^  %b:\r?\n(?:   .*\n)*" % re.escape(stage.encode()), re.MULTILINE)
 

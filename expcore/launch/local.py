@@ -74,6 +74,9 @@ class LocalExecutor(Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._threads.shutdown(wait, cancel_futures=cancel_futures)
 
+    def poll(self) -> None:
+        """Do nothing, since threads end the futures."""
+
     def terminate_workers(self) -> None:
         """Send SIGTERM once to each running worker. A run then saves and stops."""
         for worker in self._workers - self._terminated:

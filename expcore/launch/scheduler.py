@@ -11,16 +11,22 @@ from typing import Protocol, TypeVar
 from expcore.errors import EXIT_STOPPED, ChildFailed
 from expcore.runs.stopping import Stopper
 
-J = TypeVar("J", bound=Callable[[], int])
+J = TypeVar("J")
+J_contra = TypeVar("J_contra", contravariant=True)
 SKIPPED = 256
 """The code of a job that never ran. It is above that of any process."""
 _POLL_SECONDS = 0.01
 
 
-class Executor(Protocol):
-    """The part of `concurrent.futures` that the loop needs, as Python 3.14's process pool has it."""
+class Executor(Protocol[J_contra]):
+    """The part of `concurrent.futures` that the loop needs, as Python 3.14's process pool has it.
 
-    def submit(self, job: Callable[[], int], /) -> Future[int]: ...
+    `poll` lets an executor with no thread of its own end its futures.
+    """
+
+    def submit(self, job: J_contra, /) -> Future[int]: ...
+
+    def poll(self) -> None: ...
 
     def terminate_workers(self) -> None: ...
 
@@ -28,7 +34,7 @@ class Executor(Protocol):
 
 
 def run_jobs(
-    executor: Executor,
+    executor: Executor[J],
     needs: Mapping[J, Collection[J]],
     stopper: Stopper,
     is_usable: Callable[[J], bool] = lambda job: False,
@@ -62,6 +68,7 @@ def run_jobs(
                     pending[future := executor.submit(job)] = job
                     future.add_done_callback(ended.put)
             pass_on_stop()
+            executor.poll()
             with suppress(queue.Empty):
                 while True:
                     future = ended.get(block=not codes, timeout=_POLL_SECONDS)

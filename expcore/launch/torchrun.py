@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -53,6 +54,8 @@ class Launch(RecordFile):
     host: str
     pid: int
     environment: dict[str, str]
+    job: str | None = None
+    """The SLURM job whose other nodes are to join."""
 
 
 class RankFailure(RecordFile):
@@ -84,9 +87,10 @@ def train_with_torchrun(run: PlannedRun, stopper: Stopper, module: str, limit: S
         host=platform.node(),
         pid=os.getpid(),
         environment={name: os.environ[name] for name in (ROOT, EXPERIMENT) if name in os.environ},
+        job=os.environ.get("SLURM_JOB_ID"),
     )
     launch.write(folder)
-    if launch.nodes > 1:
+    if launch.nodes > 1 and not run.project.base.frozen_from:
         log.info(
             "Waiting for %d more machines. On each, run `expcore join` in the project's folder.",
             launch.nodes - 1,
@@ -110,21 +114,24 @@ def train_with_torchrun(run: PlannedRun, stopper: Stopper, module: str, limit: S
     raise error
 
 
-def join(wait: float) -> int:
-    """Join each launch that needs a machine, until none has come for `wait` seconds. Return their count."""
+def join(wait: float, until: Callable[[], bool] = lambda: False) -> int:
+    """Join each launch that needs a machine, until none has come for `wait` seconds. Return their count.
+
+    Within a SLURM job, it joins only that job's.
+    """
     seen: dict[Path, int] = {}
     served: set[Path] = set()
-    deadline, top = time.monotonic() + wait, main_root(Path.cwd())
+    deadline, top, job = time.monotonic() + wait, main_root(Path.cwd()), os.environ.get("SLURM_JOB_ID")
     with Stopper() as stopper:
-        while stopper.reason is None and time.monotonic() < deadline:
+        while stopper.reason is None and time.monotonic() < deadline and not until():
             for path in sorted(set((state_folder() / "launches").glob(f"*/{Launch.FILE}")) - served):
                 try:
                     beat, launch = path.stat().st_mtime_ns, Launch.read(path.parent)
                 except (OSError, UserError):
                     continue
                 # A killed launcher's file stays, but is touched no more. Projects may share the folder.
-                is_wanted = seen.setdefault(path, beat) != beat and Path(launch.workspace).is_relative_to(top)
-                if is_wanted and _claim_node(path.parent, launch):
+                is_own = launch.job == job if job else Path(launch.workspace).is_relative_to(top)
+                if seen.setdefault(path, beat) != beat and is_own and _claim_node(path.parent, launch):
                     log.info("Joining the training of run %s.", launch.run)
                     served.add(path)
                     _run_agent(path.parent, launch, stopper, heartbeat=False)

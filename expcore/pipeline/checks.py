@@ -14,6 +14,7 @@ from expcore.config.targets import unknown_argument
 from expcore.config.values import leaves
 from expcore.config.variants import BASE
 from expcore.errors import UserError, closest, suggestion
+from expcore.executors import Dask, executor_settings
 from expcore.pipeline.edge_checks import check_edges
 from expcore.plan.declaring import require_declared
 from expcore.plan.project import Project
@@ -38,6 +39,7 @@ def check_project(project: Project) -> None:
         check_edges(configuration)
         _check_paths(configuration)
         _check_folds(configuration)
+        _check_executor(configuration)
         processes, nodes = configuration.params.train.processes, configuration.params.runtime.nodes
         if processes % nodes:
             raise UserError(
@@ -96,6 +98,22 @@ def _nearby(path: Path) -> str:
     names = sorted(entry.name for entry in path.parent.iterdir()) if path.parent.is_dir() else []
     fix = " Fix the path, or fetch it with `dvc pull`."
     return suggestion(path.name, names) if closest(path.name, names) else fix
+
+
+def _check_executor(project: Project) -> None:
+    key, sides = project.key("runtime.executor"), (project.base, project)
+    shared, own = (
+        spec and executor_settings(spec, key) for spec in (side.params.runtime.executor for side in sides)
+    )
+    places = [(type(side), side.scheduler if isinstance(side, Dask) else None) for side in (shared, own)]
+    if places[0] != places[1]:
+        raise UserError(
+            f"params.yaml: {key}: a study has one executor. Set it at the top, and only its resources here."
+        )
+    if isinstance(own, Dask) and project.params.runtime.nodes > 1:
+        raise UserError(
+            f"params.yaml: {project.key('runtime.nodes')} must be 1 under Dask. SLURM can give a run several."
+        )
 
 
 def _check_folds(project: Project) -> None:

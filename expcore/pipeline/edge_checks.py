@@ -13,7 +13,7 @@ _SPLIT_BY = {
     "expcore.data.table": ("label", "kind", "group", "time", "copies"),
     "expcore.data.images": ("group",),
 }
-"""The params, beside `test` and `split_seed`, that choose each reader's test examples."""
+"""The params, beside the shares and `split_seed`, that choose each reader's held-out examples."""
 
 
 def check_edges(project: Project) -> None:
@@ -30,8 +30,8 @@ def check_edges(project: Project) -> None:
         if key := _splits_otherwise(project, ancestor):
             raise UserError(
                 f"params.yaml: {project.variant} builds on {ancestor.variant}, which splits "
-                f"{project.params.data.path} by another {key}, and so trains on test examples of "
-                f"{project.variant}. Give both the same, or keep the test examples in a file of their own."
+                f"{project.params.data.path} by another {key}, and so may train on held-out examples of "
+                f"{project.variant}. Give both the same, or keep those examples in files of their own."
             )
 
 
@@ -77,22 +77,31 @@ def _obstacle_to_continuing(project: Project, parent: Project) -> str | None:
 
 
 def _splits_otherwise(project: Project, ancestor: Project) -> str | None:
-    """Name the key by which an ancestor that reads the same data holds out other test examples."""
+    """Name the key by which an ancestor that reads the same data holds out other examples."""
     ours, theirs = project.params.data, ancestor.params.data
     if (project.relative(ours.path), ours.target) != (project.relative(theirs.path), theirs.target):
         return None
     if ours.folds and ours.folds != theirs.folds:
         return "data.folds"
-    is_sampled = ours.folds or isinstance(ours.params.get("test", 0.2), float)
-    if ours.target not in _SPLIT_BY or not is_sampled or (project.root / ours.path / "test").is_dir():
+    if ours.target not in _SPLIT_BY or ours.params.get("train") != theirs.params.get("train"):
         return None
-    if ours.params.get("train") != theirs.params.get("train"):
-        return None
-    before, now = _split_settings(theirs), _split_settings(ours)
+    before, now = _split_settings(project, theirs), _split_settings(project, ours)
+    if not now["data.params.val"]:
+        del now["data.params.val"]
+        if not (ours.folds or now["data.params.test"]):
+            return None
     return next((key for key in now if now[key] != before[key]), None)
 
 
-def _split_settings(data: DataParams) -> dict[str, object]:
-    defaults = {"test": 0.2, "split_seed": 0} | dict.fromkeys(_SPLIT_BY[data.target]) | {"kind": "auto"}
-    settings = {f"data.params.{key}": data.params.get(key, value) for key, value in defaults.items()}
-    return {"data.folds": data.folds} | settings
+def _split_settings(project: Project, data: DataParams) -> dict[str, object]:
+    """Return what chooses the held-out examples. A split that has a file or a folder has the share 0."""
+    defaults = {"split_seed": 0, "kind": "auto"}
+    settings = {
+        key: data.params.get(key, defaults.get(key)) or None
+        for key in ("split_seed", *_SPLIT_BY[data.target])
+    }
+    for split, default in (("test", 0.2), ("val", 0.15)):
+        share = data.params.get(split, default)
+        is_given = isinstance(share, str) or (project.root / data.path / split).is_dir()
+        settings[split] = 0 if is_given else share or 0
+    return {"data.folds": data.folds} | {f"data.params.{key}": value for key, value in settings.items()}

@@ -14,7 +14,7 @@ from typing import NoReturn
 from pydantic import TypeAdapter
 
 from expcore.dvc.internals import EXPERIMENT
-from expcore.errors import EXIT_STOPPED, UserError
+from expcore.errors import EXIT_STOPPED, Stopped, UserError
 from expcore.launch.process import can_fork_for, environment_before_torch
 from expcore.pipeline.evaluation import log_metrics
 from expcore.pipeline.run import RunOptions, execute_run, planned_run, run_threads
@@ -39,6 +39,8 @@ class Job:
     limit: StepLimit | None = None
     parents: dict[str, Path] | None = field(default=None, hash=False)
     """Runs to take for the parents, in place of the current ones."""
+    trains_parents: bool = True
+    """Whether to train a parent that is missing. On a cluster that needs resources of its own."""
 
     def __str__(self) -> str:
         return f"run {self.run}"
@@ -48,7 +50,14 @@ class Job:
 
     def script_command(self) -> list[str]:
         """Return the command that does this job's first stage through the project's script."""
-        return [sys.executable, "-m", __spec__.name, TypeAdapter(Job).dump_json(self).decode()]
+        return [sys.executable, "-m", __spec__.name, self.to_json()]
+
+    def to_json(self) -> str:
+        return _JSON.dump_json(self).decode()
+
+    @staticmethod
+    def from_json(text: str) -> "Job":
+        return _JSON.validate_json(text)
 
     def _do(self) -> None:
         os.chdir(self.folder)
@@ -71,7 +80,7 @@ class Job:
             os.environ[EXPERIMENT] = self.experiment
         run = replace(planned_run(run_id, self.stages[0]), parents=self.parents)
         if self.parents is None:
-            train_missing_parents(run, *self.stages)
+            train_missing_parents(run, *self.stages, may_train=self.trains_parents)
         return run
 
     def run_script(self) -> None:
@@ -91,10 +100,15 @@ class Job:
         raise SystemExit(0)
 
 
-def train_missing_parents(run: PlannedRun, *stages: Stage) -> None:
+_JSON = TypeAdapter(Job)
+
+
+def train_missing_parents(run: PlannedRun, *stages: Stage, may_train: bool = True) -> None:
     """Train into their attempts the parents that DVC has not reached, as when it is asked for one stage."""
     for name, parent in parent_runs(run.project, run.id.seed, *stages).items():
         if find_trained(inputs := run.inputs.parents[name], parent) is None:
+            if not may_train:
+                raise Stopped(f"Run {run.id} builds on run {parent}, which is not trained yet.")
             status = RunStatus.find(Attempt.of(inputs.plan, parent).folder)
             has_failed = status is not None and status.status == "failed"
             if has_failed or only_dvc_runs(inputs.project, TRAIN):
@@ -108,6 +122,6 @@ def train_missing_parents(run: PlannedRun, *stages: Stage) -> None:
 
 
 if __name__ == "__main__":
-    _job = TypeAdapter(Job).validate_json(sys.argv[1])
+    _job = Job.from_json(sys.argv[1])
     when_gone(os.getppid(), partial(os.kill, os.getpid(), SIGTERM))
     run_stage_script(_job.stages[0], _job.run, _job._in_script)

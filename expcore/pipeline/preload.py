@@ -36,7 +36,8 @@ def preload(params: Params) -> None:
 
 with suppress(UserError):
     try:
-        preload((_project := Project.here()).params)
-        _project.stage(PREPARE)  # The workers inherit both YAML files parsed.
+        if (_project := Project.here()).params.runtime.executor is None:
+            preload(_project.params)
+            _project.stage(PREPARE)  # The workers inherit both YAML files parsed.
     except KeyboardInterrupt:
         raise SystemExit from None

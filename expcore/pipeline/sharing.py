@@ -8,7 +8,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from expcore.config.targets import key_orders
-from expcore.dvc.internals import STAGE, files_in_cache, is_locked_to, locked_output, read_lock
+from expcore.dvc.internals import (
+    STAGE,
+    files_in_cache,
+    is_locked_to,
+    is_stage_forced,
+    locked_output,
+    read_lock,
+)
 from expcore.errors import UserError
 from expcore.pipeline.scripts import is_shipped
 from expcore.plan import chain
@@ -81,6 +88,7 @@ def _last_recorded(run: PlannedRun) -> Files:
         return {}
     lock, plan = read_lock(root), root / training_plan_folder(variant) / Plan.FILE
     is_forced = os.environ.get(STAGE, "").rpartition(":")[2] == stage and is_locked_to(lock, stage, plan)
+    is_forced |= is_stage_forced()
     if is_forced or not (
         run.project.stage(TRAIN.name_for(variant)).is_plain and locked_output(lock, stage)[0]
     ):

@@ -135,7 +135,8 @@ class Attempt:
             seeds=list(seeds),
             project=project_name(),
             workspace=str(main_root(Path.cwd()).resolve()),
-            in_copy=dvc_root(Path.cwd()).resolve() != main_root(Path.cwd()).resolve(),
+            in_copy=EXPERIMENT in os.environ
+            and dvc_root(Path.cwd()).resolve() != main_root(Path.cwd()).resolve(),
             experiment=os.environ.get(EXPERIMENT),
             job=os.environ.get("SLURM_JOB_ID"),
             threads=threads,

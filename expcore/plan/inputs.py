@@ -19,8 +19,9 @@ from expcore.plan.reach import possible_digests
 from expcore.plan.run_id import EVALUATE, PLAN, PREPARE, TRAIN, RunId, Stage, training_plan_folder
 from expcore.plan.source import NOTES
 from expcore.plan.used_files import UsedFiles
-from expcore.runs.metadata import Plan, Provenance
+from expcore.runs.metadata import Frozen, Plan, Provenance
 from expcore.util.executed import executed_files
+from expcore.util.layout import LOCAL
 from expcore.util.paths import within
 from expcore.util.records import plain
 from expcore.util.secrets import redact_settings
@@ -48,7 +49,8 @@ class Inputs:
         sections, values = project.params.training(), project.stage(PREPARE).other_params()
         config = canonical(sections)
         self.used = used = UsedFiles(project, {**config, **values}, absent)
-        if any(PARAMS in source.texts for source in used.sources.values()):  # The code may read any key.
+        self.reads_params = any(PARAMS in source.texts for source in used.sources.values())
+        if self.reads_params:  # The code may read any key.
             written = project.pipeline.written
             values |= {f"{PARAMS}:{key}": written[key] for key in written if str(key).startswith("x-")}
         inputs: dict[str, str] = {}
@@ -186,7 +188,8 @@ def command_of(project: Project, stage: Stage) -> dict[str, str]:
 
 def stale_plan(root: Path, what: str) -> UserError:
     # DVC may have recorded the edited files against the old plans. If one is missing, all are made again.
-    (root / PLAN).unlink(missing_ok=True)
+    if Frozen.find(root / LOCAL) is None:  # Other jobs need the plans of a frozen copy.
+        (root / PLAN).unlink(missing_ok=True)
     return UserError(f"{what} Run `dvc repro` again.")
 
 

@@ -18,7 +18,9 @@ from expcore.dvc.internals import dvc_root, main_root
 from expcore.dvc.pipeline import PARAMS, Pipeline, StageDefinition
 from expcore.errors import UserError, suggestion
 from expcore.plan.run_id import PLANS, RunId, Stage
+from expcore.runs.metadata import Frozen
 from expcore.util.atomic import write_text
+from expcore.util.layout import LOCAL
 from expcore.util.paths import within
 
 STATE_VARIABLE = "EXPCORE_STATE_DIR"
@@ -153,8 +155,15 @@ class Project:
     def relative(self, path: str | Path) -> str:
         """Spell a path with forward slashes, and from the root if it lies there."""
         whole = Path(os.path.normpath(self.root / path))
-        inside = whole.is_relative_to(self.root) or not Path(path).is_absolute()
-        return Path(os.path.relpath(whole, self.root)).as_posix() if inside else whole.as_posix()
+        if whole.is_relative_to(self.root) or not Path(path).is_absolute():
+            return Path(os.path.relpath(whole, self.root)).as_posix()
+        origin = self.base.frozen_from  # A plan must come out in a frozen copy as it does in the workspace.
+        return (whole.relative_to(origin) if origin and whole.is_relative_to(origin) else whole).as_posix()
+
+    @cached_property
+    def frozen_from(self) -> Path | None:
+        """The workspace, if this is the frozen copy in which a cluster's jobs run."""
+        return Path(frozen.workspace) if (frozen := Frozen.find(self.root / LOCAL)) else None
 
 
 def files_under(top: str, files: Mapping[str, str]) -> dict[str, str]:

@@ -119,6 +119,7 @@ def report_validation(
     if trial.number is None or trial.seeds[0] != run.seed:
         return
     report = Report(attempt=str(attempt), step=step, metrics=dict(metrics))
+    began = time.monotonic()
     write_json(folder / Report.FILE, report.model_dump(), sync=False)
     while stopper.reason is None:
         trial = Trial.read(folder)
@@ -126,6 +127,11 @@ def report_validation(
             stopper.request("pruning")
         elif trial.validations and trial.validations[-1].step >= step:
             return
+        elif time.monotonic() - began > 1:  # On a cluster, a run can outlive its sweep, or meet the next one.
+            if not is_locked(folder / LOCK):
+                stopper.request("the end of the sweep")
+            began = time.monotonic()
+            write_json(folder / Report.FILE, report.model_dump(), sync=False)
         time.sleep(0.005)
 
 

@@ -1,6 +1,6 @@
 """Defines the JSON records in a run's folder. docs/formats.md describes them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, PlainSerializer
 
@@ -52,6 +52,15 @@ class GitState(Record):
     branch: str | None = None
     dirty: bool = False
     remote: str | None = None
+
+
+class Frozen(RecordFile):
+    """Marks a copy of a project in which a cluster's jobs run, and says where it was taken from."""
+
+    FILE = "frozen.json"
+    PATCH: ClassVar[str] = "code.patch"
+    workspace: str
+    git: GitState | None
 
 
 class Origin(Record):

@@ -3,10 +3,7 @@
 import logging
 import os
 import platform
-import re
-import shutil
 import sys
-import tempfile
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +17,8 @@ from expcore.config.targets import named_targets
 from expcore.config.values import diff, differences, flatten
 from expcore.devices import list_devices, tf32_in_use
 from expcore.errors import listing
-from expcore.runs.metadata import Provenance, Start
+from expcore.runs.git_state import describe_git, make_patch
+from expcore.runs.metadata import Frozen, Provenance, Start
 from expcore.runs.modules import (
     imported_packages,
     imported_versions,
@@ -29,13 +27,9 @@ from expcore.runs.modules import (
     source_digest,
 )
 from expcore.util.atomic import write_bytes
-from expcore.util.git import git, git_bytes
 from expcore.util.kernels import ANY_CPU, cpu_name, describe_kernels, is_portable
-from expcore.util.secrets import contains_secret, is_private_file, redact, redact_command
-
-_LARGEST_NEW_FILE = 2**20
-# With no declared code folder, only these count as new code: the rest may be data or outputs.
-_SOURCES = (".py", ".pyx", ".sh", ".c", ".cc", ".cpp", ".cu", ".h")
+from expcore.util.layout import LOCAL
+from expcore.util.secrets import redact_command
 
 log = logging.getLogger("expcore")
 
@@ -54,8 +48,10 @@ class ProvenanceWriter:
     def __init__(self, folder: Path, seed: int, step: int, declared: DeclaredPaths | None) -> None:
         self._folder = folder
         self._began = time.monotonic()
+        self._frozen = Frozen.find(Path(LOCAL))
+        paths = [*declared.code, *declared.data] if declared else None
         origin: dict[str, Any] = {
-            "git": describe_git(Path.cwd(), [*declared.code, *declared.data] if declared else None),
+            "git": self._frozen.git if self._frozen else describe_git(Path.cwd(), paths),
             "experiment": os.environ.get("DVC_EXP_NAME"),
             "command": redact_command(sys.orig_argv or sys.argv),
             "host": platform.node(),
@@ -98,7 +94,9 @@ class ProvenanceWriter:
         self.record.write(self._folder)
 
     def _save_patch(self, paths: Sequence[str] | None) -> None:
-        patch, left_out = make_patch(Path.cwd(), paths)
+        patch, left_out = (
+            (Path(LOCAL, Frozen.PATCH).read_bytes(), []) if self._frozen else make_patch(Path.cwd(), paths)
+        )
         if left_out:
             log.warning(
                 "code.patch leaves out what is over 1 MB or may hold a secret: %s.", listing(left_out)
@@ -140,74 +138,3 @@ def kernels_in_use(device: torch.device) -> dict[str, str]:
 
 def _is_portable_on(device: torch.device) -> bool:
     return device.type == "cpu" and is_portable()
-
-
-def describe_git(root: Path, paths: Sequence[str] | None) -> dict[str, Any] | None:
-    """Describe the checkout, or return None outside one. `dirty` looks at `paths`, or at all the code."""
-    if git("rev-parse", "--is-inside-work-tree", cwd=root) != "true":
-        return None
-    remote = git("remote", "get-url", "origin", cwd=root)
-    edited, new = _changes(root, paths)
-    return {
-        "commit": git("rev-parse", "--verify", "--quiet", "HEAD", cwd=root),
-        "branch": git("symbolic-ref", "--short", "--quiet", "HEAD", cwd=root),
-        "dirty": bool(edited or new),
-        "remote": redact(re.sub(r"(?<=://).*@|[?#].*", "", remote)) if remote else None,
-    }
-
-
-def make_patch(root: Path, paths: Sequence[str] | None) -> tuple[bytes, list[str]]:
-    """Return a patch of edits and new files, to apply at the top folder, and the names left out of it."""
-    top = Path(git("rev-parse", "--show-toplevel", cwd=root) or root)
-    edited, new = _changes(root, paths)
-    left_out = [name for name in [*edited, *new] if _must_stay_out(top / name, is_new=name in new)]
-    with tempfile.TemporaryDirectory() as scratch:
-        # New files show in a diff once they are in the index, so add them to a copy of it.
-        copy = Path(scratch) / "index"
-        index = root / (git("rev-parse", "--git-path", "index", cwd=root) or "")
-        if index.is_file():
-            shutil.copy2(index, copy)
-        env = {"GIT_INDEX_FILE": str(copy)}
-        if added := "".join(f":(top,literal){name}\0" for name in new if name not in left_out):
-            options = ["--intent-to-add", "--pathspec-from-file=-", "--pathspec-file-nul"]
-            git_bytes("add", *options, cwd=root, stdin=os.fsencode(added), env=env)
-        # These options undo any of the user's settings that would make a diff that does not apply.
-        options = ["--binary", "--no-color", "--no-ext-diff", "--no-textconv", "--no-relative", "-U3"]
-        options += ["--no-renames", "--src-prefix=a/", "--dst-prefix=b/"]
-        options += [_base(root), "--", *_pathspecs(paths)]
-        options += [f":(top,literal,exclude){name}" for name in left_out]
-        patch = git_bytes("diff", *options, cwd=root, env=env) or b""
-    files = re.split(rb"(?m)^(?=diff --git )", patch)
-    leaking = [part for part in files if contains_secret(os.fsdecode(part))]
-    left_out += [os.fsdecode(part.partition(b"\n")[0].rpartition(b" b/")[2]) for part in leaking]
-    return b"".join(part for part in files if part not in leaking), left_out
-
-
-def _changes(root: Path, paths: Sequence[str] | None) -> tuple[list[str], list[str]]:
-    """List the edited files and the new files, relative to the repository's top."""
-    where = ["--", *_pathspecs(paths)]
-    edited = _names(root, "diff", "--name-only", "--no-relative", "--no-renames", "-z", _base(root), *where)
-    new = _names(root, "ls-files", "--others", "--exclude-standard", "--full-name", "-z", *where)
-    if paths is None:
-        new = [name for name in new if name.endswith(_SOURCES)]
-    return edited, [name for name in new if "__pycache__" not in name]
-
-
-def _names(root: Path, *args: str) -> list[str]:
-    return [name for name in (git(*args, cwd=root) or "").split("\0") if name]
-
-
-def _base(root: Path) -> str:
-    """Return HEAD, or the empty tree before the first commit."""
-    head = git("rev-parse", "--verify", "--quiet", "HEAD", cwd=root)
-    return head or git("hash-object", "-t", "tree", "--stdin", cwd=root) or ""
-
-
-def _pathspecs(paths: Sequence[str] | None) -> list[str]:
-    return [":/"] if paths is None else [f":(literal){path}" for path in paths]
-
-
-def _must_stay_out(path: Path, *, is_new: bool) -> bool:
-    if is_private_file(path.name):
-        return True
-    return is_new and (path.is_dir() or path.lstat().st_size > _LARGEST_NEW_FILE)

@@ -93,7 +93,7 @@ def exact_schedules(trainer: Trainer, params: TrainingParams, made_by: Mapping[s
     """Check that a copied checkpoint is a state of this run, and return its schedules at that step."""
     context = trainer.context
     if context.checkpointer.notes["used"].get(READS_LENGTH, True):
-        raise NotExact("its code reads train.epochs or train.steps from run.config")
+        raise NotExact("its code reads train.epochs, train.steps or scheduler.params from run.config")
     if context.recorder.history is not None:
         context.recorder.history.flush()  # The row of the checkpoint's own step is not in the file yet.
     context.ranks.gather(None)

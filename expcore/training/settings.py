@@ -15,7 +15,7 @@ from expcore.runs.context import RunContext
 
 _LENGTH = ("train.epochs", "train.steps")
 READS_LENGTH = "length"
-"""The entry among the used settings that says whether the user's code has read the run's length."""
+"""The entry among the used settings that says whether the user's code has read the length or the schedule."""
 _SIZES = ("batch_size", "drop_last", "micro_batches", "shuffle_buffer")
 _OF_EACH_STEP = ("precision", "clip_norm", "micro_batches", "log_every")
 _OF_SOME_PHASE = ("epochs", "steps", "batch_size", "drop_last", "shuffle_buffer", "compile")
@@ -165,7 +165,7 @@ class _WatchedConfig(Config):
     def __getitem__(self, key: Any) -> Any:
         if (dotted := f"{self._prefix}{key}") in self._asked:
             self._used[dotted] = self._asked[dotted]
-        if dotted in _LENGTH:
+        if dotted.startswith((*_LENGTH, "scheduler.params.")):
             self._used[READS_LENGTH] = True
         return super().__getitem__(key)
 

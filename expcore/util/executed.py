@@ -30,7 +30,9 @@ _EVENTS = frozenset(("exec", "open", "compile", "os.rename", "sqlite3.connect", 
 _LIBRARY = str(Path(__file__).parents[1]) + os.sep
 _BUILDER = str(Path(_LIBRARY, "config", "targets.py"))  # params.yaml may name `os.getenv` as a target.
 # What these parts of expcore read for their own records is no input.
-_BOOKKEEPERS = tuple(str(Path(_LIBRARY, name)) for name in ("plan", "dvc", "runs/provenance", "runs/loggers"))
+_BOOKKEEPERS = tuple(
+    str(Path(_LIBRARY, name)) for name in ("plan", "dvc", "runs/provenance", "runs/git_state", "runs/loggers")
+)
 _INSTALLED = ("site-packages", "dist-packages", "__pycache__", ".egg-info", ".dist-info")
 
 _GO_BETWEENS = ("os", "collections.abc", "posixpath", "ntpath")

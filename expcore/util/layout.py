@@ -3,6 +3,9 @@
 import re
 from pathlib import Path
 
+LOCAL = ".expcore"
+"""The folder in a project that holds what git does not."""
+
 STATUS = "run.json"
 CONFIG = "config.yaml"
 LOG = "train.log"

@@ -23,7 +23,7 @@ def test_the_wheel_holds_the_files_that_init_writes():
 
 def test_the_template_is_this_repository_but_for_the_pin_and_portable():
     files = template_files(Release("1.0"))
-    assert {"project/models.py", "stages/plots/curves.json", "slurm/train.sbatch", WORKFLOW} <= files.keys()
+    assert {"project/models.py", "stages/plots/curves.json", WORKFLOW} <= files.keys()
     assert f"-r {PIN}\n" in files.pop("requirements.txt").decode()
     del files[PIN]
     files["dvc.yaml"] = files["dvc.yaml"].replace(f"- {PIN}\n".encode(), b"- expcore\n")
@@ -52,7 +52,7 @@ def test_an_existing_repository_keeps_its_files_and_learns_what_to_merge(space, 
     space.write(".gitignore", "\ufeff/runs/\r\n*.bak\r\n")
     space.write("requirements.txt", "timm\n")
     space.write(".dvc/config", "[core]\n    remote = store\n")
-    for name in ("dvc.yaml", "params.yaml", "project/models.py", "slurm"):
+    for name in ("dvc.yaml", "params.yaml", "project/models.py", ".github"):
         space.write(name, "# mine\n")
     (space / ".dvcignore").symlink_to("nowhere")
     space.commit()
@@ -70,7 +70,7 @@ def test_an_existing_repository_keeps_its_files_and_learns_what_to_merge(space, 
         "dvc.yaml: it needs expcore's stages",
         "params.yaml: it needs expcore's keys",
         "project/models.py: it differs",
-        "slurm: expcore needs a folder",
+        ".github: expcore needs a folder",
         ".dvcignore: it cannot be read",
     ):
         assert f"Kept your {advice}" in output

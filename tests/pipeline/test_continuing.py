@@ -84,7 +84,7 @@ def test_the_parents_last_validation_is_undone_if_it_was_out_of_turn(tiny):
         ({"scheduler": {"target": "expcore.schedules.StepDecay"}}, {}, "gave step 7 the lr 0.005"),
         ({"scheduler": TRUNK}, {"scheduler": {"params": {"decay": 8}}}, "gave step 18 the lr 0.05, and"),
         ({"model.target": "project.zoo.told_network"}, {}, "the model takes total_steps"),
-        ({"task.target": "project.zoo.Curious"}, {}, "its code reads train.epochs or train.steps"),
+        ({"task.target": "project.zoo.Curious"}, {}, "its code reads train.epochs, train.steps or"),
     ],
     ids=["cosine", "rate", "shorter", "loop", "fewer steps", "fractions", "early decay", "told", "reads"],
 )
@@ -115,6 +115,15 @@ def test_a_run_adopted_to_a_greater_length_gives_the_results_of_a_fresh_one(tiny
     assert "more than one version" not in tiny.stages()
     assert tiny.starts()[-1] > 0
     assert tiny.outcome() == tiny.uninterrupted()
+
+
+def test_an_adoption_keeps_its_caveat_if_the_code_can_read_the_length_from_the_file(tiny):
+    tiny.append("project/zoo.py", 'SETTINGS = "params.yaml"\n')
+    tiny.stages()
+    tiny.set({"train.epochs": 4})
+    with tiny.entered():
+        adopt([])
+    assert "more than one version" in " ".join(tiny.stages().split())
 
 
 def test_a_run_adopted_to_a_longer_cosine_keeps_its_caveat_and_hands_it_to_its_children(tiny):

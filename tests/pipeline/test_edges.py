@@ -136,7 +136,11 @@ TABLE = {"data": {"path": "data/digits.csv", "params": {"label": "digit"}}}
         ),
         (
             {**TABLE, "variants": {"a": starting_from("base", data={"params": {"split_seed": 1}})}},
-            "by another data.params.split_seed, and so trains on test examples of a",
+            "by another data.params.split_seed, and so may train on held-out examples of a",
+        ),
+        (
+            {**TABLE, "variants": {"a": {"data": {"params": {"val": 0.02}}}, "b": starting_from("a")}},
+            "by another data.params.val",
         ),
         (
             {**TABLE, "seeds": [0, 1], "variants": {"a": starting_from("base", data={"folds": 2})}},
@@ -177,6 +181,7 @@ def test_adopt_keeps_a_child_whose_parent_keeps_its_weights(tiny):
     after = provenance(tiny, "student")
     assert after["plan"]["fingerprint"] != before["plan"]["fingerprint"]
     assert (after["weights"], after["starts"][-1]["step"]) == (before["weights"], 18)
+    assert not after["adopted"][-1]["exact"]
 
 
 def test_an_edit_to_a_parents_training_makes_its_childrens_results_stale(tiny):

@@ -117,7 +117,7 @@ def test_unchanged_data_is_read_for_hashing_once(tiny, monkeypatch):
         ({"evaluate.target": "project.evaluatoin.f"}, "there is no project/evaluatoin.py"),
         ({"evaluate.target": "project.evaluation.noisy_digits", "evaluate.params": {"nois": 1}}, "'noise'"),
         ({"evaluate.path": "project"}, "Give evaluate.path a file or folder of its own"),
-        ({"train.init": {"path": "runs/train/0"}}, "Copy it to a folder"),
+        ({"train.init": {"path": "runs/train/0"}}, "write `init: {from: base}`"),
         ({"train.init": {"path": "old/0.pt"}}, "Add `- old/0.pt  # used by params.yaml` to the deps"),
         ({"train.init": {"path": "old/{seed}.pt"}}, "Add `- old  # used by params.yaml` to"),
         ({"model.params.api_key": "k3y"}, "model.params.api_key looks like a secret"),

@@ -398,7 +398,7 @@ def test_a_cache_that_the_user_edits_becomes_an_input(space):
 )
 def test_another_runs_output_is_refused_as_an_input(space, model):
     space.set({"variants.other.model": model})
-    with pytest.raises(UserError, match=r"runs/train/0.*cannot make one run depend on another"):
+    with pytest.raises(UserError, match=r"runs/train/0.*target: expcore.trained, params: {name: base}"):
         space.stages()
     assert not (space / "runs/variants/other").exists()
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from expcore import Run
-from expcore.runs.provenance import make_patch
+from expcore.runs.git_state import make_patch
 from tests.harness import Workspace
 
 TOKEN = "ghp_0123456789abcdef"

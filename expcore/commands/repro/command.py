@@ -7,32 +7,29 @@
 """
 
 import logging
-import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 
-from expcore.commands.repro.recording import record, record_unused
+from expcore.commands.repro.executing import attempt_of, job_graph, open_executor, uses_slurm
+from expcore.commands.repro.recording import record, record_unused, without_finished
 from expcore.commands.repro.survey import Step, run_names, stages_before_runs, survey
-from expcore.dvc.internals import EXPERIMENT
 from expcore.dvc.repair import repair_damage
 from expcore.dvc.stages import EXIT_FAILED_STAGE, Stages, Status, open_stages
 from expcore.errors import EXIT_STOPPED, Stopped, UserError, listing
-from expcore.launch.local import LocalExecutor
-from expcore.launch.process import usable_cores
+from expcore.launch.cluster import ClusterExecutor
 from expcore.launch.scheduler import SKIPPED, run_jobs
+from expcore.launch.slurm import SlurmExecutor
 from expcore.pipeline.job import Job
-from expcore.pipeline.sharing import equal_run, read_equal
-from expcore.plan.attempts import Attempt, all_attempts
+from expcore.plan.attempts import all_attempts
 from expcore.plan.chain import require_prepared
 from expcore.plan.declaring import declare_inputs
 from expcore.plan.digests import digests
-from expcore.plan.graph import parent_runs
 from expcore.plan.health import edits_hidden_from_dvc
 from expcore.plan.inputs import Inputs, all_inputs, describe_changes, read_plan
 from expcore.plan.parents import forget_outdated
 from expcore.plan.project import Project
-from expcore.plan.run_id import PLAN, TRAIN, RunId
+from expcore.plan.run_id import PLAN, RunId
 from expcore.runs.stopping import Stopper
 
 log = logging.getLogger("expcore")
@@ -41,15 +38,17 @@ _RECORD_SECONDS, _RECORD_SHARE = 30, 0.05
 """While jobs run, finished ones are recorded at most this often, and for at most this share of the time."""
 
 
-def reproduce(jobs: int) -> int:
+def reproduce(jobs: int, *, detach: bool = False) -> int:
     """Tell DVC of each input, reproduce the pipeline, and return the exit code."""
     project = Project.here()
+    if detach and not uses_slurm(project):
+        raise UserError("--detach leaves the runs to SLURM. Set runtime.executor to expcore.executors.Slurm.")
     _declare_inputs(project)
     while True:
         project, began = Project.here(), time.time()
         with suppress(UserError):  # DVC and the stages name what is wrong with dvc.yaml.
             _show_changes_to_dvc(project)
-        code = run_pipeline(project, jobs, Stopper())
+        code = run_pipeline(project, jobs, Stopper(), detach=detach)
         # A run finds out only as it goes that it reads another file.
         if code in (0, EXIT_STOPPED) or not _declare_inputs(project):
             return code
@@ -66,16 +65,19 @@ def run_pipeline(
     stopper: Stopper,
     target: str | None = None,
     on_poll: Callable[[Sequence[int]], None] = lambda codes: None,
+    *,
+    detach: bool = False,
 ) -> int:
     """Bring the stage `target`, or the whole pipeline, up to date. Return the exit code.
 
-    While jobs run, `on_poll` is called often, with the exit codes of those that have just ended.
+    While jobs run, `on_poll` is called often, with the exit codes of those that have just ended. With
+    `detach`, it returns once they are queued.
     """
     for repaired in repair_damage(project.root):
         log.warning("%s", repaired)
     work: list[Step] = []
     failed: dict[RunId, int] = {}
-    while True:  # It takes another round only if a parent is trained again, to other weights.
+    while True:  # Another round is rare, as when a parent is trained again, to other weights.
         with open_stages(project.root) as stages:
             done = stages_before_runs(project, stages)
             if not stages.reproduce(done):
@@ -86,11 +88,18 @@ def run_pipeline(
             continue
         stale = [step for step in steps if step.status == Status.STALE]
         done |= _record_finished(project, stale, stopper)
-        if work := _steps_for_jobs([step for step in stale if step.name not in done]):
-            failed, recorded = _run_and_record(project, work, jobs, stopper, on_poll)
-            done |= recorded
-            _require_same_plans([step for step in work if step.name not in done and step.run not in failed])
-        if failed or not forget_outdated(project):
+        if not (work := _steps_for_jobs(project, [step for step in stale if step.name not in done])):
+            if forget_outdated(project):
+                continue
+            break
+        if detach:
+            return _submit(project, work)
+        failed, recorded, has_attached = _run_and_record(project, work, jobs, stopper, on_poll)
+        done |= recorded
+        left = [step for step in work if step.name not in done and step.run not in failed]
+        _require_same_plans(left)
+        # An earlier command's job may have evaluated its run by earlier params.
+        if failed or not (forget_outdated(project) or (has_attached and any(step.in_bulk for step in left))):
             break
     with open_stages(project.root) as stages:
         wanted = stages.upstream([target]) if target else set(stages)
@@ -130,13 +139,18 @@ def _record_finished(project: Project, stale: Sequence[Step], stopper: Stopper) 
     return recorded
 
 
-def _steps_for_jobs(stale: Sequence[Step]) -> list[Step]:
+def _steps_for_jobs(project: Project, stale: Sequence[Step]) -> list[Step]:
     if left := [step for step in stale if not step.in_job]:
         stage = left[0].stage.name_for(left[0].run.variant)
+        if project.params.runtime.executor:
+            raise UserError(
+                f"dvc.yaml gives {stage} a command or outputs of your own, and a cluster's job runs only the "
+                "stage's script. Move what they add into that script, or set runtime.executor to null."
+            )
         log.info(
             "dvc.yaml gives %s a command or outputs of your own, so DVC runs its runs one by one.", stage
         )
-    return [step for step in stale if step.in_job]
+    return without_finished([step for step in stale if step.in_job])
 
 
 def _run_and_record(
@@ -145,21 +159,22 @@ def _run_and_record(
     workers: int,
     stopper: Stopper,
     on_poll: Callable[[Sequence[int]], None],
-) -> tuple[dict[RunId, int], set[str]]:
-    """Return the exit code of each run that failed, and the names of the stages that were recorded."""
+) -> tuple[dict[RunId, int], set[str], bool]:
+    """Return each failed run's exit code, the recorded stages, and whether any job was an earlier one."""
     by_run: dict[RunId, list[Step]] = {}
     for step in steps:
         by_run.setdefault(step.run, []).append(step)
-    cores, needs = _share_cores(project, list(by_run), workers), _job_graph(project, by_run)
-    log.info("Starting run %s (%d at a time).", run_names(steps), len(cores))
+    graph = job_graph(project, steps)
+    at_a_time = "" if project.params.runtime.executor else f" ({min(workers, len(graph))} at a time)"
+    log.info("Starting run %s%s.", run_names(steps), at_a_time)
     failed: dict[RunId, int] = {}
     recorded: set[str] = set()
     ended: list[Step] = []
     due = time.monotonic() + _RECORD_SECONDS
     with (
         stopper,
-        LocalExecutor(cores) as executor,
-        closing(run_jobs(executor, needs, stopper, _is_trained)) as polls,
+        open_executor(project, graph, workers) as executor,
+        closing(run_jobs(executor, graph, stopper, _is_trained)) as polls,
     ):
         for codes in polls:
             on_poll(list(codes.values()))
@@ -173,34 +188,23 @@ def _run_and_record(
         if ended and not stopper.reason:
             recorded |= record(project.root, ended)
         _raise_if_stopped(stopper)
-    return failed, recorded
+    return failed, recorded, isinstance(executor, ClusterExecutor) and executor.has_attached
 
 
-def _job_graph(project: Project, steps: Mapping[RunId, Sequence[Step]]) -> dict[Job, list[Job]]:
-    """Map each run's job to the jobs that train its parents, or a run that it will share."""
-    experiment, equal = os.environ.get(EXPERIMENT), read_equal(project.root)
-    jobs = {
-        run: Job(project.root, run, tuple(step.stage for step in own), experiment)
-        for run, own in steps.items()
-    }
-    training = {run: job for run, job in jobs.items() if TRAIN in job.stages}
-
-    def needs(job: Job) -> list[Job]:
-        own, seed = project.select(job.run.variant), job.run.seed
-        shared = equal_run(own, seed, equal) if job.run in training else None
-        return [
-            training[run]
-            for run in (*parent_runs(own, seed, *job.stages).values(), shared)
-            if run in training
-        ]
-
-    return {job: needs(job) for job in jobs.values()}
+def _submit(project: Project, steps: Sequence[Step]) -> int:
+    """Queue the steps' runs under SLURM without waiting. Return the exit code of a failed one, or 0."""
+    with open_executor(project, job_graph(project, steps), 1) as executor:
+        assert isinstance(executor, SlurmExecutor)
+        code = executor.detach()
+    log.info("Run `expcore repro` again to follow the jobs, and to record their work.")
+    return code
 
 
 def _is_trained(job: Job) -> bool:
     """Tell whether a job that failed has trained its run, and so failed only in the evaluation."""
-    plan = read_plan(job.folder, job.run.variant)
-    return plan is not None and Attempt.of(plan, job.run).finished
+    with suppress(UserError):
+        return attempt_of(job).finished
+    return False
 
 
 def _raise_if_stopped(stopper: Stopper) -> None:
@@ -237,13 +241,3 @@ def _show_changes_to_dvc(project: Project) -> None:
     digests(project.root, edits_hidden_from_dvc(project))  # This touches them.
     if (project.root / PLAN).exists() and not all(own.is_prepared() for own in all_inputs(project).values()):
         (project.root / PLAN).unlink(missing_ok=True)
-
-
-def _share_cores(project: Project, runs: list[RunId], jobs: int) -> list[list[int]]:
-    """Give each job its own cores, or none where confining it would crowd it or change what `auto` counts."""
-    jobs, cores, variants = min(jobs, len(runs)), usable_cores(), {run.variant for run in runs}
-    share = len(cores) // jobs
-    trains = [project.select(variant).params.train for variant in variants]
-    if any(train.threads == "auto" or share < train.threads * train.processes for train in trains):
-        return [[]] * jobs
-    return [cores[job * share : (job + 1) * share] for job in range(jobs)]

@@ -1,7 +1,7 @@
 """Has DVC record finished runs in bulk, after checking each against the current params and files."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -76,6 +76,18 @@ def record_unused(project: Project, stages: Stages) -> set[str]:
                     stale.append(name)
     stages.record(stale)
     return names
+
+
+def without_finished(steps: Sequence[Step]) -> list[Step]:
+    """Leave out each run that is done in its attempt, and only waits for DVC to run the user's script."""
+    waiting, done = [step for step in steps if step.stage == EVALUATE and not step.in_bulk], set()
+    trains = {step.run for step in steps if step.stage == TRAIN}
+    for step, run in _with_current_plans(waiting) if waiting else ():
+        trained = run.attempt.folder if step.run in trains else run.project.root / step.run.train_folder
+        with suppress(UserError):
+            if is_trained(run.inputs, step.run.seed, trained) and has_evaluation(run, trained):
+                done.add(step.run)
+    return [step for step in steps if step.run not in done]
 
 
 def _with_current_plans(steps: Collection[Step]) -> Iterator[tuple[Step, PlannedRun]]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
+from expcore.commands.cancel import queued_attempts
 from expcore.config.params import load_params, parse_params
 from expcore.config.values import diff, flatten
 from expcore.config.variants import BASE
@@ -38,6 +39,7 @@ from expcore.util.layout import HISTORY, LOG, STATUS
 from expcore.util.secrets import redact_settings
 
 _BETWEEN_SEEDS = 30  # For this many seconds after one seed has finished, the next is taken to be starting.
+_QUEUE_SECONDS = 10
 _RATE_WINDOW = 60
 _QUICK_CHECK = 0.5
 
@@ -169,6 +171,7 @@ class LiveRows:
     def __init__(self, root: Path, history: Callable[[Path], HistoryTail], *, anyway: bool) -> None:
         self._root, self._history, self._anyway = root, history, anyway
         self._checked: tuple[list[Result], list[Result], float] = [], [], 0.0
+        self._queued: tuple[set[str], float] = set(), 0.0
         self._steps_seen: dict[Path, deque[tuple[float, int]]] = defaultdict(deque)
 
     def rows(self) -> list[Row]:
@@ -217,6 +220,7 @@ class LiveRows:
         with suppress(UserError):  # It may be in the middle of an edit.
             all_seeds = load_params(self._root / "params.yaml").seeds
         is_experiment = {fingerprint for name, fingerprint in groups if not name.startswith(WORKSPACE)}
+        queued = self._on_cluster()
         for revision in revisions:
             result, plan = results.get(revision.name), read_plan(self._root, revision.variant)
             seeds = ((plan and plan.seeds) or {}).get(revision.variant, all_seeds)
@@ -226,14 +230,32 @@ class LiveRows:
             is_pending = attempts or (
                 trained and not is_summarized and plan and plan.fingerprint not in is_experiment
             )
-            if plan and is_pending:
-                rows.append(self._in_progress(revision.name, plan, seeds, folders))
+            runs = (RunId(variant=revision.variant, seed=seed) for seed in seeds)
+            is_queued = plan and any(run.attempt_name(plan.fingerprint) in queued for run in runs)
+            if plan and (is_pending or is_queued):
+                row = (
+                    self._in_progress(revision.name, plan, seeds, folders)
+                    if folders
+                    else Row(revision.name, "queued", flatten(plan.config), seeds)
+                )
+                is_live = any(attempt.live for attempt in attempts)
+                rows.append(
+                    replace(row, status="queued")
+                    if is_queued and not is_live and row.status != "failed"
+                    else row
+                )
             elif result:
                 updated = _modified([self._root / result_path(SEEDS, revision.variant)])
                 rows.append(Row.of(result, updated, anyway=self._anyway))
             elif plan and any(row.status in ("running", "trained") for row in rows):  # The base comes first.
                 rows.append(Row(revision.name, "queued", flatten(plan.config), seeds))
         return rows
+
+    def _on_cluster(self) -> set[str]:
+        """Name the attempts that a cluster has. SLURM is asked only now and then."""
+        if time.monotonic() >= self._queued[1]:
+            self._queued = queued_attempts(), time.monotonic() + _QUEUE_SECONDS
+        return self._queued[0]
 
     def _with_staleness(self, results: list[Result]) -> list[Result]:
         """Check the results against the workspace. A slow check is repeated less often."""

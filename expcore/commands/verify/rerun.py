@@ -22,11 +22,12 @@ from expcore.config.yaml12 import read_yaml, to_yaml
 from expcore.dvc.checkout import Checkout, check_out
 from expcore.dvc.pipeline import PARAMS
 from expcore.errors import UserError, listing, suggestion
+from expcore.plan.graph import parents_of
 from expcore.plan.packages import PIN, Release, installed_release, other_release, read_pin
 from expcore.plan.project import Project
-from expcore.plan.run_id import TRAIN, VARIANT_RESULTS, result_path, stored_runs
+from expcore.plan.run_id import EVALUATE, TRAIN, VARIANT_RESULTS, result_path, stored_runs
 from expcore.results.revisions import Result, Revision, read_file, resolve, split_name, variant_names
-from expcore.results.staleness import changed_defaults, package_changes
+from expcore.results.staleness import ancestor_results, changed_defaults, package_changes
 from expcore.results.summary import (
     METRICS,
     NO_RECORD,
@@ -111,11 +112,14 @@ class Rerun:
         path, device = self.checkout.project / PARAMS, self.options.device
         if device is not None and device != "cpu" and not _count_devices()[device]:
             raise UserError(f"--device: torch finds no {device} device here. Leave it out, or give cpu.")
-        runs = {result.summary.variant: result.summary.record.runs for result in self.results}
-        written, fits, inherited = read_yaml(path), {}, {}
+        results = [*self.results, *ancestor_results(self.checkout.workspace, self.results, self.results)]
+        runs = {result.summary.variant: result.summary.record.runs for result in results}
+        written, fits, inherited = read_yaml(path), dict[str, MachineFit](), {}
         for project in self.project().configurations:
             name, train = project.variant, project.params.train
             changes, other_draw = _fitted(train, runs[name][0].environment if runs.get(name) else {}, device)
+            parents = [fits[parent].other_draw for parent in parents_of(project, TRAIN, EVALUATE)]
+            other_draw = next(filter(None, [other_draw, *parents]), None)
             fits[name] = MachineFit({f"train.{key}": getattr(train, key) for key in changes}, other_draw)
             if name == BASE:
                 written["train"], inherited = {**written["train"], **changes}, changes

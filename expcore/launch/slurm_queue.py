@@ -1,0 +1,142 @@
+"""Tells what has become of the tasks that were sent to SLURM. It needs only squeue, and no accounting."""
+
+import getpass
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from expcore.errors import EXIT_STOPPED, UserError
+from expcore.launch.slurm_job import slurm
+from expcore.launch.submissions import (
+    Outcome,
+    Submission,
+    SubmissionRecord,
+    Task,
+    own_submissions,
+    submissions_folder,
+    submitting,
+)
+
+_FAILURES = {
+    "OUT_OF_MEMORY": "ran out of memory. Raise runtime.executor.params.memory",
+    "NODE_FAIL": "lost its node",
+    "BOOT_FAIL": "lost its node",
+    "FAILED": "failed",
+}
+_STOPS = {
+    "CANCELLED": "was cancelled",
+    "TIMEOUT": "reached its time limit before it was requeued. Raise runtime.executor.params.save_time",
+    "DEADLINE": "missed its deadline",
+    "PREEMPTED": "was preempted, and not requeued",
+}
+_ENDED = {*_FAILURES, *_STOPS, "COMPLETED"}
+
+
+class Listed(NamedTuple):
+    """A line of squeue."""
+
+    id: str
+    state: str
+    reason: str
+
+    @property
+    def is_active(self) -> bool:
+        return self.state not in _ENDED
+
+
+Queue = Mapping[tuple[str, int], Listed]
+"""The user's jobs, by their names and their indices in an array."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sent:
+    """A task's place in a submission."""
+
+    submission: Submission
+    name: str
+    index: int
+    task: Task
+
+    @property
+    def log(self) -> Path:
+        folder = self.submission.folder / self.name
+        found = [*folder.glob(f"*_{self.index}_0_log.out"), *folder.glob("*[0-9]_0_log.out")]
+        return min(found, key=lambda path: not path.name.endswith(f"_{self.index}_0_log.out"), default=folder)
+
+    def listed(self, queue: Queue) -> Listed | None:
+        return queue.get((self.name, self.index))
+
+    def is_active(self, queue: Queue) -> bool:
+        listed = self.listed(queue)
+        return listed is not None and listed.is_active
+
+    def outcome(self, queue: Queue) -> Outcome:
+        """Explain how a task that is no longer active has ended."""
+        own, listed = self.submission.outcome(self.task), self.listed(queue)
+        if own and (own.code == 0 or own.is_reported):
+            return own
+        state = listed.state if listed else self._accounted_state()
+        if own and state != "OUT_OF_MEMORY" and (own.reason or own.code != EXIT_STOPPED):
+            return own.model_copy(update={"reason": own.reason or "failed"})
+        if state == "COMPLETED" and own is None:  # A network file system may show its outcome late.
+            return Outcome(code=0)
+        if state in _FAILURES and (own is None or state != "FAILED"):
+            return Outcome(code=1, reason=_FAILURES[state])
+        unknown = "was stopped" if own else "has left SLURM's queue without a result"
+        return Outcome(code=EXIT_STOPPED, reason=_STOPS.get(state, unknown))
+
+    def _accounted_state(self) -> str:
+        """Ask sacct, since squeue forgets a job some minutes after its end."""
+        if (log := self.log).is_file():
+            with suppress(UserError, IndexError):
+                job = log.name.removesuffix("_0_log.out")
+                return slurm(
+                    "sacct", "--noheader", "--allocations", f"--jobs={job}", "--format=State%30"
+                ).split()[0]
+        return ""
+
+
+def sent_tasks(submissions: Mapping[Submission, SubmissionRecord]) -> list[Sent]:
+    return [
+        Sent(submission, name, index, task)
+        for submission, record in submissions.items()
+        if record.is_slurm
+        for name, tasks in record.arrays.items()
+        for index, task in enumerate(tasks)
+    ]
+
+
+def read_queue() -> Queue:
+    """List the user's jobs with one call of squeue."""
+    options = ["--noheader", "--array", "--all", "--states=all", f"--user={getpass.getuser()}"]
+    rows = (line.split("|", 4) for line in slurm("squeue", *options, "--format=%i|%K|%T|%r|%j").splitlines())
+    return {
+        (name, int(index) if index.isdecimal() else 0): Listed(job, state, reason)
+        for job, index, state, reason, name in (row for row in rows if len(row) == 5)
+    }
+
+
+def remove_ended(queue: Queue) -> None:
+    """Remove the submissions that no job or command uses any more. Call this while `submitting`."""
+    submissions = own_submissions()
+    active = {sent.submission for sent in sent_tasks(submissions) if sent.is_active(queue)}
+    for submission in submissions.keys() - active:
+        if not submission.is_used():
+            submission.remove()
+
+
+def tidy() -> None:
+    """Remove the frozen code and the logs of the jobs that have ended, unless SLURM cannot say which have."""
+    if submissions_folder().exists():
+        with submitting(), suppress(UserError):
+            remove_ended(read_queue() if sent_tasks(own_submissions()) else {})
+
+
+def cancel(tasks: Iterable[Sent], queue: Queue) -> list[Sent]:
+    """Cancel those of the tasks that are active, and return them. A running one saves first."""
+    active = {listed.id: sent for sent in tasks if (listed := sent.listed(queue)) and listed.is_active}
+    if active:
+        slurm("scancel", "--quiet", *active)
+    return list(active.values())
