@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import draws, exploring, fashion, pipelines, scale, steps, study
+from benchmarks import clusters, draws, exploring, fashion, pipelines, scale, steps, study
 from benchmarks.measuring import cost
 from tests.harness import REPOSITORY, Workspace
 
@@ -28,6 +28,8 @@ GROUPS = {
             study.growth,
             study.check,
             study.lengths,
+            clusters.clusters,
+            clusters.submitting,
             scale.scale,
             steps.memory,
             steps.portable,

@@ -118,7 +118,7 @@ class SlurmExecutor(ClusterExecutor[J]):
             record.write(submission.folder)
             raise
         for index, (name, job) in enumerate(zip(names, ids, strict=True)):
-            self._sent[name] = Sent(submission, label, index, self._requests[name].task)
+            self._sent[name] = Sent(submission, label, index, self._requests[name].task, len(ids) == 1)
             self._queue[label, index] = Listed(job, "PENDING", "None")
         runs = listing(request.task.run for request in requests)
         log.info(

@@ -1,6 +1,7 @@
 """Tells what has become of the tasks that were sent to SLURM. It needs only squeue, and no accounting."""
 
 import getpass
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from expcore.launch.submissions import (
     Submission,
     SubmissionRecord,
     Task,
+    last_lines,
     own_submissions,
     submissions_folder,
     submitting,
@@ -32,6 +34,8 @@ _STOPS = {
     "PREEMPTED": "was preempted, and not requeued",
 }
 _ENDED = {*_FAILURES, *_STOPS, "COMPLETED"}
+# Without cgroups, or once squeue has forgotten a job, only SLURM's line in the log tells this. A test pins it.
+_KILLED_FOR_MEMORY = re.compile(r"^slurmstepd.*(exceeded memory limit|oom[-_]kill)")
 
 
 class Listed(NamedTuple):
@@ -58,12 +62,14 @@ class Sent:
     name: str
     index: int
     task: Task
+    is_alone: bool
+    """Whether it is the only task under its name, and so a plain job."""
 
     @property
     def log(self) -> Path:
+        """Return the job's log, or the folder of its array if it has none."""
         folder = self.submission.folder / self.name
-        found = [*folder.glob(f"*_{self.index}_0_log.out"), *folder.glob("*[0-9]_0_log.out")]
-        return min(found, key=lambda path: not path.name.endswith(f"_{self.index}_0_log.out"), default=folder)
+        return next(folder.glob("*_log.out" if self.is_alone else f"*_{self.index}_0_log.out"), folder)
 
     def listed(self, queue: Queue) -> Listed | None:
         return queue.get((self.name, self.index))
@@ -78,6 +84,8 @@ class Sent:
         if own and (own.code == 0 or own.is_reported):
             return own
         state = listed.state if listed else self._accounted_state()
+        if state in ("FAILED", "CANCELLED", "") and any(map(_KILLED_FOR_MEMORY.search, last_lines(self.log))):
+            state = "OUT_OF_MEMORY"
         if own and state != "OUT_OF_MEMORY" and (own.reason or own.code != EXIT_STOPPED):
             return own.model_copy(update={"reason": own.reason or "failed"})
         if state == "COMPLETED" and own is None:  # A network file system may show its outcome late.
@@ -100,7 +108,7 @@ class Sent:
 
 def sent_tasks(submissions: Mapping[Submission, SubmissionRecord]) -> list[Sent]:
     return [
-        Sent(submission, name, index, task)
+        Sent(submission, name, index, task, len(tasks) == 1)
         for submission, record in submissions.items()
         if record.is_slurm
         for name, tasks in record.arrays.items()

@@ -211,8 +211,11 @@ def run_process(
 
 def describe_failure(task: Task, what: str, log: Path) -> str:
     """Say what has happened to a run, with the end of its log."""
-    lines = []
-    with suppress(OSError):
-        lines = log.read_text("utf-8", "replace").splitlines()[-_LAST_LINES:]
-    shown = "".join(f"\n[run {task.run}] {line}" for line in lines)
+    shown = "".join(f"\n[run {task.run}] {line}" for line in last_lines(log))
     return redact(f"Run {task.run} {what}. Its log is {log}{shown}")
+
+
+def last_lines(log: Path) -> list[str]:
+    with suppress(OSError):
+        return log.read_text("utf-8", "replace").splitlines()[-_LAST_LINES:]
+    return []

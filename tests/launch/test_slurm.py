@@ -217,9 +217,9 @@ def test_a_sites_limits_on_arrays_and_queued_jobs_hold_with_accounting(start):
     assert "up to date" in space.dvc("status").stdout
 
 
-def test_a_run_spans_two_nodes_and_continues_after_its_own_time_limit(start):
+def test_a_run_spans_two_nodes_and_continues_after_the_time_limit(start):
     space = start(waits=True)
-    space.set({"variants": {}, "optimizer.params.lr": 0.02, "train.processes": 2})
+    space.set({"variants": {}, "optimizer.params.lr": 0.02, "train.processes": 2, "task.params.pause": 0.3})
     alone = space.copy(space.root.with_name("alone"))
     alone.dvc("repro")
     space.set({"runtime.nodes": 2})
@@ -229,7 +229,9 @@ def test_a_run_spans_two_nodes_and_continues_after_its_own_time_limit(start):
     assert space.run("squeue", "--noheader", "--format=%N").stdout.strip() == "one,two"
     space.flag.unlink()
     assert command.wait(240) == 0, command.log.read_text()
-    assert space.starts() == [0, 8]
+    first, second = space.starts()
+    assert first == 0
+    assert 8 <= second < 18  # The ranks look for the word to stop only now and then.
     assert results(space) == results(alone)
 
 
