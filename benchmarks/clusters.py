@@ -45,7 +45,7 @@ def clusters(folder: Path, rounds: int) -> None:
 
 def submitting(folder: Path, rounds: int) -> None:
     """Time `expcore repro --detach` on new studies, whose jobs are held, and count its calls to SLURM."""
-    with slurm_cluster("MaxJobCount=20000\n") as slurm:
+    with slurm_cluster("MaxJobCount=30000\n") as slurm:
         calls, shims = folder / "calls", folder / "shims"
         shims.mkdir()
         for name in _COMMANDS:

@@ -11,7 +11,10 @@ from expcore.errors import UserError, suggestion
 
 __all__ = ["Dask", "Slurm"]
 
-_SET_BY_EXPCORE = ("array", "chdir", "dependency", "error", "job-name", "nodes", "ntasks", "output", "signal")
+_SET_BY_EXPCORE = (
+    *("array", "chdir", "clusters", "dependency", "error", "job-name", "output", "signal", "wrap"),
+    *("account", "cpus-per-task", "mem", "nodes", "ntasks", "ntasks-per-node", "partition", "time"),
+)
 
 
 def _duration(value: Any) -> Any:
@@ -51,7 +54,9 @@ class Slurm(Section):
         if self.time < 120:
             raise ValueError("needs a time of at least 2m, since SLURM's warning can come a minute early")
         if taken := [name for name in self.options if name.replace("_", "-") in _SET_BY_EXPCORE]:
-            raise ValueError(f"has the option {taken[0]}, which expcore sets itself. Remove it")
+            raise ValueError(
+                f"has the option {taken[0]}, which expcore sets itself. Remove it, or use its own key"
+            )
         return self
 
 
@@ -64,7 +69,7 @@ class Dask(Section):
 
     address: Line | None = None
     scheduler_file: Line | None = None
-    resources: Arguments = Field(default_factory=Config)
+    resources: dict[str, Annotated[float, Field(ge=0)]] = {}
     """What a run needs of the resources that the workers declare, such as {GPU: 1}."""
 
     @property

@@ -44,7 +44,7 @@ def clean(
             idle[attempt] = row
     if not dry_run:
         remove_leftovers()
-        tidy()
+        tidy(failures_too=True)
     if not idle:
         say("There is nothing to remove.")
         return

@@ -36,7 +36,7 @@ def queued_attempts() -> set[str]:
     found = {
         task.attempt
         for submission, record in submissions.items()
-        if not record.is_slurm and submission.is_used()
+        if record.cluster is None and submission.is_used()
         for task in record.arrays.get("dask", ())
         if submission.outcome(task) is None
     }

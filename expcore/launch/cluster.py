@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Generic, Self, TypeVar
 
 from expcore.errors import EXIT_STOPPED, UserError
-from expcore.launch.submissions import Outcome, Request, Submission, SubmissionRecord, describe_failure
+from expcore.launch.submissions import Request, Submission, SubmissionRecord, TaskOutcome, describe_failure
 from expcore.plan.project import Project
 
 J = TypeVar("J")
@@ -79,15 +79,15 @@ class ClusterExecutor(Generic[J]):
     def _update(self) -> None:
         raise NotImplementedError
 
-    def _submission(self, *, is_slurm: bool) -> tuple[Submission, SubmissionRecord]:
+    def _submission(self, cluster: str | None) -> tuple[Submission, SubmissionRecord]:
         """Return this command's own submission. The first call freezes the code."""
         if self._own is None:
             submission = Submission.new()
             self._resources.enter_context(submission.used())
-            self._own = submission, submission.freeze(self._project, is_slurm=is_slurm)
+            self._own = submission, submission.freeze(self._project, cluster)
         return self._own
 
-    def _end(self, name: str, outcome: Outcome, log_file: Path) -> None:
+    def _end(self, name: str, outcome: TaskOutcome, log_file: Path) -> None:
         self._codes[name] = outcome.code
         if outcome.code and not self._is_stopping:
             what = outcome.reason or ("was stopped" if outcome.code == EXIT_STOPPED else "failed")

@@ -1,9 +1,11 @@
 """Provides the executor that runs each job in a fresh process on a worker of the user's Dask cluster."""
 
+import logging
 import math
 import os
 import platform
 import time
+import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,15 +14,17 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from expcore.config.values import diff
-from expcore.errors import EXIT_STOPPED, UserError, listing
+from expcore.errors import EXIT_MISTAKE, EXIT_STOPPED, UserError, listing
 from expcore.executors import Dask
 from expcore.launch.cluster import ClusterExecutor, J, require_package
 from expcore.launch.slurm_queue import tidy
-from expcore.launch.submissions import Outcome, Submission, Task, run_process, submitting
+from expcore.launch.submissions import ClusterTask, Request, Submission, TaskOutcome, run_process, submitting
 from expcore.plan.inputs import all_inputs
 from expcore.plan.packages import used_packages
 from expcore.runs.modules import installed_packages
 from expcore.util.atomic import write_text
+
+log = logging.getLogger("expcore")
 
 _STOP = "stop"
 _POLL_SECONDS = 0.1
@@ -40,11 +44,11 @@ class DaskExecutor(ClusterExecutor[J]):
     def _open(self) -> None:
         require_package("distributed", "dask")
         self._running: dict[str, Any] = {}
-        self._due = 0.0
+        self._due, self._unfit = 0.0, set[str]()
         self._client = self._connect()
         tidy()
         with submitting():
-            self._sent, record = self._submission(is_slurm=False)
+            self._sent, record = self._submission(None)
             record.arrays["dask"] = [request.task for request in self._requests.values()]
             record.write(self._sent.folder)
         self._resources.callback(self._close)
@@ -52,6 +56,14 @@ class DaskExecutor(ClusterExecutor[J]):
         answers = self._client.run(unfitness, str(self._sent.folder), self._versions, on_error="return")
         workers = self._client.scheduler_info(n_workers=-1)["workers"]
         self._gpus = any("GPU" in worker["resources"] for worker in workers.values())
+        for request in self._requests.values() if workers else ():
+            if not any(
+                _covers(worker["resources"], self._resources_of(request)) for worker in workers.values()
+            ):
+                raise UserError(
+                    f"Run {request.task.run} needs the resources {self._resources_of(request)}, which no "
+                    "Dask worker has. Start one with --resources, or change the executor's `resources`."
+                )
         for address, answer in answers.items():
             if answer is not None:
                 problem = answer if isinstance(answer, str) else f"cannot import expcore ({answer!r})"
@@ -97,7 +109,7 @@ class DaskExecutor(ClusterExecutor[J]):
         for name in [name for name in self._futures if name not in self._codes]:
             future = self._running.get(name)
             if future is not None and future.done():
-                self._end(name, self._outcome(self._running.pop(name)), _log_file(self._sent, name))
+                self._take_result(name)
             elif self._is_stopping:
                 if not self._sent.is_used(name):  # One that has begun is waited for, until it has saved.
                     self._codes[name] = EXIT_STOPPED
@@ -106,28 +118,52 @@ class DaskExecutor(ClusterExecutor[J]):
         left = self._requests.keys() - self._codes.keys()
         self._show_progress(["not finished"] * len(left))
 
+    def _resources_of(self, request: Request) -> dict[str, float]:
+        assert isinstance(request.settings, Dask)
+        wanted = {"GPU": request.devices * self._gpus, **request.settings.resources}
+        return {kind: amount for kind, amount in wanted.items() if amount}
+
     def _send(self, name: str) -> Any:
-        request, own = self._requests[name], {key: os.environ.get(key) for key in _SET_BY_DASK}
-        assert isinstance(request.settings, Dask) and self._own is not None
-        resources = ({"GPU": request.processes} if self._gpus else {}) | dict(request.settings.resources)
-        record = self._own[1]
+        request, (submission, record) = self._requests[name], self._submission(None)
+        variables = {key: os.environ.get(key) for key in _SET_BY_DASK} | record.variables
         arguments = (
-            str(self._sent.folder),
+            str(submission.folder),
             record.code,
-            own | record.variables,
+            variables,
             request.task.model_dump_json(),
+            self._versions,
         )
-        key = f"expcore-{request.task.run}-{self._sent.folder.name}"
-        wanted = {kind: amount for kind, amount in resources.items() if amount}
         return self._client.submit(
-            run_on_worker, *arguments, self._versions, key=key, resources=wanted or None
+            run_on_worker,
+            *arguments,
+            key=f"expcore-{request.task.run}-{uuid.uuid4().hex[:8]}",
+            resources=self._resources_of(request) or None,
+            workers=self._fit_workers() if self._unfit else None,
         )
 
-    def _outcome(self, future: Any) -> Outcome:
+    def _fit_workers(self) -> list[str]:
+        return sorted(self._client.nthreads().keys() - self._unfit)
+
+    def _take_result(self, name: str) -> None:
+        """End a job, unless an unfit worker has refused it, and another can take it."""
         try:
-            return Outcome.model_validate(future.result())
+            answer = self._running.pop(name).result()
         except Exception as error:  # Dask gives up after several lost workers, or has lost its scheduler.
-            return Outcome(code=1, reason=f"failed in Dask with {type(error).__name__}: {error}".rstrip(". "))
+            answer = {
+                "code": 1,
+                "reason": f"failed in Dask with {type(error).__name__}: {error}".rstrip(". "),
+            }
+        if address := answer.pop("refused_by", None):
+            if address not in self._unfit:
+                self._unfit.add(address)
+                log.error(
+                    "Run %s %s. That worker gets no more runs.",
+                    self._requests[name].task.run,
+                    answer["reason"],
+                )
+            if self._fit_workers():
+                return
+        self._end(name, TaskOutcome.model_validate(answer), _log_file(self._sent, name))
 
     def _close(self) -> None:
         if not self._running and not any(self._codes.values()):
@@ -135,6 +171,10 @@ class DaskExecutor(ClusterExecutor[J]):
         else:
             with suppress(UserError):
                 write_text(self._sent.folder / _STOP, "")
+
+
+def _covers(declared: Mapping[str, float], wanted: Mapping[str, float]) -> bool:
+    return all(declared.get(kind, 0) >= amount for kind, amount in wanted.items())
 
 
 def versions_of(names: Iterable[str]) -> dict[str, str | None]:
@@ -166,18 +206,17 @@ def run_on_worker(
     """Do a task in a fresh process, and return its outcome. That process saves and ends if this one dies."""
     from distributed import get_worker
 
-    task, sent, worker = Task.model_validate_json(content), Submission(Path(submission)), get_worker()
+    task, sent, worker = ClusterTask.model_validate_json(content), Submission(Path(submission)), get_worker()
     if problem := unfitness(submission, versions):  # This worker may have joined since the start.
-        return Outcome(
-            code=2, reason=f"was refused, since the Dask worker {worker.name} {problem}"
-        ).model_dump()
+        reason = f"was refused, since the Dask worker {worker.name} {problem}"
+        return {"code": EXIT_MISTAKE, "reason": reason, "refused_by": worker.address}
     environment = {name: value for name, value in {**os.environ, **variables}.items() if value is not None}
-    stop, log = sent.folder / _STOP, _log_file(sent, task.attempt)
-    log.parent.mkdir(exist_ok=True)
-    with sent.used(task.attempt), log.open("a", buffering=1, encoding="utf-8") as file:
+    stop, output = sent.folder / _STOP, _log_file(sent, task.attempt)
+    output.parent.mkdir(exist_ok=True)
+    with sent.used(task.attempt), output.open("a", buffering=1, encoding="utf-8") as file:
         file.write(f"On the Dask worker {worker.name}.\n")
         if stop.exists():
-            return Outcome(code=EXIT_STOPPED).model_dump()
+            return TaskOutcome(code=EXIT_STOPPED).model_dump()
         outcome = run_process(task, code, environment, file, lambda: math.inf if stop.exists() else None)
         sent.set_outcome(task, outcome)
     return outcome.model_dump()

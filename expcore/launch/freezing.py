@@ -23,8 +23,8 @@ from expcore.util.layout import LOCAL
 from expcore.util.paths import within_any
 
 _LARGEST_COPY = 10 * 10**6
-_SHARED = ("written-1", "evaluation-seconds")
-"""The folders of .expcore/ that a job adds to for the workspace."""
+_SHARED_FOLDERS = (*RUN_FOLDERS, f"{LOCAL}/written-1", f"{LOCAL}/evaluation-seconds")
+_SHARED_FILE = f"{LOCAL}/data-versions-1.jsonl"
 
 
 def freeze(project: Project, folder: Path) -> tuple[Path, dict[str, str]]:
@@ -43,13 +43,15 @@ def freeze(project: Project, folder: Path) -> tuple[Path, dict[str, str]]:
     copy = folder / root.relative_to(top)
     with writing(folder):
         _mirror(top, folder, files, {parent for file in files for parent in file.parents})
-        for name in (*RUN_FOLDERS, *(f"{LOCAL}/{name}" for name in _SHARED)):
+        for name in _SHARED_FOLDERS:
+            (root / name).mkdir(parents=True, exist_ok=True)
+        (copy / LOCAL).mkdir()
+        for name in (*_SHARED_FOLDERS, _SHARED_FILE):
             if not os.path.lexists(copy / name):
-                (root / name).mkdir(parents=True, exist_ok=True)
-                (copy / name).parent.mkdir(exist_ok=True)
                 (copy / name).symlink_to(root / name)
         for file in filter(Path.is_file, (root / LOCAL).iterdir()):  # such as the digests of the data
-            shutil.copy(file, copy / LOCAL)
+            if file != root / _SHARED_FILE:
+                shutil.copy(file, copy / LOCAL)
     _note_origin(project, [path for path in paths if not path.startswith("../")], copy / LOCAL)
     variables = {ROOT: str(main_root(root)), STATE_VARIABLE: str(state_folder())}
     variables |= {name: os.environ[name] for name in (EXPERIMENT,) if name in os.environ}

@@ -5,21 +5,20 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from expcore.errors import UserError
 from expcore.executors import Slurm
-from expcore.launch.slurm_job import run_in_job, slurm
+from expcore.launch.slurm_job import run_in_job
 from expcore.launch.submissions import Request, Submission, SubmissionRecord
-from expcore.plan.run_id import RunId
 
 _MOST_GROUPS = 32
 _MOST_DEPENDENCIES = 100
 
 
-# sbatch names a limit on queued jobs only in its message, by one of SLURM's reason codes. A test pins one.
-_QUEUE_LIMIT = re.compile(r"MaxSubmit|GrpSubmit")
+# sbatch names a limit on queued jobs only in its message, mostly by a reason code. A test pins one.
+_QUEUE_LIMIT = re.compile(r"MaxSubmit|GrpSubmit|temporarily unable")
 
 
 class QueueFull(UserError):
@@ -41,7 +40,7 @@ def group(
     def grouped(*, by_parents: bool) -> list[list[str]]:
         groups: dict[tuple[int, str], list[str]] = {}
         for name in names:
-            parents = {RunId.parse(every[parent].task.run).variant for parent in needs[name]}
+            parents = {every[parent].task.run_id.variant for parent in needs[name]}
             key = f"{sbatch_parameters(every[name])} {sorted(parents) if by_parents else ''}"
             groups.setdefault((depths[name], key), []).append(name)
         return [groups[key] for key in sorted(groups, key=lambda key: key[0])]
@@ -53,10 +52,15 @@ def sbatch_parameters(request: Request) -> dict[str, Any]:
     """Turn a run's settings into submitit's."""
     settings = request.settings
     assert isinstance(settings, Slurm)
-    cpus, options = settings.cpus or request.cpus, dict(settings.options)
+    cpus, options = (
+        settings.cpus or request.cpus,
+        {name.replace("_", "-"): value for name, value in settings.options.items()},
+    )
     has_gpus = any(name.startswith(("gres", "gpus")) for name in options)
     gpus = request.gpus * (not has_gpus) if settings.gpus is None else settings.gpus
-    requeue = {} if options.keys() & {"no-requeue", "no_requeue"} else {"requeue": True}
+    requeue = {
+        "no-requeue" if options.get("no-requeue") or options.get("requeue") is False else "requeue": True
+    }
     return {
         "partition": settings.partition,
         "account": settings.account,
@@ -109,15 +113,6 @@ def submit_array(
         kind = QueueFull if _QUEUE_LIMIT.search(said) else UserError
         raise kind(f"SLURM refuses run {requests[0].task.run}: {said} The script is {script}") from None
     return [str(job.job_id) for job in jobs]
-
-
-@cache
-def largest_array() -> int:
-    """Return the most tasks that the site allows in one array."""
-    config = slurm("scontrol", "show", "config")
-    size = re.search(r"(?m)^MaxArraySize\s*= (\d+)", config)
-    tasks = re.search(r"max_array_tasks=(\d+)", config)
-    return max(1, min((int(found[1]) for found in (size, tasks) if found), default=1000))
 
 
 @contextmanager

@@ -3,15 +3,13 @@
 import math
 import os
 import signal
-import subprocess
 import time
 from pathlib import Path
 
 from expcore.errors import EXIT_STOPPED, UserError
 from expcore.launch import torchrun
-from expcore.launch.submissions import Outcome, Submission, Task, run_process
-from expcore.plan.attempts import Attempt
-from expcore.plan.project import state_folder
+from expcore.launch.slurm_commands import slurm
+from expcore.launch.submissions import ClusterTask, Submission, TaskOutcome, run_process
 from expcore.util.atomic import write_text
 
 MOST_IDLE_STARTS = 3
@@ -20,20 +18,9 @@ _REQUEUE_SECONDS = 10
 _TIME_LIMIT = signal.SIGUSR2
 
 
-def slurm(*command: str) -> str:
-    """Run one of SLURM's commands, and return its output."""
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise UserError(f"Cannot run {command[0]}: {error}. Use a login node of the cluster.") from error
-    if done.returncode:
-        raise UserError(f"{command[0]} failed: {done.stderr.strip()}")
-    return done.stdout
-
-
 def run_in_job(submission: str, code: str, variables: dict[str, str], content: str, save_time: float) -> None:
     """Do a task on the job's first node, and lend each other node to it. submitit calls this on each."""
-    task, sent = Task.model_validate_json(content), Submission(Path(submission))
+    task, sent = ClusterTask.model_validate_json(content), Submission(Path(submission))
     os.chdir(code)
     os.environ.update(variables)
     ended = sent.folder / "ended" / f"{task.attempt}.{os.environ.get('SLURM_RESTART_COUNT', 0)}"
@@ -52,9 +39,9 @@ def run_in_job(submission: str, code: str, variables: dict[str, str], content: s
             write_text(ended, "")
 
 
-def _run_and_requeue(sent: Submission, task: Task, save_time: float) -> Outcome | None:
+def _run_and_requeue(sent: Submission, task: ClusterTask, save_time: float) -> TaskOutcome | None:
     """Return how the task has ended, or None if the job is requeued."""
-    attempt, began = Attempt(state_folder() / "attempts" / task.attempt), time.monotonic()
+    attempt, began = task.own_attempt, time.monotonic()
     before, signals = (attempt.step, attempt.finished), dict[int, float]()
 
     def seconds_to_save() -> float | None:
@@ -68,6 +55,15 @@ def _run_and_requeue(sent: Submission, task: Task, save_time: float) -> Outcome 
     is_out_of_time = _TIME_LIMIT in signals or time.monotonic() - began >= (task.time_limit or math.inf)
     if outcome.code != EXIT_STOPPED or not (signals or is_out_of_time):
         return outcome
+    if (
+        is_out_of_time
+        and _idle_starts(sent, task, before == (attempt.step, attempt.finished)) >= MOST_IDLE_STARTS
+    ):
+        return TaskOutcome(
+            code=1,
+            reason=f"got no further in {MOST_IDLE_STARTS} jobs in a row. Its start, a step with its "
+            "checkpoint, and its whole evaluation must each fit into the time limit",
+        )
     job = os.environ["SLURM_JOB_ID"]
     if index := os.environ.get("SLURM_ARRAY_TASK_ID"):  # One task has the id of its whole array.
         job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{index}"
@@ -75,23 +71,15 @@ def _run_and_requeue(sent: Submission, task: Task, save_time: float) -> Outcome 
         # After scancel the job must stay ended, and one that SLURM is requeueing needs no help.
         if slurm("squeue", "--noheader", f"--jobs={job}", "--format=%T").strip() != "RUNNING":
             return outcome
-        if (
-            is_out_of_time
-            and _idle_starts(sent, task, before == (attempt.step, attempt.finished)) >= MOST_IDLE_STARTS
-        ):
-            return Outcome(
-                code=1,
-                reason=f"got no further in {MOST_IDLE_STARTS} jobs in a row. Its start, a step with its "
-                "checkpoint, and its whole evaluation must each fit into the time limit",
-            )
         print(f"Run {task.run} is saved at step {attempt.step}. Requeueing.", flush=True)
         slurm("scontrol", "requeue", job)
     except UserError as error:
-        return Outcome(code=EXIT_STOPPED, reason=f"is saved, but could not be requeued. {error}".rstrip("."))
+        reason = f"is saved, but could not be requeued: {error}".rstrip(".")
+        return TaskOutcome(code=EXIT_STOPPED, reason=reason, can_continue=is_out_of_time)
     return None
 
 
-def _idle_starts(sent: Submission, task: Task, is_idle: bool) -> int:
+def _idle_starts(sent: Submission, task: ClusterTask, is_idle: bool) -> int:
     """Count the latest jobs of a task that have made no progress, this one included."""
     path = sent.folder / "idle" / task.attempt
     count = (int(path.read_text()) if path.exists() else 0) + 1 if is_idle else 0

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from expcore.errors import EXIT_STOPPED, UserError
-from expcore.launch.slurm_job import slurm
+from expcore.launch.slurm_commands import site, slurm
 from expcore.launch.submissions import (
-    Outcome,
+    ClusterTask,
     Submission,
     SubmissionRecord,
-    Task,
+    TaskOutcome,
     last_lines,
     own_submissions,
     submissions_folder,
@@ -34,8 +34,8 @@ _STOPS = {
     "PREEMPTED": "was preempted, and not requeued",
 }
 _ENDED = {*_FAILURES, *_STOPS, "COMPLETED"}
-# Without cgroups, or once squeue has forgotten a job, only SLURM's line in the log tells this. A test pins it.
-_KILLED_FOR_MEMORY = re.compile(r"^slurmstepd.*(exceeded memory limit|oom[-_]kill)")
+# Without cgroups, or once squeue has forgotten a job, only SLURM's line in the log tells this.
+_KILLED_FOR_MEMORY = re.compile(r"error: .*(exceeded memory limit|oom[-_]kill)")
 
 
 class Listed(NamedTuple):
@@ -61,7 +61,7 @@ class Sent:
     submission: Submission
     name: str
     index: int
-    task: Task
+    task: ClusterTask
     is_alone: bool
     """Whether it is the only task under its name, and so a plain job."""
 
@@ -78,7 +78,19 @@ class Sent:
         listed = self.listed(queue)
         return listed is not None and listed.is_active
 
-    def outcome(self, queue: Queue) -> Outcome:
+    def is_whole(self, queue: Queue) -> bool:
+        """Tell whether submitit has stored the job's work, which a kill just after sbatch can prevent."""
+        listed = self.listed(queue)
+        return (
+            listed is not None
+            and (self.submission.folder / self.name / f"{listed.id}_submitted.pkl").exists()
+        )
+
+    def report(self, outcome: TaskOutcome) -> None:
+        """Store the outcome as one that a command has acted on."""
+        self.submission.set_outcome(self.task, outcome.model_copy(update={"is_reported": True}))
+
+    def outcome(self, queue: Queue) -> TaskOutcome:
         """Explain how a task that is no longer active has ended."""
         own, listed = self.submission.outcome(self.task), self.listed(queue)
         if own and (own.code == 0 or own.is_reported):
@@ -89,11 +101,11 @@ class Sent:
         if own and state != "OUT_OF_MEMORY" and (own.reason or own.code != EXIT_STOPPED):
             return own.model_copy(update={"reason": own.reason or "failed"})
         if state == "COMPLETED" and own is None:  # A network file system may show its outcome late.
-            return Outcome(code=0)
+            return TaskOutcome(code=0)
         if state in _FAILURES and (own is None or state != "FAILED"):
-            return Outcome(code=1, reason=_FAILURES[state])
+            return TaskOutcome(code=1, reason=_FAILURES[state])
         unknown = "was stopped" if own else "has left SLURM's queue without a result"
-        return Outcome(code=EXIT_STOPPED, reason=_STOPS.get(state, unknown))
+        return TaskOutcome(code=EXIT_STOPPED, reason=_STOPS.get(state, unknown))
 
     def _accounted_state(self) -> str:
         """Ask sacct, since squeue forgets a job some minutes after its end."""
@@ -107,17 +119,25 @@ class Sent:
 
 
 def sent_tasks(submissions: Mapping[Submission, SubmissionRecord]) -> list[Sent]:
-    return [
-        Sent(submission, name, index, task, len(tasks) == 1)
+    """List the tasks that went to SLURM. Of one that a command has sent twice, the later counts."""
+    tasks = {
+        (submission, task.attempt): Sent(submission, name, index, task, len(array) == 1)
         for submission, record in submissions.items()
-        if record.is_slurm
-        for name, tasks in record.arrays.items()
-        for index, task in enumerate(tasks)
-    ]
+        if record.cluster
+        for name, array in record.arrays.items()
+        for index, task in enumerate(array)
+    }
+    return list(tasks.values())
 
 
 def read_queue() -> Queue:
     """List the user's jobs with one call of squeue."""
+    for submission, record in own_submissions().items():
+        if record.cluster not in (None, site().name):
+            raise UserError(
+                f"This project has jobs on the cluster {record.cluster}, which this one cannot see. Use its "
+                f"login node, or remove {submission.folder} if they have ended."
+            )
     options = ["--noheader", "--array", "--all", "--states=all", f"--user={getpass.getuser()}"]
     rows = (line.split("|", 4) for line in slurm("squeue", *options, "--format=%i|%K|%T|%r|%j").splitlines())
     return {
@@ -126,20 +146,27 @@ def read_queue() -> Queue:
     }
 
 
-def remove_ended(queue: Queue) -> None:
+def remove_ended(queue: Queue, *, failures_too: bool = False) -> None:
     """Remove the submissions that no job or command uses any more. Call this while `submitting`."""
+
+    def is_needed(sent: Sent) -> bool:
+        if sent.is_active(queue):
+            return True
+        outcome = None if failures_too else sent.submission.outcome(sent.task)
+        return outcome is not None and outcome.code not in (0, EXIT_STOPPED) and not outcome.is_reported
+
     submissions = own_submissions()
-    active = {sent.submission for sent in sent_tasks(submissions) if sent.is_active(queue)}
+    active = {sent.submission for sent in sent_tasks(submissions) if is_needed(sent)}
     for submission in submissions.keys() - active:
         if not submission.is_used():
             submission.remove()
 
 
-def tidy() -> None:
+def tidy(*, failures_too: bool = False) -> None:
     """Remove the frozen code and the logs of the jobs that have ended, unless SLURM cannot say which have."""
     if submissions_folder().exists():
         with submitting(), suppress(UserError):
-            remove_ended(read_queue() if sent_tasks(own_submissions()) else {})
+            remove_ended(read_queue() if sent_tasks(own_submissions()) else {}, failures_too=failures_too)
 
 
 def cancel(tasks: Iterable[Sent], queue: Queue) -> list[Sent]:

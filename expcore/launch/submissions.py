@@ -1,6 +1,6 @@
 """Keeps what has been handed to a cluster in the shared state folder: the frozen code, logs and outcomes.
 
-Both engines run a `Task` through `run_process`. docs/formats.md describes the records.
+Both engines run a `ClusterTask` through `run_process`. docs/formats.md describes the records.
 """
 
 import os
@@ -10,7 +10,7 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -25,7 +25,7 @@ from expcore.plan.attempts import Attempt, project_name
 from expcore.plan.project import Project, state_folder
 from expcore.plan.run_id import RunId
 from expcore.util.atomic import keep_out_of_git, remove, writing
-from expcore.util.locks import is_locked, try_lock
+from expcore.util.locks import holding, is_locked
 from expcore.util.processes import kill_trees
 from expcore.util.records import Record, RecordFile, read_json, write_json
 from expcore.util.secrets import redact
@@ -33,7 +33,7 @@ from expcore.util.secrets import redact
 _LAST_LINES = 15
 
 
-class Task(Record):
+class ClusterTask(Record):
     """One run's job, as a cluster sees it."""
 
     run: str
@@ -48,26 +48,33 @@ class Task(Record):
         return RunId.parse(self.run)
 
     @property
+    def own_attempt(self) -> Attempt:
+        return Attempt(state_folder() / "attempts" / self.attempt)
+
+    @property
     def is_trial(self) -> bool:
-        return Attempt(Path(self.attempt)).trial is not None
+        return "@" in self.attempt
 
 
 @dataclass(frozen=True)
 class Request:
     """A task with what it needs from the cluster."""
 
-    task: Task
+    task: ClusterTask
     settings: Slurm | Dask
     nodes: int
-    processes: int
+    devices: int
+    """The GPUs that it would use on each node, where there are any."""
     cpus: int
     gpus: int
-    """The processes, CPUs and GPUs that its params call for on each node."""
+    """The CPUs and GPUs that its params call for on each node."""
 
 
-class Outcome(Record):
+class TaskOutcome(Record):
     code: int
     reason: str = ""
+    can_continue: bool = False
+    """Whether it has only run out of time, and should be submitted again."""
     is_reported: bool = False
 
 
@@ -77,9 +84,10 @@ class SubmissionRecord(RecordFile):
     code: str
     """The project's root in the frozen copy."""
     variables: dict[str, str]
-    arrays: dict[str, list[Task]] = {}
+    arrays: dict[str, list[ClusterTask]] = {}
     """The tasks under each job name, in the order of their indices. They are stored before they are sent."""
-    is_slurm: bool
+    cluster: str | None
+    """The name of the SLURM cluster, or None under Dask."""
 
 
 @dataclass(frozen=True)
@@ -96,20 +104,20 @@ class Submission:
     def record(self) -> SubmissionRecord:
         return SubmissionRecord.read(self.folder)
 
-    def freeze(self, project: Project, *, is_slurm: bool) -> SubmissionRecord:
+    def freeze(self, project: Project, cluster: str | None) -> SubmissionRecord:
         code, variables = freeze(project, self.folder / "code")
         return SubmissionRecord(
             workspace=_workspace(),
             code=str(code),
             variables=variables,
-            is_slurm=is_slurm,
+            cluster=cluster,
         )
 
-    def outcome(self, task: Task) -> Outcome | None:
+    def outcome(self, task: ClusterTask) -> TaskOutcome | None:
         path = self._outcome_file(task)
-        return Outcome.model_validate(read_json(path)) if path.exists() else None
+        return TaskOutcome.model_validate(read_json(path)) if path.exists() else None
 
-    def set_outcome(self, task: Task, outcome: Outcome | None) -> None:
+    def set_outcome(self, task: ClusterTask, outcome: TaskOutcome | None) -> None:
         if outcome:
             write_json(self._outcome_file(task), outcome.model_dump())
         else:
@@ -119,15 +127,9 @@ class Submission:
         """Name the tasks that have an outcome, with one call to the file system."""
         return {path.stem for path in self.folder.glob("outcomes/*.json")}
 
-    @contextmanager
-    def used(self, user: str = "") -> Iterator[None]:
-        """Keep the folder from being removed during the block."""
-        lock = try_lock(self.folder / "users" / f"{user or uuid.uuid4().hex}.lock", -1)
-        assert lock is not None
-        try:
-            yield
-        finally:
-            lock.release()
+    def used(self, user: str = "") -> AbstractContextManager[None]:
+        """Keep the folder from being removed during a block."""
+        return holding(self.folder / "users" / f"{user or uuid.uuid4().hex}.lock")
 
     def is_used(self, user: str = "*") -> bool:
         return any(
@@ -140,7 +142,7 @@ class Submission:
             (self.folder / SubmissionRecord.FILE).unlink(missing_ok=True)
             remove(self.folder)
 
-    def _outcome_file(self, task: Task) -> Path:
+    def _outcome_file(self, task: ClusterTask) -> Path:
         return self.folder / "outcomes" / f"{task.attempt}.json"
 
 
@@ -167,7 +169,7 @@ def _workspace() -> str:
 def submitting() -> Iterator[None]:
     """Keep other commands from looking at the submissions, and from sending any, during the block."""
     keep_out_of_git(state_folder())
-    with Submission(submissions_folder() / ".all").used("submitting"):
+    with holding(submissions_folder() / ".lock"):
         for folder in submissions_folder().glob("[!.]*"):  # A kill may have left a copy that was never sent.
             if not ((folder / SubmissionRecord.FILE).exists() or Submission(folder).is_used()):
                 Submission(folder).remove()
@@ -175,12 +177,12 @@ def submitting() -> Iterator[None]:
 
 
 def run_process(
-    task: Task,
+    task: ClusterTask,
     folder: str,
     environment: Mapping[str, str],
     log: IO[str] | None,
     seconds_to_save: Callable[[], float | None],
-) -> Outcome:
+) -> TaskOutcome:
     """Do a task in a fresh process.
 
     Once `seconds_to_save` gives a number, the process is told to stop. It is killed when that reaches 0.
@@ -205,11 +207,11 @@ def run_process(
         time.sleep(0.05)
     code = process.wait() or 0
     if code and (was_told or seconds_to_save() is not None):  # One with nothing to save dies of the signal.
-        return Outcome(code=EXIT_STOPPED)
-    return Outcome(code=1, reason=f"was killed by signal {-code}") if code < 0 else Outcome(code=code)
+        return TaskOutcome(code=EXIT_STOPPED)
+    return TaskOutcome(code=1, reason=f"was killed by signal {-code}") if code < 0 else TaskOutcome(code=code)
 
 
-def describe_failure(task: Task, what: str, log: Path) -> str:
+def describe_failure(task: ClusterTask, what: str, log: Path) -> str:
     """Say what has happened to a run, with the end of its log."""
     shown = "".join(f"\n[run {task.run}] {line}" for line in last_lines(log))
     return redact(f"Run {task.run} {what}. Its log is {log}{shown}")

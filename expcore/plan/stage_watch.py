@@ -40,7 +40,8 @@ def new_watch(
     ]
     planned, exempt = frozenset([*used.training, *more]), Exemptions.of(project, notes, *own)
     other_data = times_of_other_data(root, inputs.data, inputs.plan.data)
-    return ExecutionWatch(notes, root, dvc_root(root), planned, exempt, expected, other_data)
+    origin = project.base.frozen_from and dvc_root(project.base.frozen_from)
+    return ExecutionWatch(notes, root, dvc_root(root), planned, exempt, expected, other_data, origin)
 
 
 @contextmanager

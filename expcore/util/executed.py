@@ -18,6 +18,7 @@ from pathlib import Path, PurePosixPath
 from types import FrameType
 from typing import Any
 
+from expcore.errors import UserError
 from expcore.util.secrets import recordable_value
 from expcore.util.written import WrittenFiles, append_lines, end_entries, note_written, read_lines
 
@@ -59,6 +60,8 @@ class ExecutionWatch:
     """The paths that the run's params or code name, and that are no inputs, so the run may write them."""
     other_data: Sequence[tuple[int, int]]
     """The spans of time in which runs had other data at data.path."""
+    origin: Path | None = None
+    """The top of the user's own repository, if this is a frozen copy. Its files count as the copy's."""
     environment: Mapping[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
 
     def unplanned(self) -> dict[str, str | None]:
@@ -119,6 +122,7 @@ class _Listener:
     def __init__(self, watch: ExecutionWatch) -> None:
         self.watch, self._since = watch, watch.since
         self._root, self._top = f"{watch.root}{os.sep}", f"{watch.top}{os.sep}"
+        self._origin = f"{watch.origin}{os.sep}" if watch.origin else None
         self._written = WrittenFiles(watch.root)
         self._settled: set[str] = set()
         self._listed: set[str] = set()
@@ -209,17 +213,33 @@ class _Listener:
 
     def _unplanned_name(self, file: Any) -> str | None:
         name = None if isinstance(file, int) else self._project_name(os.fsdecode(file))
+        if name and self._origin:
+            self._require_as_frozen(os.fsdecode(file), name)
         if name is None or name in self.watch.planned or name in self._settled or self.watch.is_exempt(name):
             return None
         return name
 
+    def _require_as_frozen(self, file: str, name: str) -> None:
+        """Keep a job from using a file of the workspace that has been edited since its copy was made."""
+        if not file.startswith(self._top) and os.path.isabs(file):  # noqa: PTH117
+            with suppress(OSError):
+                live, frozen = Path(file).stat(), (self.watch.root / name).stat()
+                is_edited = (live.st_size, live.st_mtime_ns) != (frozen.st_size, frozen.st_mtime_ns)
+                if is_edited and not os.path.samestat(live, frozen):
+                    raise UserError(
+                        f"This job uses {file} by its path in the workspace, where it has changed since the "
+                        "job was submitted. Reach it from the project's folder, or submit the run again."
+                    )
+
     def _project_name(self, file: str) -> str | None:
         """Return a file's path from the project's root, or None if it is no user's file of the repository."""
         path = os.path.abspath(file)  # noqa: PTH100 - This runs for each file of a dataset.
-        if file.startswith("<") or not path.startswith(self._top) or path.startswith(_LIBRARY):
+        top = self._top if self._origin is None or path.startswith(self._top) else self._origin
+        if file.startswith("<") or not path.startswith(top) or path.startswith(_LIBRARY):
             return None
-        if any(part in path for part in _INSTALLED) or _is_pythons(path, self._top):
+        if any(part in path for part in _INSTALLED) or _is_pythons(path, top):
             return None
+        path = self._top + path[len(top) :]
         name = path[len(self._root) :] if path.startswith(self._root) else os.path.relpath(path, self._root)
         return name.replace(os.sep, "/")
 

@@ -90,6 +90,11 @@ def test_a_sweep_runs_its_trials_on_the_workers_and_one_with_other_packages_is_r
     assert [trial["state"] for trial in found["trials"]] == ["complete"] * 2
     assert len(tiny.json(".expcore/sweeps/lr/trials/lr-0/trial.json")["validations"]) == 3
 
+    tiny.set({"runtime.executor.params.resources": {"TPU": 1}})
+    assert (
+        "needs the resources {'TPU': 1.0}, which no Dask worker has" in tiny.expcore("repro", code=2).output
+    )
+    tiny.set({"runtime.executor.params.resources": {}})
     (other := tmp_path / "other/numpy-1.0.dist-info").mkdir(parents=True)
     (other / "METADATA").write_text("Metadata-Version: 2.1\nName: numpy\nVersion: 1.0\n")
     cluster.add_worker("odd", env={"PYTHONPATH": str(other.parent)})

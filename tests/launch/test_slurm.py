@@ -171,6 +171,16 @@ def test_work_of_earlier_inputs_is_kept_and_not_recorded_and_can_be_cancelled(st
     assert "up to date" in space.dvc("status").stdout
 
 
+def test_where_requeueing_is_off_the_command_submits_the_run_and_its_child_again(start, by_dvc):
+    space = start(waits=True, options={"no-requeue": True})
+    command = space.start("expcore", "repro")
+    space.run("scancel", "--signal=USR2", job_of(space))
+    finish_the_step_once_told(space)
+    assert command.wait(240) == 0, command.log.read_text()
+    assert starts(space) == [0, 8]
+    assert_recorded(space, by_dvc)
+
+
 def test_a_run_that_makes_no_progress_is_not_requeued_for_ever(start):
     space = start()
     space.write(

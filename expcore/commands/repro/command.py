@@ -93,7 +93,9 @@ def run_pipeline(
                 continue
             break
         if detach:
-            return _submit(project, work)
+            if (code := _submit(project, work, stopper)) is None:
+                continue
+            return code
         failed, recorded, has_attached = _run_and_record(project, work, jobs, stopper, on_poll)
         done |= recorded
         left = [step for step in work if step.name not in done and step.run not in failed]
@@ -103,7 +105,12 @@ def run_pipeline(
             break
     with open_stages(project.root) as stages:
         wanted = stages.upstream([target]) if target else set(stages)
-        lost = stages.downstream(step.name for step in work if step.run in failed and step.name not in done)
+        is_remote = bool(failed and project.params.runtime.executor)  # Then nothing is left to this machine.
+        lost = stages.downstream(
+            step.name
+            for step in work
+            if step.name not in done and (step.run in failed or (is_remote and step.in_bulk))
+        )
         succeeded = stages.reproduce(wanted - done - lost)
     if unfinished := [run for run, code in failed.items() if code != SKIPPED]:
         names = run_names([step for step in work if step.run in unfinished])
@@ -191,11 +198,13 @@ def _run_and_record(
     return failed, recorded, isinstance(executor, ClusterExecutor) and executor.has_attached
 
 
-def _submit(project: Project, steps: Sequence[Step]) -> int:
-    """Queue the steps' runs under SLURM without waiting. Return the exit code of a failed one, or 0."""
-    with open_executor(project, job_graph(project, steps), 1) as executor:
+def _submit(project: Project, steps: Sequence[Step], stopper: Stopper) -> int | None:
+    """Queue the steps' runs under SLURM. Return an exit code, or None if all have ended well meanwhile."""
+    # A signal must not come between sbatch and the files that its jobs need.
+    with stopper, open_executor(project, job_graph(project, steps), 1) as executor:
         assert isinstance(executor, SlurmExecutor)
-        code = executor.detach()
+        if (code := executor.detach()) is None:
+            return None
     log.info("Run `expcore repro` again to follow the jobs, and to record their work.")
     return code
 

@@ -14,7 +14,7 @@ from expcore.launch.dask import DaskExecutor
 from expcore.launch.local import LocalExecutor
 from expcore.launch.process import usable_cores
 from expcore.launch.slurm import SlurmExecutor
-from expcore.launch.submissions import Request, Task
+from expcore.launch.submissions import ClusterTask, Request
 from expcore.pipeline import worker
 from expcore.pipeline.job import Job
 from expcore.pipeline.sharing import equal_run, read_equal
@@ -71,15 +71,16 @@ def _request(project: Project, job: Job) -> Request:
     assert runtime.executor is not None
     nodes, processes = (runtime.nodes, train.processes) if TRAIN in job.stages else (1, 1)
     there = replace(job, folder=Path(), trains_parents=False)
-    task = Task(
+    task = ClusterTask(
         run=str(job.run),
         attempt=attempt_of(job).name,
         arguments=["-m", worker.__name__, there.to_json()],
         time_limit=runtime.time_limit,
     )
     cpus = processes // nodes * ((1 if train.threads == "auto" else train.threads) + runtime.workers)
-    gpus = processes // nodes * (train.device == "cuda")
-    return Request(task, executor_settings(runtime.executor), nodes, processes // nodes, cpus, gpus)
+    devices = processes // nodes * (train.device != "cpu")
+    gpus = devices * (train.device == "cuda")
+    return Request(task, executor_settings(runtime.executor), nodes, devices, cpus, gpus)
 
 
 def _share_cores(project: Project, runs: list[RunId], jobs: int) -> list[list[int]]:
