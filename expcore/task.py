@@ -33,6 +33,7 @@ class Task(nn.Module):
     split: str = "train"
     run: Run
     data: Data
+    _tracked_names: tuple[str, ...] = ()
 
     def __init__(self, model: nn.Module | None = None) -> None:
         super().__init__()
@@ -53,6 +54,20 @@ class Task(nn.Module):
         # A copy of a task, such as a teacher network, must not copy the open run or the datasets.
         state = super().__getstate__()  # type: ignore[no-untyped-call]
         return {key: value for key, value in state.items() if key not in ("run", "data")}
+
+    def track(self, *names: str) -> None:
+        """Put the attributes of these names in every checkpoint, and not among the weights.
+
+        Call it in `__init__`, as in `self.track("envs", "observations")`. Each may be a number, or anything
+        that `Run.track` takes, and training may assign it anew.
+        """
+        for name in names:
+            if not (isinstance(name, str) and hasattr(self, name)) or "run" in vars(self):
+                raise UserError(
+                    f"{type(self).__name__} cannot track {name!r}. In __init__, set the attribute, to None "
+                    'if its value comes later, and then give its name, as in self.track("envs").'
+                )
+        self._tracked_names += names
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)

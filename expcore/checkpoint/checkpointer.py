@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from expcore.checkpoint import states
+from expcore.checkpoint.contents import Contents, Layout
 from expcore.checkpoint.states import Settings, Shapes, is_optimizer, state_of
 from expcore.checkpoint.store import CheckpointStore, read_checkpoint, storable, write_checkpoint
 from expcore.checkpoint.weights import AsBuilt, checksum
@@ -47,6 +48,7 @@ class Checkpointer:
         self.as_built: dict[str, AsBuilt] = {}
         """The initial state of those tracked objects of which only the changes are stored."""
         self._shapes: dict[str, Shapes] = self.loaded.get("shapes", {})
+        self._layouts: dict[str, Layout] = self.loaded.get("layouts", {})
         self._folder, self._writes = folder, writes
         self._random = self.loaded.get("random")
         self.tracked: dict[str, Any] = {}
@@ -70,10 +72,11 @@ class Checkpointer:
             )
 
     def track(self, things: Mapping[str, Any], *, may_be_new: bool = False) -> None:
+        things = states.trackable(things, self.tracked)
         # The settings are read first, since restoring one state can change another object's settings.
         settings = {name: states.settings_of(thing) for name, thing in things.items() if is_optimizer(thing)}
         for name, thing in states.in_restoring_order(things):
-            storable(state_of(name, thing), name, lambda tensor, _: tensor)  # Fail now, not at a save.
+            storable(state_of(thing), name, lambda tensor, _: tensor)  # Fail now, not at a save.
             arguments = states.arguments_of(thing)
             if name in self.pending:
                 self._keep_new_arguments(name, thing, arguments, settings)
@@ -92,14 +95,17 @@ class Checkpointer:
             set_random_state(self._random)
 
     def stored_state(self, name: str) -> dict[str, Any]:
-        state = state_of(name, self.tracked[name])
+        state = state_of(self.tracked[name])
         return self.as_built[name].without_unchanged(state) if name in self.as_built else state
 
     def checkpoint(self, step: int, position: Position, *, with_random: bool = False) -> dict[str, Any]:
         """Gather the whole state at `step`. Its tensors are the live ones."""
+        read = {name: thing.read() for name, thing in self.tracked.items() if isinstance(thing, Contents)}
         return {
             "step": step,
-            "states": self.pending | {name: self.stored_state(name) for name in self.tracked},
+            "states": self.pending
+            | {name: read[name][0] if name in read else self.stored_state(name) for name in self.tracked},
+            "layouts": self._layouts | {name: layout for name, (_, layout) in read.items()},
             "settings": self.settings,
             "shapes": self._shapes
             | {name: states.shapes_of(thing) for name, thing in self.optimizers.items()},
@@ -144,9 +150,7 @@ class Checkpointer:
         def summary(tensor: Tensor, _: str) -> int:
             return checksum(tensor.dequantize() if tensor.is_quantized else tensor.to_dense())
 
-        return {
-            name: repr(storable(state_of(name, thing), name, summary)) for name, thing in self.tracked.items()
-        }
+        return {name: repr(storable(state_of(thing), name, summary)) for name, thing in self.tracked.items()}
 
     def save_part(self, file: str, name: str) -> None:
         """Save the tracked state `name`, as it is now, in a file that later checkpoints refer to."""
@@ -166,11 +170,13 @@ class Checkpointer:
         checkpoint = self._read(step)
         saved = checkpoint["states"]
         source = f"the checkpoint of step {checkpoint['step']} in {self._folder}"
-        shapes = checkpoint.get("shapes", {})
-        for name, thing in states.in_restoring_order(things):
+        shapes, layouts = checkpoint.get("shapes", {}), checkpoint.get("layouts", {})
+        known = {name: thing for name, thing in self.tracked.items() if isinstance(thing, Contents)}
+        for name, thing in states.in_restoring_order(states.trackable(things, known)):
             if name not in saved:
                 raise UserError(f"No state is named {name!r} in {source}.{suggestion(name, saved)}")
-            states.restore(name, thing, saved[name], strict=strict, source=source, shapes=shapes.get(name))
+            how = {"shapes": shapes.get(name), "layout": layouts.get(name)}
+            states.restore(name, thing, saved[name], strict=strict, source=source, **how)
         return int(checkpoint["step"])
 
     def _keep_new_arguments(
@@ -191,6 +197,7 @@ class Checkpointer:
 
     def _restore(self, name: str, thing: Any, settings: Settings | None) -> None:
         state, source = self.pending.pop(name), f"the checkpoint in {self._folder}"
+        layout = self._layouts.pop(name, None)
         if settings is not None:
             then, shapes = self.settings.get(name, []), self._shapes.get(name)
             if states.restore_optimizer(name, thing, state, then, settings, source, shapes):
@@ -198,7 +205,7 @@ class Checkpointer:
                 self._rewound.append(thing)
         # A scheduler's saved state would bring back the old learning rate.
         elif not (getattr(thing, "optimizer", None) in self._rewound and states.replay(thing, state)):
-            states.restore(name, thing, state, strict=True, source=source)
+            states.restore(name, thing, state, strict=True, source=source, layout=layout)
 
     def _read(self, step: int | None) -> dict[str, Any]:
         files = self.files()

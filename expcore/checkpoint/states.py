@@ -12,7 +12,9 @@ from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS, Adafactor, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from expcore.checkpoint.contents import Contents, Layout
 from expcore.checkpoint.matching import load_weights
+from expcore.checkpoint.objects import has_state_dict
 from expcore.checkpoint.store import StateKey, storable
 from expcore.checkpoint.weights import is_dense, plain_state
 from expcore.errors import UserError
@@ -31,7 +33,7 @@ _BASE = "expcore.base_optimizer"
 _TRAIN_MODE = "expcore.train_mode"
 
 
-def state_of(name: str, thing: Any) -> dict[str, Any]:
+def state_of(thing: Any) -> dict[str, Any]:
     if isinstance(thing, nn.Module):
         return {key: value for key, value in plain_state(thing).items() if not is_lazy(value)}
     if isinstance(thing, Tensor):
@@ -40,14 +42,27 @@ def state_of(name: str, thing: Any) -> dict[str, Any]:
         return {"generator": thing.get_state()}
     if is_optimizer(thing):
         return optimizer_state(thing)
-    if hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict"):
-        return dict(thing.state_dict())
-    if isinstance(thing, dict):
-        return thing
-    raise UserError(
-        f"Cannot track {name}, a {type(thing).__name__}. Give a module, a tensor, a dict that you change in "
-        "place, or an object with state_dict and load_state_dict."
-    )
+    return thing.read()[0] if isinstance(thing, Contents) else dict(thing.state_dict())
+
+
+def trackable(things: Mapping[str, Any], tracked: Mapping[str, Any]) -> dict[str, Any]:
+    """Wrap each thing that has no state of its own in `Contents`, and add the parts inside those that do.
+
+    A part is named by its path, and left out if it is among the things or the `tracked` already.
+    """
+    found = dict(things)
+    for name, thing in things.items():
+        if isinstance(known := tracked.get(name), Contents) and known.thing is thing:
+            found[name] = known
+        elif not (isinstance(thing, Tensor | torch.Generator | Contents) or has_state_dict(thing)):
+            found[name] = Contents(name, thing)
+    for contents in [thing for thing in found.values() if isinstance(thing, Contents)]:
+        for path, part in contents.parts.items():
+            others = [*found.values(), *(thing for name, thing in tracked.items() if name != path)]
+            layers = (layer for thing in others if isinstance(thing, nn.Module) for layer in thing.modules())
+            if not any(part is other for other in chain(others, layers)):
+                found[path] = part
+    return found
 
 
 def untracked_parameters(optimizers: Iterable[Any], things: Mapping[str, Any]) -> list[Tensor]:
@@ -63,7 +78,7 @@ def untracked_parameters(optimizers: Iterable[Any], things: Mapping[str, Any]) -
     others = [parameter for parameter in trained if id(parameter) not in in_modules]
     places: set[int] = set()
     for name, thing in things.items() if others else ():
-        storable(state_of(name, thing), name, lambda tensor, _: places.add(_place(tensor)))
+        storable(state_of(thing), name, lambda tensor, _: places.add(_place(tensor)))
     return [parameter for parameter in others if _place(parameter) not in places]
 
 
@@ -94,8 +109,11 @@ def restore(
     strict: bool,
     source: str,
     shapes: Shapes | None = None,
+    layout: Layout | None = None,
 ) -> None:
-    """Load `state` into `thing`. An optimizer's state was saved for parameters of these `shapes`."""
+    """Load `state` into `thing`. An optimizer's was saved with these `shapes`, and contents with `layout`."""
+    if isinstance(thing, Contents) and layout is None and isinstance(thing.thing, dict):
+        thing = thing.thing  # The state is an earlier release's, or a module's.
     if isinstance(thing, nn.Module):
         if state or plain_state(thing):
             fit = load_weights(thing, state, strict=strict, source=source)
@@ -109,6 +127,8 @@ def restore(
             thing.detach().copy_(state["tensor"])
         elif isinstance(thing, torch.Generator):
             thing.set_state(state["generator"])
+        elif isinstance(thing, Contents):
+            thing.restore(state, layout or {})
         elif isinstance(thing, dict):
             moved = _in_place_of(dict(state), thing)
             thing.clear()
@@ -118,9 +138,8 @@ def restore(
         else:
             thing.load_state_dict(state)
     except (KeyError, ValueError) as error:
-        raise UserError(
-            f"The saved {name} in {source} does not fit this {type(thing).__name__}: {error}"
-        ) from error
+        kind = type(thing.thing if isinstance(thing, Contents) else thing).__name__
+        raise UserError(f"The saved {name} in {source} does not fit this {kind}: {error}") from error
 
 
 def in_restoring_order(things: Mapping[str, Any]) -> list[tuple[str, Any]]:

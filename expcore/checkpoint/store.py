@@ -34,7 +34,7 @@ _DAMAGE = (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib
 _ARRAY = "__ndarray__"
 _WORTH_SHARING = 2**20  # Fewer frozen bytes than this stay inside each checkpoint.
 _WORTH_RESERVING = 2**24  # Fewer bytes of buffers than this are not faulted in ahead.
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 StateKey = tuple[str, str]
 """The name of a tracked state, and a key in its state dict."""
 
@@ -241,7 +241,7 @@ def storable(value: Any, where: str, on_tensor: Callable[[Tensor, str], Any]) ->
     """Convert `value` to the types that torch loads without running code."""
     if isinstance(value, Tensor):
         return on_tensor(value, where)
-    if type(value) in _PLAIN:
+    if type(value) in PLAIN:
         return value
     if isinstance(value, np.generic):
         return value.item()

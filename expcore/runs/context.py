@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from expcore.checkpoint.checkpointer import Checkpointer
+from expcore.checkpoint.contents import Contents, live_paths
 from expcore.config.schema import RuntimeParams, TrainParams, filled
 from expcore.config.values import Config, differences, flatten, leaves, load_config, thaw
 from expcore.config.yaml12 import to_yaml
@@ -114,6 +115,17 @@ class RunContext:
         if not (is_stream and self.loop.has_just_ended):  # A script's next loop may have another stream.
             source.load_state_dict(self.loop.source_state())
         return source
+
+    def track(self, things: Mapping[str, Any], *, may_be_new: bool) -> None:
+        """Track a user's objects. Refuse, on several processes, the kinds of which each has its own."""
+        self.checkpointer.track(things, may_be_new=may_be_new)
+        for name in things if self.ranks.size > 1 else ():
+            thing = self.checkpointer.tracked[name]
+            if isinstance(thing, Contents) and (paths := live_paths(thing.read()[1])):
+                raise UserError(
+                    f"Cannot track {paths[0]} on several processes, since each would resume with the first "
+                    "one's. Use one process, or track tensors and plain containers that are equal on all."
+                )
 
     def prepare_to_save(self, step: int) -> None:
         """Bring the run's records up to date, before a checkpoint of `step` is written."""

@@ -126,13 +126,14 @@ class Run:
     def track(self, **things: Any) -> None:
         """Put these in every checkpoint and, if the run is resuming, restore them now.
 
-        Each is a module, a tensor, a dict that you change in place, or anything with a state dict.
+        Each has a state dict, or is changed in place: a tensor, an array, a generator, a container, or a
+        plain object such as an environment or a replay buffer. Nothing is pickled.
         """
         self._context.recorder.require_writable()
         loop = self._context.loop
         if loop.started:
             loop.replay.check_states()
-        self._context.checkpointer.track(things, may_be_new=loop.started)
+        self._context.track(things, may_be_new=loop.started)
         loop.replay.remember_states()
         if self._train is None and not loop.started:  # A script may save by itself, at any time.
             self._context.checkpointer.reserve()

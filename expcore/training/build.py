@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import GradScaler
 
+from expcore.checkpoint.contents import Contents
 from expcore.config.params import HYDRA_HINT
 from expcore.config.schema import Params, Target, TrainingParams
 from expcore.config.targets import call, declares, resolve
@@ -150,6 +151,8 @@ def build_parts(
     validator = Validator(context, task, train, max_eval_batches)
     try_monitors(context, task, params, validator)
     context.checkpointer.track({"task": task})
+    if task._tracked_names:  # Only `adopt` can resume code that did not track them.
+        context.track({"self": Contents("self", task, task._tracked_names)}, may_be_new=True)
     task.step, context.loop.monitor = context.loop.step, train.monitor
     context.ranks.gather(None)  # A slow rank is awaited here, since a GPU's exchange would time out.
     replicas = Replicas(task, context.ranks)

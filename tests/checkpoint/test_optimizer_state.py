@@ -44,7 +44,7 @@ def test_a_state_for_other_shapes_is_refused_and_not_loaded(tmp_path, kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_checkpoint_with_no_record_of_shapes_is_judged_by_its_state(kind):
-    state = state_of("optimizer", stepped(kind, 2))
+    state = state_of(stepped(kind, 2))
     restore("optimizer", stepped(kind, 2), state, strict=True, source="a file")
     if kind != "LBFGS":  # Its state is flat, and its own step refuses one of another length.
         with pytest.raises(UserError, match=r"shape \(5, 3\).* one of \(2, 3\)"):

@@ -9,6 +9,7 @@ from tests import zoo
 FAULTS = """
 import time
 
+import gymnasium
 import numpy as np
 import torch
 
@@ -46,6 +47,18 @@ class Drawing(zoo.Classifier):
 
     def loss(self, batch):
         return super().loss(batch) * torch.rand((), generator=self.source)
+
+
+class Playing(zoo.Classifier):
+    def __init__(self, model, tracks):
+        super().__init__(model)
+        self.env = gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make("CartPole-v1"))
+        self.env.reset(seed=0)
+        if tracks:
+            self.track("env")
+
+    def loss(self, batch):
+        return super().loss(batch) * (float(self.env.step(0)[0][1]) if self.training else 1)
 
 
 class Decay:
@@ -224,6 +237,7 @@ def test_a_mistake_exits_with_2(project):
     [
         {"task.target": "project.faults.Buffered"},
         {"task.target": "project.faults.WholeSplit"},
+        {"task.target": "project.faults.Playing", "task.params.tracks": True},
         {"task.target": "project.zoo.Rivals"},
         {"train.micro_batches": 4, "train.ema": {"every": 100}, "train.patience": 1},
         {"scheduler": {"target": "expcore.schedules.StepDecay", "interval": "epoch"}},
@@ -265,10 +279,24 @@ def test_sound_code_passes(space, changes):
             ["resume from step 2, batch[0] of step 3 differs", "data.train.source"],
         ),
         ({"train.loop": {"target": "project.faults.forgetful_loop"}}, ["train/loss at step 4", "run.track"]),
+        (
+            {"task.target": "project.faults.Playing", "task.params.tracks": False},
+            ["environment", "self.track"],
+        ),
         ({"task.target": "project.faults.Sampling"}, ["the file artifacts/sample.txt differs"]),
         ({"evaluate.target": "project.faults.extra", "evaluate.params.seed": None}, ["the final extra/draw"]),
     ],
-    ids=["counter", "late counter", "task rng", "unseeded", "dataset rng", "untracked", "artifact", "target"],
+    ids=[
+        "counter",
+        "late counter",
+        "task rng",
+        "unseeded",
+        "dataset rng",
+        "untracked",
+        "env",
+        "artifact",
+        "target",
+    ],
 )
 def test_the_first_difference_is_named(space, changes, said):
     verdict, _ = checked(space, changes)

@@ -1,6 +1,5 @@
 """Keeps what a trial saw in a form that can be compared between processes."""
 
-import random
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -12,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from expcore.checkpoint.contents import Contents
+from expcore.checkpoint.objects import GENERATORS, generator_state
 from expcore.checkpoint.states import state_of
 from expcore.task import Task
 
 Kind = Literal["data", "start", "batch", "logged", "state", "attribute", "tracked", "metric", "file"]
 
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _DEEPEST = 8
 _SUBJECTS = {
     "data": "Data.{name}",
@@ -80,7 +80,7 @@ def _leaves(name: str, value: Any, depth: int) -> Iterator[tuple[str, str]]:
     elif isinstance(value, np.ndarray) and value.dtype != object:
         yield name, digest(value.tobytes()) + str(value.shape)
     elif isinstance(value, GENERATORS):
-        yield name, digest(repr(list(_leaves("", _generator_state(value), 0))).encode())
+        yield name, digest(repr(list(_leaves("", generator_state(value), 0))).encode())
     elif isinstance(value, set | frozenset):
         yield name, digest(repr(sorted(list(_leaves("", item, depth + 1)) for item in value)).encode())
     elif depth < _DEEPEST:
@@ -91,7 +91,7 @@ def _leaves(name: str, value: Any, depth: int) -> Iterator[tuple[str, str]]:
 def _parts(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, Mapping):
         return [(f"[{key!r}]", item) for key, item in value.items() if isinstance(key, str | int | tuple)]
-    if isinstance(value, list | tuple | np.ndarray):
+    if isinstance(value, list | tuple | deque | np.ndarray):
         return [(f"[{index}]", item) for index, item in enumerate(value)]
     if callable(value):  # a function or a module leads on to the whole program
         return []
@@ -114,19 +114,11 @@ def _tensor(tensor: Tensor) -> str:
     return digest(np.from_dlpack(flat.view(torch.uint8))) + str(tuple(tensor.shape))
 
 
-def _generator_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, random.SystemRandom):
-        return None
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
 def observe_attributes(task: Task, step: int) -> list[Observation]:
     """Observe a task's plain attributes, which reveals a counter that only matters at a later step."""
     observations = []
     for name, value in _attributes(task):
-        inside = observe("attribute", step, name, list(value) if isinstance(value, deque) else value)
+        inside = observe("attribute", step, name, value)
         whole = len(inside) == 1 and inside[0].name == name
         summary = Observation("attribute", step, name, digest(repr(inside).encode()))
         observations.append(inside[0] if whole else summary)
@@ -135,11 +127,9 @@ def observe_attributes(task: Task, step: int) -> list[Observation]:
 
 def observe_tracked(things: Mapping[str, Any]) -> list[Observation]:
     """Observe each tracked object's state, and then the public attributes that its state may leave out."""
-    seen = [
-        each for name, thing in things.items() for each in observe("tracked", 0, name, state_of(name, thing))
-    ]
+    seen = [each for name, thing in things.items() for each in observe("tracked", 0, name, state_of(thing))]
     for name, thing in things.items():
-        if not isinstance(thing, nn.Module):  # `observe_attributes` sees those of a task.
+        if not isinstance(thing, nn.Module | Contents):  # `observe_attributes` sees those of a task.
             for key, value in getattr(thing, "__dict__", {}).items():
                 if not key.startswith("_") and not any(value is other for other in things.values()):
                     seen += observe("tracked", 0, f"{name}.{key}", value)

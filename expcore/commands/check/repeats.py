@@ -27,7 +27,8 @@ from expcore.util.atomic import remove
 Say = Callable[[str], None]
 _UNSEEDED = (
     "Look for np.random.default_rng() or random.Random() without a seed, or a reading of the clock. "
-    "Draw from torch.rand, np.random.rand or random.random instead: expcore seeds those."
+    "Draw from torch.rand, np.random.rand or random.random instead: expcore seeds those. Give an "
+    "environment's first reset a seed from them."
 )
 _STREAM = (
     "The stream's state_dict does not hold all that it needs to go on, so a resume loses or repeats "
@@ -199,8 +200,9 @@ def _explain_second_process(mismatch: Mismatch) -> str:
 
 def _explain_resume(mismatch: Mismatch, step: int, *, own_loop: bool) -> str:
     keep = (
-        "Use self.step for a count of steps, a buffer (register_buffer) for other values, and torch.rand or "
-        "np.random.rand in place of a generator of your own."
+        "Use self.step for a count of steps, and a buffer (register_buffer) for what the trained task needs. "
+        'For an environment, a replay buffer, a generator or any other attribute, call self.track("NAME") in '
+        "__init__."
     )
     if mismatch.seen.kind == "batch" or mismatch.seen.name.startswith("data.train."):
         meaning = (
@@ -212,7 +214,7 @@ def _explain_resume(mismatch: Mismatch, step: int, *, own_loop: bool) -> str:
     else:
         meaning = f"Training keeps state that no checkpoint holds, so a resume changes the result. {keep}"
         if own_loop:
-            meaning += " In train.loop, pass each optimizer, scheduler and dict of counts to run.track."
+            meaning += " In train.loop, pass those and each optimizer, scheduler and dict to run.track."
     return f"After a resume from step {step}, {mismatch}.\n{meaning}"
 
 

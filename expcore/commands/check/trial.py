@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from expcore.checkpoint.contents import live_paths
 from expcore.checkpoint.store import read_checkpoint
 from expcore.commands.check.observations import (
     Observation,
@@ -108,8 +109,12 @@ class CheckRun:
         for row in read_history(folder / HISTORY):
             self.seen += [Observation("logged", row["step"], name, repr(row[name])) for name in row]
         self.seen.sort(key=lambda seen: seen.step)  # A cause must come before its effects.
-        for name, state in read_checkpoint(folder / LAST)["states"].items():
-            self.seen += observe("state", step, name, state)
+        last = read_checkpoint(folder / LAST)
+        for name, state in last["states"].items():
+            # An object may keep the time, or an unseeded generator that nothing uses, as gymnasium's do.
+            self.seen += observe(
+                "attribute" if live_paths(last["layouts"].get(name, {})) else "state", step, name, state
+            )
         self.seen += observe_attributes(trainer.task, step)
 
 
