@@ -5,7 +5,6 @@ notes the objects that the code has built. A resume builds those again and fills
 to them stay good. Whatever training has made since is made anew, without running any code of its class.
 """
 
-import re
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Mapping, Sequence
@@ -37,6 +36,7 @@ from expcore.checkpoint.objects import (
 from expcore.checkpoint.store import PLAIN, storable
 from expcore.checkpoint.weights import identity_of, is_dense
 from expcore.errors import UserError
+from expcore.util.installed import is_installed
 
 Layout = dict[str, dict[str, Any]]
 """How to rebuild the value at each path. A number, a text, or a new plain dict or list has no entry."""
@@ -92,7 +92,7 @@ class Contents:
                 return None
             is_record = issubclass(kind, Enum | tuple) or is_dataclass(kind)
             is_known = package_of(kind) in map(package_of, self.classes.values())
-            is_own = not re.search("(site|dist)-packages", getattr(module, "__file__", None) or "")
+            is_own = not is_installed(getattr(module, "__file__", None) or "")
             if not (is_record or ((is_known or is_own) and is_plain_class(kind))):
                 return None
             self.classes[name] = kind

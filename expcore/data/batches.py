@@ -7,28 +7,16 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from expcore.data.datasets import Data
 from expcore.data.loader import BatchReader, LoaderOptions, MicroBatch, load_batches, moved, part
+from expcore.data.order import LONGEST_LIST, ComputedOrder, epoch_order
 from expcore.data.streams import StreamReader, content_digest, packed, unpacked
 from expcore.errors import UserError
-from expcore.util.randomness import generator
 from expcore.util.ranks import Ranks
 
 log = logging.getLogger("expcore")
-
-
-def epoch_order(seed: int, epoch: int, examples: int, weights: Tensor | None = None) -> Tensor:
-    """Return an epoch's indices. They depend only on the seed and the epoch, so a resume replays nothing."""
-    source = generator(seed, "order", epoch)
-    if weights is None:
-        return torch.randperm(examples, generator=source, device="cpu")
-    # torch.multinomial takes at most 2**24 examples.
-    bounds = torch.as_tensor(weights, dtype=torch.float64, device="cpu").cumsum(0)
-    points = torch.rand(examples, generator=source, dtype=torch.float64, device="cpu") * bounds[-1]
-    return torch.searchsorted(bounds, points, right=True).clamp_(max=examples - 1)
 
 
 @dataclass
@@ -54,6 +42,8 @@ class IndexedSource(_Source):
 
     shift: int = 0
     """What to add to a step to get its batch's number. Only `keep_epochs` makes it other than 0."""
+    always_lists: bool = False
+    """Whether to list an order of any length, as the earlier release did under which the run began."""
 
     def __post_init__(self) -> None:
         examples, batch_size = len(self.data.train), self.batch_size
@@ -92,25 +82,33 @@ class IndexedSource(_Source):
         """Do nothing: the ranks share one place in the data, so a checkpoint needs no exchange."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"shift": self.shift, "per_epoch": self.steps_per_epoch}
+        state = {"shift": self.shift, "per_epoch": self.steps_per_epoch}
+        return state | {"computed": True} if self._computes_order else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.shift = state["shift"]
+        self.always_lists = state.get("per_epoch") == self.steps_per_epoch and "computed" not in state
 
     def keep_epochs(self, state: Mapping[str, Any], step: int) -> None:
         """Count as many epochs as in `state`, whose epoch's length differed."""
         done = (step + state["shift"]) * self.steps_per_epoch // state.get("per_epoch", self.steps_per_epoch)
         self.shift = done - step
 
+    @property
+    def _computes_order(self) -> bool:
+        return len(self.data.train) > LONGEST_LIST and self.data.weights is None and not self.always_lists
+
+    def _order(self, epoch: int) -> Tensor | ComputedOrder:
+        if self._computes_order:
+            return ComputedOrder(self.seed, epoch, len(self.data.train))
+        return epoch_order(self.seed, epoch, len(self.data.train), self.data.weights)
+
     def _indices(self, first: int, last: int) -> Iterator[tuple[int, Tensor]]:
-        current, indices = None, torch.empty(0)
+        current = None
         for step in range(first, last + 1):
             epoch, position = divmod(step + self.shift - 1, self.steps_per_epoch)
             if epoch != current:
-                current, indices = (
-                    epoch,
-                    epoch_order(self.seed, epoch, len(self.data.train), self.data.weights),
-                )
+                current, indices = epoch, self._order(epoch)
             start = position * self.batch_size
             yield step, indices[start : start + self.batch_size]
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
+from expcore.data.order import LONGEST_LIST
 from expcore.data.workers import KeptWorkers, Workers
 from expcore.util.randomness import reseed
 
@@ -116,6 +117,8 @@ def _tensors(dataset: Any) -> tuple[tuple[Tensor, ...], Tensor | None] | None:
     """Return a dataset's tensors and its rows of them, if slicing those gives what its examples would."""
     if type(dataset) is Subset and (inner := _tensors(dataset.dataset)):
         tensors, rows = inner
+        if len(tensors[0]) > LONGEST_LIST:
+            return None
         chosen = torch.as_tensor(dataset.indices, dtype=torch.int64, device="cpu")
         return tensors, (torch.arange(len(tensors[0])) if rows is None else rows)[chosen]
     if getattr(type(dataset), "__getitem__", None) is not TensorDataset.__getitem__:

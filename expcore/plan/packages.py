@@ -4,6 +4,7 @@ Training depends on the pin, and not on the library's files.
 """
 
 import json
+import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
@@ -22,6 +23,7 @@ import expcore
 from expcore.config.targets import named_targets
 from expcore.plan.source import Source
 from expcore.runs.modules import installed_packages, package_providers
+from expcore.util.installed import files_outside_sites, is_installed
 
 _RECORDED_APART = ("expcore", "numpy", "torch")  # What these require does not compute a result.
 _READERS = {"expcore.data.table": ("pandas", "pyarrow"), "expcore.data.images": ("pillow",)}
@@ -59,9 +61,13 @@ def _providers(module: str, installed: Iterable[str]) -> list[str]:
         places = [spec.origin or "", *(spec.submodule_search_locations or ())] if spec else []
         if spec and canonicalize_name(module) in installed:
             return [module]
-        if any("-packages" in place for place in places):
+        if any(is_installed(place) or _has_installed(place) for place in places):
             return package_providers().get(module, [])
     return []
+
+
+def _has_installed(folder: str) -> bool:
+    return bool(folder) and any(file.startswith(folder + os.sep) for file in files_outside_sites())
 
 
 def _required(name: str) -> list[str]:

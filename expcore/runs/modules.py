@@ -14,6 +14,8 @@ from functools import cache
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
+from expcore.util.installed import is_installed
+
 MAIN = ("__main__", "__mp_main__")
 # torch writes modules of its own into temporary folders.
 _LIBRARIES = ("expcore", "torch", "_remote_module_non_scriptable")
@@ -27,7 +29,7 @@ def local_modules() -> dict[str, Path]:
     modules = {}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
-        if not isinstance(file, str) or file.startswith(shared) or "site-packages" in file:
+        if not isinstance(file, str) or file.startswith(shared) or is_installed(file):
             continue
         if name.partition(".")[0] not in _LIBRARIES and Path(file).is_file():
             modules[name] = Path(file).resolve()

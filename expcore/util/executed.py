@@ -19,6 +19,7 @@ from types import FrameType
 from typing import Any
 
 from expcore.errors import UserError
+from expcore.util.installed import SITES, files_outside_sites
 from expcore.util.secrets import recordable_value
 from expcore.util.written import WrittenFiles, append_lines, end_entries, note_written, read_lines
 
@@ -34,7 +35,7 @@ _BUILDER = str(Path(_LIBRARY, "config", "targets.py"))  # params.yaml may name `
 _BOOKKEEPERS = tuple(
     str(Path(_LIBRARY, name)) for name in ("plan", "dvc", "runs/provenance", "runs/git_state", "runs/loggers")
 )
-_INSTALLED = ("site-packages", "dist-packages", "__pycache__", ".egg-info", ".dist-info")
+_INSTALLED = (*SITES, "__pycache__", ".egg-info", ".dist-info")
 
 _GO_BETWEENS = ("os", "collections.abc", "posixpath", "ntpath")
 _OF_THE_MACHINE = (
@@ -124,6 +125,7 @@ class _Listener:
         self._root, self._top = f"{watch.root}{os.sep}", f"{watch.top}{os.sep}"
         self._origin = f"{watch.origin}{os.sep}" if watch.origin else None
         self._written = WrittenFiles(watch.root)
+        self._installed = files_outside_sites()
         self._settled: set[str] = set()
         self._listed: set[str] = set()
         self._sources: list[str] = []
@@ -237,7 +239,7 @@ class _Listener:
         top = self._top if self._origin is None or path.startswith(self._top) else self._origin
         if file.startswith("<") or not path.startswith(top) or path.startswith(_LIBRARY):
             return None
-        if any(part in path for part in _INSTALLED) or _is_pythons(path, top):
+        if path in self._installed or any(part in path for part in _INSTALLED) or _is_pythons(path, top):
             return None
         path = self._top + path[len(top) :]
         name = path[len(self._root) :] if path.startswith(self._root) else os.path.relpath(path, self._root)

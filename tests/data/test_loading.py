@@ -7,9 +7,10 @@ import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from expcore import Data, UserError
-from expcore.data.batches import IndexedSource, epoch_order
+from expcore.data.batches import IndexedSource
 from expcore.data.datasets import check_data
 from expcore.data.loader import BatchReader, LoaderOptions
+from expcore.data.order import ComputedOrder, epoch_order
 from expcore.util.ranks import Ranks
 
 CPU = torch.device("cpu")
@@ -51,6 +52,41 @@ def test_each_epoch_is_another_permutation():
     first, second = torch.cat(batches(range(10))).split(10)
     assert sorted(first.tolist()) == sorted(second.tolist()) == list(range(10))
     assert not torch.equal(first, second)
+
+
+@pytest.mark.parametrize("examples", [1, 2, 17, 1024, 10_001])
+def test_a_computed_order_has_each_example_once(examples):
+    order = ComputedOrder(0, 0, examples)
+    parts = [order[start : start + 300] for start in range(0, examples, 300)]
+    assert torch.cat(parts).sort().values.tolist() == list(range(examples))
+
+
+def test_billions_of_examples_are_shuffled_evenly_and_anew_for_each_seed_and_epoch():
+    size = 9 * 10**9
+    source = source_of(range(size), batch_size=4096)
+    first, next_epoch = source.peek(1), source.peek(source.steps_per_epoch + 1)
+    assert first[:2].tolist() == [8509539210, 4689945442]  # Another order would change users' results.
+    assert (first * 8 // size).bincount().tolist() == pytest.approx([512] * 8, abs=80)
+    others = [first.roll(1), next_epoch, source_of(range(size), 1, 4096).peek(1), torch.arange(4096)]
+    assert abs(np.corrcoef([first, *others])[0, 1:]).max() < 0.06
+    assert len(source.peek(source.steps_per_epoch)) == size % 4096
+
+
+def test_a_part_of_a_huge_tensor_is_not_listed():
+    windows = TensorDataset(torch.ones(1).expand(9 * 10**9))
+    assert source_of(Subset(windows, range(8 * 10**9))).peek(1)[0].tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("began_listed", [True, False])
+def test_a_resume_keeps_the_kind_of_order_that_the_run_began_with(monkeypatch, began_listed):
+    monkeypatch.setattr("expcore.data.batches.LONGEST_LIST", 100 if began_listed else 10)
+    source, resumed = source_of(range(40)), source_of(range(40))
+    state, batch = source.state_dict(), source.peek(3)
+    assert torch.equal(batch, epoch_order(0, 0, 40)[8:12]) == began_listed
+    monkeypatch.setattr("expcore.data.batches.LONGEST_LIST", 10)
+    resumed.load_state_dict(state)
+    assert torch.equal(resumed.peek(3), batch)
+    assert resumed.state_dict() == state
 
 
 def test_weighted_sampling_follows_the_weights():

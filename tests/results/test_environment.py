@@ -128,3 +128,18 @@ def test_only_a_package_that_the_run_used_takes_the_verdict_away(space, monkeypa
     rows, _ = verdicts(space)
     assert {row["comparable"] for row in rows} == {has_verdict}
     assert (f"{upgraded}: 1.0 -> 2.0" in rows[0]["note"]) != has_verdict
+
+
+@pytest.mark.parametrize("folder", ["../lib", "lib"])
+def test_a_package_on_the_import_path_counts_by_its_version(space, monkeypatch, folder):
+    space.write(f"{folder}/extras-1.0.dist-info/METADATA", "Name: extras\nVersion: 1.0\n")
+    space.write(f"{folder}/extras-1.0.dist-info/RECORD", "extras/__init__.py,,\nextras/part.py,,\n")
+    space.write(f"{folder}/extras/__init__.py", "from extras import part\n")
+    space.write(f"{folder}/extras/part.py", "SIZE = 1\n")
+    space.write("../lib/loose.py", "SIZE = 2\n")
+    monkeypatch.setattr(sys, "path", [*sys.path, str(space / folder), str(space / "../lib")])
+    space.append("project/own.py", "import extras\nimport loose\n")
+    space.stages()
+    del sys.modules["extras"], sys.modules["extras.part"]
+    run = space.json("results/record.json")["runs"][0]
+    assert (run["packages"]["extras"], list(run["modules"])) == ("1.0", ["loose"])

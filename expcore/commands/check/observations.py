@@ -15,6 +15,7 @@ from expcore.checkpoint.contents import Contents
 from expcore.checkpoint.objects import GENERATORS, generator_state
 from expcore.checkpoint.states import state_of
 from expcore.task import Task
+from expcore.util.installed import is_installed
 
 Kind = Literal["data", "start", "batch", "logged", "state", "attribute", "tracked", "metric", "file"]
 
@@ -152,4 +153,4 @@ def _attributes(task: Task) -> Iterator[tuple[str, Any]]:
 def _is_users(module: nn.Module) -> bool:
     """Tell whether a layer's class is the user's. A library's layers keep harmless caches."""
     file = getattr(sys.modules.get(type(module).__module__), "__file__", None) or ""
-    return "site-packages" not in file and "dist-packages" not in file
+    return not is_installed(file)
