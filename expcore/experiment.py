@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import base64
+import io
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
+from PIL import Image
 
 from expcore.config.values import diff
 from expcore.config.variants import BASE
 from expcore.dvc.checkout import folder_until_exit
 from expcore.errors import UserError, suggestion
+from expcore.evaluation.mistakes import class_name, rank_mistakes, read_columns, read_shown
 from expcore.results.revisions import WORKSPACE, RunFiles, load_all, variant_names
 from expcore.results.settings import filled_params
 from expcore.results.staleness import load_current, require_current, stale_notes, with_staleness
@@ -121,7 +126,12 @@ class Experiment:
         return _with_seeds(frames)
 
     def examples(self, split: str = "test") -> pd.DataFrame:
-        """Return every seed's row for each example of a split. `index` is its place in that seed's split."""
+        """Return every seed's row for each example of a split. `index` is its place in that seed's split.
+
+        `mistake` ranks each seed's mistakes from 1, and the worst have their `picture` or their `cells`.
+
+            expcore.Experiment().examples("test").query("seed == 0 and mistake <= 5")
+        """
         frames = {}
         for seed in self.seeds:
             files = self._found(self._files.evaluated(seed), seed)
@@ -132,7 +142,7 @@ class Experiment:
                     or " An earlier release made it: run `dvc repro -f -s evaluate`."
                 )
                 raise UserError(f"{self.name} has no examples of the split {split!r}.{fix}")
-            frames[seed] = pd.read_parquet(files[examples_file(split)])
+            frames[seed] = _examples(files, split)
         return _with_seeds(frames)
 
     def load(self, seed: int | None = None, *, device: str | torch.device = "cpu") -> Task:
@@ -181,6 +191,29 @@ class Experiment:
             fetch = "`dvc exp pull`" if is_experiment else "`dvc pull`, or `dvc fetch --all-commits`"
             raise UserError(f"Seed {seed} of {self.name} is not on this machine. Fetch its run with {fetch}.")
         return files
+
+
+def _examples(evaluated: Files, split: str) -> pd.DataFrame:
+    """Read a split's saved outputs, and add the columns that show its mistakes. The task's own are kept."""
+    frame = pd.read_parquet(path := evaluated[examples_file(split)])
+    (columns, classes), shown = read_columns(path), read_shown(evaluated, split)
+    added: dict[str, Any] = {
+        f"{name}_name": [class_name(value, classes) for value in columns[name]]
+        for name in ("target", "prediction")
+        if classes and name in columns
+    }
+    order = rank_mistakes(columns, classes).order
+    added["mistake"] = pd.Series(range(1, len(order) + 1), order, "float64")
+    pictures = {index: _picture(own["picture"]) for index, own in shown.items() if "picture" in own}
+    cells = {index: own["cells"] for index, own in shown.items() if "cells" in own}
+    for name, found in {"picture": pictures, "cells": cells}.items():
+        if found:
+            added[name] = pd.Series(np.fromiter(map(found.get, frame.index), object))
+    return frame.assign(**{name: values for name, values in added.items() if name not in frame})
+
+
+def _picture(png: str) -> Image.Image:
+    return Image.open(io.BytesIO(base64.b64decode(png)), formats=["PNG"])
 
 
 def _hashable(value: Any) -> Any:

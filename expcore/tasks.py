@@ -14,6 +14,7 @@ __all__ = ["Classification", "Regression"]
 
 _MAX_CONFUSION_CLASSES = 1000  # The matrix grows with the square of the number of classes.
 _PREDICTION_BATCH = 1024
+_CONFIDENCE = "predicted_probability"  # A subclass may have a metric named confidence.
 
 
 class _Supervised(Task):
@@ -89,6 +90,8 @@ class Classification(_Supervised):
             )
         if type(self).loss is not Classification.loss:
             losses = super().evaluate(batch)
+            if logits.ndim == 2:  # Its loss is the batch's mean, which cannot rank the mistakes.
+                losses = {**losses, _CONFIDENCE: logits.softmax(1).amax(1)}
         elif ignored is None:
             losses = {"loss": functional.cross_entropy(logits, targets, reduction="none")}
         else:
@@ -105,6 +108,7 @@ class Classification(_Supervised):
 
     def metrics(self, outputs: Mapping[str, Tensor]) -> Mapping[str, Any]:
         rest = dict(outputs)
+        rest.pop(_CONFIDENCE, None)
         predicted, actual = rest.pop("predicted").flatten(), rest.pop("actual").flatten()
         if self.ignore_index is not None:
             predicted, actual = (labels[actual != self.ignore_index] for labels in (predicted, actual))
@@ -214,13 +218,15 @@ def class_probabilities(task: Classification, inputs: Tensor) -> Tensor:
 
 
 def example_columns(task: Task, outputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the `target`, `prediction` and `accuracy` columns of these two tasks' saved examples."""
+    """Return the columns of the saved examples: the outputs, after those that these two tasks add."""
     if not isinstance(task, _Supervised) or not outputs.keys() >= {"predicted", "actual"}:
-        return {}
+        return dict(outputs)
     target, prediction = outputs["actual"], outputs["predicted"]
     if isinstance(task, Regression):
-        return {"target": task._unscaled(target), "prediction": task._unscaled(prediction)}
-    return {"target": target, "prediction": prediction, "accuracy": (target == prediction).long()}
+        return {"target": task._unscaled(target), "prediction": task._unscaled(prediction), **outputs}
+    rest = dict(outputs)
+    added = {"target": target, "prediction": prediction, "accuracy": (target == prediction).long()}
+    return added | ({"confidence": rest.pop(_CONFIDENCE)} if _CONFIDENCE in rest else {}) | rest
 
 
 def _pair(batch: Any) -> tuple[Any, Tensor]:

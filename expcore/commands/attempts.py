@@ -10,6 +10,7 @@ from expcore.commands.cancel import queued_attempts
 from expcore.errors import UserError, listing
 from expcore.launch.slurm_queue import tidy
 from expcore.plan.attempts import Attempt, Busy, all_attempts, find_attempt, remove_leftovers
+from expcore.plan.failures import forget_failures
 from expcore.plan.run_id import RunId
 from expcore.runs.metadata import Provenance, RunStatus
 from expcore.util.layout import LOG
@@ -45,6 +46,8 @@ def clean(
     if not dry_run:
         remove_leftovers()
         tidy(failures_too=True)
+        if not names:
+            forget_failures()
     if not idle:
         say("There is nothing to remove.")
         return

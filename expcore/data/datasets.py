@@ -3,14 +3,19 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import IterableDataset, TensorDataset
 
 from expcore.errors import UserError
 from expcore.util.records import plain
+
+if TYPE_CHECKING:
+    from expcore.data.tables.sheet import Sheet
 
 _PAIRS = "info_pairs"
 
@@ -26,12 +31,27 @@ class Examples(Protocol):
 Split = Examples | IterableDataset[Any]
 
 
+@dataclass(frozen=True)
+class RowOrigin:
+    """Says where a table's held-out rows are, by the numbers that a spreadsheet shows."""
+
+    file: str
+    rows: NDArray[np.int64]
+    read: Callable[[], "Sheet"]
+    """Reads the file again. Its cells would take several times the tensors' memory."""
+
+    def cells(self, rows: NDArray[np.int64]) -> list[dict[str, str]]:
+        sheet = self.read()
+        columns, places = sheet.columns.values(), np.searchsorted(sheet.rows, rows).tolist()
+        return [{column.name: column.cells[place].as_py() or "" for column in columns} for place in places]
+
+
 class HeldOutRows(TensorDataset):
     """A table's held-out rows, with a digest of their cells that no scaling or encoding changes."""
 
-    def __init__(self, *tensors: Tensor, digest: str, groups: list[str] | None) -> None:
+    def __init__(self, *tensors: Tensor, digest: str, groups: list[str] | None, origin: RowOrigin) -> None:
         super().__init__(*tensors)
-        self.digest, self.groups = digest, groups
+        self.digest, self.groups, self.origin = digest, groups, origin
 
 
 @dataclass

@@ -27,6 +27,7 @@ from expcore.devices import set_deterministic, set_tf32, use_channels_last
 from expcore.errors import UserError
 from expcore.evaluation.added_sets import read_test_sets
 from expcore.evaluation.scoring import CONFUSION, Scorer, Scores, as_floats, block_deviations, groups_of
+from expcore.evaluation.showing import origin_columns, write_mistakes
 from expcore.plan.chain import METRICS
 from expcore.runs.context import RunContext
 from expcore.runs.factories import build_data, offers, recorded_info, require_same_data
@@ -87,7 +88,7 @@ def write_evaluation(
     max_batches: int | None = None,
     on_loaded: Callable[[], None] = lambda: None,
 ) -> Evaluation:
-    """Write metrics.json, confusion.json, examples/ and artifacts/ under `output`.
+    """Write metrics.json, confusion.json, examples/, mistakes/ and artifacts/ under `output`.
 
     `parents` are the runs that the evaluate section names.
     """
@@ -164,7 +165,11 @@ def _evaluate(
 
         for split, examples in splits.items():
             blocks |= block_deviations(scorer, split, examples, scores[split], fresh_task)
-    return Evaluation(metrics, example_digests(splits), blocks)
+    digests = example_digests(splits)
+    for split, examples in splits.items():
+        reseed(run.seed, f"mistakes/{split}")
+        write_mistakes(output, split, examples)
+    return Evaluation(metrics, digests, blocks)
 
 
 def _add(metrics: dict[str, dict[str, Any]], more: object, source: str) -> None:
@@ -193,13 +198,14 @@ def _take_confusions(metrics: dict[str, dict[str, Any]], data: Data) -> dict[str
 
 def write_examples(path: Path, task: Task, examples: Split, scores: Scores) -> None:
     """Save the outputs of `Task.evaluate` that have one value for each example, as a Parquet file."""
-    columns = example_columns(task, scores.per_example) | scores.per_example
+    columns = example_columns(task, scores.per_example)
     arrays = {"index": array_of(np.arange(scores.examples))}
     if groups := groups_of(examples, scores.examples):
         arrays["group"] = text_of(list(map(str, groups)))
     for name, values in columns.items():
         if (array := _array(values)) is not None:
             arrays.setdefault(name, array)
+    arrays |= {name: array for name, array in origin_columns(examples).items() if name not in arrays}
     about = {"format": 1, "classes": task.data.info.get("classes")}
     table = pa.Table.from_arrays(list(arrays.values()), list(arrays), metadata={"expcore": json.dumps(about)})
     with replacing(path, sync=False) as partial:

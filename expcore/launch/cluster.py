@@ -12,7 +12,9 @@ from typing import Generic, Self, TypeVar
 
 from expcore.errors import EXIT_STOPPED, UserError
 from expcore.launch.submissions import Request, Submission, SubmissionRecord, TaskOutcome, describe_failure
+from expcore.plan.failures import note_failure
 from expcore.plan.project import Project
+from expcore.plan.run_id import EVALUATE, TRAIN
 
 J = TypeVar("J")
 
@@ -91,7 +93,11 @@ class ClusterExecutor(Generic[J]):
         self._codes[name] = outcome.code
         if outcome.code and not self._is_stopping:
             what = outcome.reason or ("was stopped" if outcome.code == EXIT_STOPPED else "failed")
-            log.error("%s", describe_failure(self._requests[name].task, what, log_file))
+            task = self._requests[name].task
+            log.error("%s", text := describe_failure(task, what, log_file))
+            if outcome.code != EXIT_STOPPED:  # A job that was killed has left no note of its own.
+                stage = EVALUATE if task.own_attempt.finished else TRAIN
+                note_failure(stage.name, task.run_id, f"Run {task.run} {what}.", text)
 
     def _show_progress(self, states: Iterable[str]) -> None:
         """Log how many runs are in each state, if that has changed."""

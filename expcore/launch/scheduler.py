@@ -5,6 +5,7 @@ import queue
 from collections.abc import Callable, Collection, Generator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import partial
 from graphlib import TopologicalSorter
 from typing import Protocol, TypeVar
 
@@ -38,12 +39,14 @@ def run_jobs(
     needs: Mapping[J, Collection[J]],
     stopper: Stopper,
     is_usable: Callable[[J], bool] = lambda job: False,
+    on_death: Callable[[J, str], None] = lambda job, reason: None,
 ) -> Generator[dict[J, int]]:
     """Submit each job once those that it `needs` have ended, and yield the exit codes of the latest to end.
 
     A job is SKIPPED if it needs one that has failed, unless that one `is_usable` all the same. This yields
     at short intervals even when none has ended, so that the caller can do other work. A stop cancels the jobs
-    that wait, and has the running ones save. Closing the iterator early kills them.
+    that wait, and has the running ones save. Closing the iterator early kills them. `on_death` is told of a
+    job that could not report its own end.
     """
     ended: queue.SimpleQueue[Future[int]] = queue.SimpleQueue()
     pending: dict[Future[int], J] = {}
@@ -72,7 +75,8 @@ def run_jobs(
             with suppress(queue.Empty):
                 while True:
                     future = ended.get(block=not codes, timeout=_POLL_SECONDS)
-                    codes[pending.pop(future)] = _exit_code(future, stopper)
+                    job = pending.pop(future)
+                    codes[job] = _exit_code(future, stopper, partial(on_death, job))
             lost |= {job for job, code in codes.items() if code and not is_usable(job)}
             order.done(*codes)
             yield codes
@@ -82,7 +86,7 @@ def run_jobs(
             executor.kill_workers()
 
 
-def _exit_code(future: Future[int], stopper: Stopper) -> int:
+def _exit_code(future: Future[int], stopper: Stopper, on_death: Callable[[str], None]) -> int:
     if future.cancelled():
         return EXIT_STOPPED
     try:
@@ -91,4 +95,5 @@ def _exit_code(future: Future[int], stopper: Stopper) -> int:
         if stopper.reason:  # A job that has nothing to save dies of the signal.
             return EXIT_STOPPED
         logging.getLogger("expcore").error("%s", error)
+        on_death(str(error))
         return 1

@@ -7,6 +7,7 @@ from expcore.pipeline.run import RunOptions, execute_run, planned_run
 from expcore.pipeline.scripts import stage_work
 from expcore.plan import chain
 from expcore.plan.attempts import mark_unused
+from expcore.plan.failures import noting_failure
 from expcore.plan.inputs import Inputs
 from expcore.plan.project import Project
 from expcore.plan.run_id import EVALUATE, UNUSED, RunId
@@ -14,7 +15,8 @@ from expcore.plan.run_id import EVALUATE, UNUSED, RunId
 
 def evaluate_seed(seed: int, variant: str | None = None) -> None:
     """Evaluate one seed of the base or of a variant, or take the evaluation that its attempt has."""
-    stage_work(_evaluate)(RunId.from_record(variant, seed))
+    with noting_failure(EVALUATE.name, run_id := RunId.from_record(variant, seed)):
+        stage_work(_evaluate)(run_id)
 
 
 def _evaluate(run_id: RunId) -> None:

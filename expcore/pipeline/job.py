@@ -20,6 +20,7 @@ from expcore.pipeline.evaluation import log_metrics
 from expcore.pipeline.run import RunOptions, execute_run, planned_run, run_threads
 from expcore.pipeline.scripts import is_shipped, only_dvc_runs, run_stage_script, set_command
 from expcore.plan.attempts import EVALUATED, Attempt, PlannedRun
+from expcore.plan.failures import noting_failure
 from expcore.plan.graph import parent_runs
 from expcore.plan.parents import find_trained
 from expcore.plan.run_id import EVALUATE, TRAIN, RunId, Stage
@@ -61,7 +62,12 @@ class Job:
 
     def _do(self) -> None:
         os.chdir(self.folder)
-        run = self._start(self.run)
+        if self.experiment:
+            os.environ[EXPERIMENT] = self.experiment
+        with noting_failure(self.stages[0].name, self.run):
+            self._do_stages(self._start(self.run))
+
+    def _do_stages(self, run: PlannedRun) -> None:
         if can_fork_for(run_threads(run), run.project.params.train) and all(
             is_shipped(run.project, stage) for stage in self.stages
         ):
@@ -71,13 +77,12 @@ class Job:
             )
         else:
             for stage in self.stages:
-                replace(self, stages=(stage,)).run_script()
+                with noting_failure(stage.name, self.run):
+                    replace(self, stages=(stage,)).run_script()
         if EVALUATE in self.stages:
             log_metrics(run.attempt.folder / EVALUATED)
 
     def _start(self, run_id: RunId) -> PlannedRun:
-        if self.experiment:
-            os.environ[EXPERIMENT] = self.experiment
         run = replace(planned_run(run_id, self.stages[0]), parents=self.parents)
         if self.parents is None:
             train_missing_parents(run, *self.stages, may_train=self.trains_parents)
@@ -123,5 +128,7 @@ def train_missing_parents(run: PlannedRun, *stages: Stage, may_train: bool = Tru
 
 if __name__ == "__main__":
     _job = Job.from_json(sys.argv[1])
+    if _job.experiment:
+        os.environ[EXPERIMENT] = _job.experiment
     when_gone(os.getppid(), partial(os.kill, os.getpid(), SIGTERM))
     run_stage_script(_job.stages[0], _job.run, _job._in_script)

@@ -14,6 +14,7 @@ from expcore.pipeline.sharing import EQUAL, equal_trainings
 from expcore.plan import chain
 from expcore.plan.declaring import require_declared, require_no_left_over
 from expcore.plan.digests import combined
+from expcore.plan.failures import noting_failure
 from expcore.plan.graph import own_seeds, parents_of
 from expcore.plan.health import before_planning, require_safe_experiment, require_workspace_whole
 from expcore.plan.inputs import Inputs, all_inputs, canonical, changed_files, describe_changes
@@ -37,6 +38,7 @@ from expcore.util.records import RecordFile, write_json
 log = logging.getLogger("expcore")
 
 
+@noting_failure(PREPARE)
 def prepare_run() -> Path:
     """Write the plans, and return the path of the base's."""
     project = Project.here()

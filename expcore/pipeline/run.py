@@ -5,7 +5,7 @@ The stages, the executor's jobs, `expcore check` and a quick verify all call `ex
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -20,6 +20,7 @@ from expcore.pipeline.evaluation import evaluate_attempt
 from expcore.pipeline.sharing import take_equal_run
 from expcore.plan.attempts import AttemptRecord, Busy, PlannedRun, other_work
 from expcore.plan.declaring import refuse_unplanned
+from expcore.plan.failures import noting_failure
 from expcore.plan.health import before_training, require_own_command, require_workspace_whole
 from expcore.plan.inputs import describe_changes
 from expcore.plan.parents import changed_parent, link_parents
@@ -97,10 +98,15 @@ def execute_run(run: PlannedRun, options: RunOptions, stopper: Stopper | None = 
     if EVALUATE in options.stages:
         if options.evaluate_ahead and TRAIN in options.stages:
             run = _planned_again(run)
-        with _holding(run, Stopper()):
+        with _noting(run, EVALUATE), _holding(run, Stopper()):
             evaluate_attempt(
                 run, deliver=options.deliver, ahead=options.evaluate_ahead, batches=options.eval_batches
             )
+
+
+def _noting(run: PlannedRun, stage: Stage) -> AbstractContextManager[None]:
+    """Note a failure for the live page, unless the run is one of `expcore check`."""
+    return noting_failure(stage.name, run.id) if run.strict else nullcontext()
 
 
 def _planned_again(trained: PlannedRun) -> PlannedRun:
@@ -138,7 +144,7 @@ def _holding(run: PlannedRun, stopper: Stopper) -> Iterator[None]:
 
 def _train_attempt(run: PlannedRun, options: RunOptions, stopper: Stopper) -> None:
     attempt = run.attempt
-    with _holding(run, stopper):
+    with _noting(run, TRAIN), _holding(run, stopper):
         if attempt.finished and attempt.is_recorded(run.project.root):
             attempt.discard()  # DVC has it and asks again, so this is `dvc repro -f`.
         if attempt.has_work and run.parents is None:

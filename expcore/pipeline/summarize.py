@@ -7,10 +7,11 @@ from expcore.config.variants import BASE
 from expcore.errors import UserError, listing
 from expcore.plan import chain
 from expcore.plan.attempts import Attempt
+from expcore.plan.failures import noting_failure
 from expcore.plan.inputs import Inputs, all_inputs
 from expcore.plan.parents import forget_outdated, outdated_stages
 from expcore.plan.project import Project, keep_folder
-from expcore.plan.run_id import VARIANT_RESULTS, VARIANT_RUNS, stored_runs
+from expcore.plan.run_id import SUMMARIZE, VARIANT_RESULTS, VARIANT_RUNS, stored_runs
 from expcore.results.study import study_blocks
 from expcore.results.summary import Summary
 from expcore.results.writing import collect, write_results
@@ -18,6 +19,7 @@ from expcore.util.atomic import remove, writing
 from expcore.util.secrets import redact_settings
 
 
+@noting_failure(SUMMARIZE)
 def summarize_seeds() -> str:
     """Write results/ for every configuration, and return the final table."""
     project = Project.here()

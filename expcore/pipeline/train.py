@@ -8,6 +8,7 @@ from expcore.pipeline.job import train_missing_parents
 from expcore.pipeline.run import RunOptions, execute_run, planned_run
 from expcore.pipeline.scripts import is_shipped, stage_work
 from expcore.plan.attempts import mark_unused
+from expcore.plan.failures import noting_failure
 from expcore.plan.graph import parents_of
 from expcore.plan.parents import forget_outdated
 from expcore.plan.run_id import EVALUATE, PLAN, TRAIN, RunId
@@ -16,7 +17,8 @@ from expcore.runs.stopping import Stopper
 
 def train_seed(seed: int, variant: str | None = None) -> None:
     """Train one seed of the base or of a variant, or continue its unfinished attempt."""
-    stage_work(_train)(RunId.from_record(variant, seed))
+    with noting_failure(TRAIN.name, run_id := RunId.from_record(variant, seed)):
+        stage_work(_train)(run_id)
 
 
 def _train(run_id: RunId) -> None:

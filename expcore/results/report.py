@@ -5,7 +5,6 @@ The figure is Matplotlib's, since a paper needs a PDF with embedded fonts.
 
 import base64
 import io
-import json
 import math
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +13,6 @@ from dataclasses import astuple
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 from PIL import Image
@@ -22,6 +20,7 @@ from PIL import Image
 from expcore import __version__
 from expcore.config.variants import BASE
 from expcore.errors import UserError, listing, suggestion
+from expcore.evaluation.mistakes import worst_mistakes
 from expcore.results.compare import (
     comparison_table,
     differences_table,
@@ -42,13 +41,12 @@ from expcore.results.plots import (
 )
 from expcore.results.revisions import Result, Revision, RunFiles, commit_of, read_file, split_name
 from expcore.results.staleness import load_current
-from expcore.results.summary import in_order, parameters_table, score_caveats, seeds_table
+from expcore.results.summary import parameters_table, score_caveats, seeds_table
 from expcore.results.verdicts import all_metrics, compare, warnings
 from expcore.runs.folder import Files
 from expcore.runs.metadata import Provenance
 from expcore.util.atomic import replacing, write_text
 from expcore.util.git import git
-from expcore.util.records import check_format
 from expcore.util.secrets import redact
 from expcore.util.text import Table, counted, interval, number, printable, setting
 
@@ -58,8 +56,7 @@ _MOST_IMAGES = 12
 _LONGEST_SIDE = 720
 _SMALL_SIDE = 240  # Smaller images, such as digits, are enlarged by a whole factor.
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
-_MOST_ROWS = 10
-_SHOWN = ["index", "group", "target", "prediction", "loss"]
+_MOST_WORST = 10
 
 FIGURE_SUFFIXES = (".svg", ".pdf")
 _PANEL = (3.3, 2.4)  # These inches fill one column of a two-column paper.
@@ -120,7 +117,7 @@ def _section(root: Path, index: int, result: Result) -> dict[str, Any]:
         "style": Markup(line_style(index)),
         "curves": load_curves(root, revision),
         "confusions": parse_confusions(confusions, name) if confusions else {},
-        "worst": worst_mistakes(evaluated),
+        "worst": worst_mistakes(evaluated, _MOST_WORST),
         "samples": images,
         "sample_notes": notes,
         "seeds": seeds_table(summary),
@@ -294,45 +291,3 @@ def _draw(curves: Mapping[str, Curves], metrics: Sequence[str], mark: str | None
         suffix = output.suffix.lower()
         with replacing(output) as partial:
             figure.savefig(partial, format=suffix[1:], metadata=_METADATA[suffix], bbox_inches="tight")
-
-
-def worst_mistakes(evaluated: Files) -> dict[str, Table]:
-    """Map each split to a table of the examples that a run got most wrong."""
-    paths = {
-        name.removeprefix("examples/").removesuffix(".parquet"): path
-        for name, path in evaluated.items()
-        if name.startswith("examples/")
-    }
-    tables = {split: _worst(paths[split]) for split in in_order(paths)}
-    return {split: table for split, table in tables.items() if table.rows}
-
-
-def _worst(path: Path) -> Table:
-    """List a split's wrong examples from the highest loss down, or else from the largest error."""
-    from pyarrow import parquet
-
-    with parquet.ParquetFile(path) as file:
-        classes = check_format(json.loads(file.schema_arrow.metadata[b"expcore"]), 1, path)["classes"]
-        table = file.read([name for name in (*_SHOWN, "accuracy") if name in file.schema_arrow.names])
-    columns = {name: table[name].to_numpy() for name in table.column_names}
-    header = [name for name in _SHOWN if name in columns]
-    numbers = {
-        name: values.astype(np.float64) for name, values in columns.items() if values.dtype.kind in "fiu"
-    }
-    if "loss" in numbers:
-        badness = numbers["loss"]
-    elif {"target", "prediction"} <= numbers.keys():
-        badness = np.abs(numbers["target"] - numbers["prediction"])
-    else:
-        return Table(header, [])
-    order = np.argsort(-np.nan_to_num(badness, nan=np.inf), kind="stable")
-    if "accuracy" in numbers:
-        order = order[numbers["accuracy"][order] < 1]
-
-    def cell(name: str, value: Any) -> str:
-        if isinstance(value, np.floating):
-            return number(float(value))
-        is_class = name in ("target", "prediction") and isinstance(value, np.integer)
-        return str(classes[value] if is_class and classes and 0 <= value < len(classes) else value)
-
-    return Table(header, [[cell(name, columns[name][row]) for name in header] for row in order[:_MOST_ROWS]])

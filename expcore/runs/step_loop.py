@@ -15,8 +15,10 @@ from expcore.checkpoint.states import untracked_parameters
 from expcore.checkpoint.store import on_cpu
 from expcore.data.batches import BatchSource
 from expcore.errors import Stopped, UserError, listing
+from expcore.runs.clock import Clock
 from expcore.runs.log import Progress
 from expcore.runs.stopping import Stopper
+from expcore.util.layout import TIMES
 from expcore.util.randomness import reseed
 
 if TYPE_CHECKING:
@@ -103,6 +105,7 @@ class StepLoop:
         self._progress = Progress(
             context.log, self.step, last, history.latest if history else dict, bar, self.monitor
         )
+        self._clock = Clock(context.folder / TIMES, self.step, last) if history else None
         try:
             with self._stopper, closing(self._progress):
                 yield
@@ -137,6 +140,8 @@ class StepLoop:
         save = stop or self._save_requested or (every is not None and self.step % every == 0)
         if context.ranks.rank == 0:
             self._progress.update(self.step, now)
+            if self._clock:
+                self._clock.update(self.step, now)
             # A slow disk delays a checkpoint that is due by time, and never the training.
             save = save or (now >= self._save_at and not writer.busy)
             if now >= self._reserve_at and not (save or writer.busy):

@@ -10,6 +10,7 @@ STATUS = "run.json"
 CONFIG = "config.yaml"
 LOG = "train.log"
 HISTORY = "history.csv"
+TIMES = "times.csv"
 PROVENANCE = "provenance.json"
 TASK = "task.json"
 CHECKPOINTS = "checkpoints"
@@ -51,3 +52,8 @@ def stored_parents(folder: Path, under: str = PARENTS) -> dict[str, Path]:
 def examples_file(split: str) -> str:
     """Name the file of a split's per-example outputs, within an evaluation's folder."""
     return f"examples/{split}.parquet"
+
+
+def mistakes_file(split: str) -> str:
+    """Name the file with the pictures or cells of a split's worst mistakes, within an evaluation's folder."""
+    return f"mistakes/{split}.json"

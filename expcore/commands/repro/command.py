@@ -25,6 +25,7 @@ from expcore.plan.attempts import all_attempts
 from expcore.plan.chain import require_prepared
 from expcore.plan.declaring import declare_inputs
 from expcore.plan.digests import digests
+from expcore.plan.failures import note_failure
 from expcore.plan.health import edits_hidden_from_dvc
 from expcore.plan.inputs import Inputs, all_inputs, describe_changes, read_plan
 from expcore.plan.parents import forget_outdated
@@ -181,7 +182,7 @@ def _run_and_record(
     with (
         stopper,
         open_executor(project, graph, workers) as executor,
-        closing(run_jobs(executor, graph, stopper, _is_trained)) as polls,
+        closing(run_jobs(executor, graph, stopper, _is_trained, _note_death)) as polls,
     ):
         for codes in polls:
             on_poll(list(codes.values()))
@@ -214,6 +215,10 @@ def _is_trained(job: Job) -> bool:
     with suppress(UserError):
         return attempt_of(job).finished
     return False
+
+
+def _note_death(job: Job, reason: str) -> None:
+    note_failure(job.stages[-1 if _is_trained(job) else 0].name, job.run, reason)
 
 
 def _raise_if_stopped(stopper: Stopper) -> None:

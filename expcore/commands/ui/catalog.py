@@ -17,13 +17,13 @@ from expcore.commands.ui.rows import LiveRows, Row, StoredRows, table_json
 from expcore.config.values import flatten
 from expcore.dvc.internals import read_settings
 from expcore.errors import UserError
+from expcore.evaluation.mistakes import worst_mistakes
 from expcore.plan.attempts import project_name
 from expcore.plan.project import state_folder
 from expcore.plan.run_id import RUNS
 from expcore.plan.trials import SweepRecord, all_sweeps
 from expcore.results.compare import compare_results
 from expcore.results.plots import Bins, load_curves
-from expcore.results.report import worst_mistakes
 from expcore.results.revisions import Revision, RunFiles
 from expcore.results.staleness import require_current
 from expcore.runs.folder import Files, files_in
@@ -210,7 +210,10 @@ def run_details(catalog: Catalog, row: Row, seed: int) -> dict[str, Any]:
         path = PurePosixPath(name)
         images[unquote(path.parent.name if path.stem.startswith("step-") else path.stem)].append(name)
     mistakes: list[Block] = []
-    for split, table in worst_mistakes(evaluated).items():
+    for split, found in worst_mistakes(evaluated, 10).items():
+        table = Table(
+            ["example", *found.worst[0].facts], [[one.where, *one.facts.values()] for one in found.worst]
+        )
         mistakes += [Heading(f"Worst examples of {split}"), table]
     params = Table(["key", "value"], [[key, setting(value)] for key, value in row.params.items()])
     return {

@@ -1,6 +1,7 @@
 """Reads a further test file as a run's training table was read, and refuses one that training has seen."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from expcore.config.params import validate
-from expcore.data.datasets import HeldOutRows
+from expcore.data.datasets import HeldOutRows, RowOrigin
 from expcore.data.splits import Rows
 from expcore.data.tables import TableOptions
 from expcore.data.tables.columns import category_codes, decimal_mark, read_numbers
@@ -34,7 +35,8 @@ def read_test_rows(
     options = validate(TableOptions, {**dict(train.options), **changes}, "params.yaml", f"{key}.params.")
     reading = {**info["reading"], "header": options.header, "missing": options.missing}
     form = new_rows_form(reading, changes.get("decimal"))
-    sheet = read_file(path, form, [options.header if isinstance(options.header, list) else reading["names"]])
+    names = options.header if isinstance(options.header, list) else reading["names"]
+    sheet = (read := partial(read_file, path, form, [names]))()
     label = sheet.column(info["label"], "the label")
     sheet = labelled_rows(sheet, label.name, key)
 
@@ -54,7 +56,8 @@ def read_test_rows(
         _require_later(files, train.seen, options.time, key)
     _refuse_copies(files, train.seen, info, options, key)
     digest = rows_digest(sheet, rows, f"{info['label']} as {info['kind']}")
-    return HeldOutRows(torch.from_numpy(inputs), torch.from_numpy(targets), digest=digest, groups=groups)
+    tensors, origin = map(torch.from_numpy, (inputs, targets)), RowOrigin(sheet.source, sheet.rows, read)
+    return HeldOutRows(*tensors, digest=digest, groups=groups, origin=origin)
 
 
 def _targets(label: Column, mark: str, info: Mapping[str, Any]) -> NDArray[Any]:

@@ -2,8 +2,9 @@
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from expcore.data.datasets import Data, HeldOutRows
+from expcore.data.datasets import Data, HeldOutRows, RowOrigin
 from expcore.data.splits import Rows, Splits
 from expcore.data.tables import TableOptions
 from expcore.data.tables.arrays import array_of, flags, text_of, to_numpy
@@ -100,7 +101,9 @@ def _read_data(path: Path, options: TableOptions) -> Data:
         )
     targets, target_info = _targets(label, labels, splits["train"])
     target = f"{label.name} as {target_info['kind']}"
-    datasets, respelled = _datasets(files, splits, encodings, targets, target, groups)
+    datasets, respelled = _datasets(
+        files, splits, encodings, targets, target, groups, partial(_sheet_of, path, options)
+    )
     respelled += sum(
         files.marks[name] == "," and shows(sheet, numbers, ".") and not shows(sheet, numbers, ",")
         for name, sheet in sheets.items()
@@ -180,6 +183,7 @@ def _datasets(
     targets: Sequence[Any],
     target: str,
     groups: list[str] | None,
+    read: Callable[[str], Sheet],
 ) -> tuple[dict[str, TensorDataset], int]:
     """Encode each split's rows, and count the columns that another file spells in its own way."""
     datasets: dict[str, TensorDataset] = {}
@@ -195,9 +199,15 @@ def _datasets(
                 datasets[split] = TensorDataset(*tensors)
             else:
                 names = groups and [groups[row] for row in splits[split].tolist()]
-                datasets[split] = HeldOutRows(*tensors, digest=rows_digest(sheet, rows, target), groups=names)
+                digest = rows_digest(sheet, rows, target)
+                origin = RowOrigin(sheet.source, sheet.rows[rows], partial(read, name))
+                datasets[split] = HeldOutRows(*tensors, digest=digest, groups=names, origin=origin)
         start, respelled = start + len(sheet), respelled + count
     return datasets, respelled
+
+
+def _sheet_of(path: Path, options: TableOptions, split: str) -> Sheet:
+    return read_sheets(path, options)[split]
 
 
 def _targets(label: Column, labels: Labels, train: Rows) -> tuple[list[Any], dict[str, Any]]:

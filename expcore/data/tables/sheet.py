@@ -99,10 +99,15 @@ class Sheet:
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())).cells)
 
+    @property
+    def rows(self) -> NDArray[np.int64]:
+        """Each row's number, as a spreadsheet shows it."""
+        return next(iter(self.columns.values())).rows
+
     def select(self, keep: NDArray[np.bool_]) -> "Sheet":
         """Return a sheet with only the rows where `keep` is true."""
         mask = array_of(keep)
-        rows = next(iter(self.columns.values())).rows[keep]
+        rows = self.rows[keep]
         columns = {
             name: replace(column, cells=column.cells.filter(mask), rows=rows)
             for name, column in self.columns.items()
