@@ -81,7 +81,7 @@ class Task(nn.Module):
 
     def evaluate(self, batch: Any) -> Mapping[str, Any]:
         """Return tensors by name, with one row per example. A single number is the batch's mean."""
-        if type(self).loss is not Task.loss or type(self).objectives is Task.objectives:
+        if defines(self, "loss") or not defines(self, "objectives"):
             result = self.loss(batch)
             metrics = result if isinstance(result, Mapping) else {"loss": result}
             return {name: _scalar(value) for name, value in metrics.items()}
@@ -100,8 +100,30 @@ class Task(nn.Module):
         """Map names to (parameters or groups, loss function). Each gets an optimizer, stepped in order."""
         return {"loss": (self.parameters(), self.loss)}
 
+    def optimizers(self) -> Any:
+        """Return finished optimizers and schedulers, in place of those of params.yaml.
+
+        Give one, or a list of them. With several objectives, give a dict of those by name.
+        """
+
+    def validate(self) -> Mapping[str, Any]:
+        """Return metrics that need no split, such as an agent's return. `self.split` is val or test."""
+        return {}
+
+    def on_validation(self) -> None:
+        """Log samples or images. Training calls this after each validation, with the validated weights."""
+
     def artifacts(self, directory: Path) -> None:
         """Write samples, renders or any other files. The evaluate stage calls this once."""
+
+
+def defines(task: Task, method: str) -> bool:
+    """Tell whether the task's class has its own version of one of Task's methods."""
+    return getattr(type(task), method) is not getattr(Task, method)
+
+
+def can_validate(task: Task) -> bool:
+    return task.data.val is not None or defines(task, "validate")
 
 
 @contextmanager

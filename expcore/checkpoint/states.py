@@ -1,8 +1,10 @@
 """Reads and restores the state of each kind of object that a run can track."""
 
+import inspect
 import logging
 import warnings
 from collections.abc import Iterable, Mapping
+from functools import partial
 from itertools import chain, repeat
 from typing import Any
 
@@ -166,7 +168,8 @@ def _in_place_of(saved: Any, live: Any) -> Any:
 
 def settings_of(optimizer: Optimizer) -> Settings:
     groups = [
-        {key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups
+        {key: value for key, value in group.items() if key != "params" and not _is_code(value)}
+        for group in optimizer.param_groups
     ]
     return list(storable(groups, "optimizer", lambda tensor, _: tensor.tolist()))
 
@@ -244,11 +247,11 @@ def optimizer_state(optimizer: Any) -> dict[str, Any]:
 
     SAM may leave out the state of its `base_optimizer`, and a schedule-free wrapper its `train_mode`.
     """
-    state = dict(optimizer.state_dict())
+    state = _without_code(optimizer.state_dict())
     base = vars(optimizer).get("base_optimizer")
     shared = getattr(base, "state", None) is getattr(optimizer, "state", None)
     if is_optimizer(base) and not shared and "base_optimizer" not in state:
-        state[_BASE] = optimizer.base_optimizer.state_dict()
+        state[_BASE] = _without_code(optimizer.base_optimizer.state_dict())
     if isinstance(mode := vars(optimizer).get("train_mode"), bool):
         state[_TRAIN_MODE] = mode
     return state
@@ -257,17 +260,41 @@ def optimizer_state(optimizer: Any) -> dict[str, Any]:
 def _load_optimizer_state(optimizer: Any, state: Mapping[str, Any], shapes: Shapes | None) -> None:
     """Load a state that was saved for parameters of these `shapes`, or raise ValueError."""
     _require_fit(optimizer, state, shapes)
-    optimizer.load_state_dict({key: value for key, value in state.items() if key not in (_BASE, _TRAIN_MODE)})
+    _load_keeping_code(
+        optimizer, {key: value for key, value in state.items() if key not in (_BASE, _TRAIN_MODE)}
+    )
     if _BASE in state:
         base = optimizer.base_optimizer
         linked = base.param_groups is optimizer.param_groups
-        base.load_state_dict(state[_BASE])
+        _load_keeping_code(base, state[_BASE])
         if linked:  # Loading has replaced the list through which a scheduler reaches both.
             optimizer.param_groups = base.param_groups
         _match_layouts(base)
     if _TRAIN_MODE in state:
         optimizer.train_mode = state[_TRAIN_MODE]
     _match_layouts(optimizer)
+
+
+def _is_code(value: Any) -> bool:
+    return inspect.isroutine(value) or isinstance(value, type | partial)
+
+
+def _without_code(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out the functions among an optimizer's settings. A resume builds those again."""
+    groups = [
+        {key: value for key, value in group.items() if not _is_code(value)}
+        for group in state.get("param_groups", ())
+    ]
+    return {**state, "param_groups": groups} if groups else dict(state)
+
+
+def _load_keeping_code(optimizer: Any, state: Mapping[str, Any]) -> None:
+    code = [
+        {key: value for key, value in group.items() if _is_code(value)} for group in optimizer.param_groups
+    ]
+    optimizer.load_state_dict(state)
+    for group, functions in zip(optimizer.param_groups, code, strict=False):
+        group.update(functions)
 
 
 def place_steps(optimizer: Any) -> None:

@@ -147,7 +147,8 @@ def _adopt(run: PlannedRun, work: SavedWork, anyway: bool) -> bool:
 
 
 def _data_of(plan: Plan) -> tuple[object, ...]:
-    return plan.data, plan.config["data"]["params"], plan.config["data"]["folds"]
+    data = plan.config["data"] or {}
+    return plan.data, data.get("params"), data.get("folds")
 
 
 def _is_only_longer(before: Plan, inputs: Inputs) -> bool:

@@ -123,7 +123,7 @@ def _explain(root: type[Section], error: Mapping[str, Any], prefix: str) -> str:
     if kind == "missing":
         return f"{key} is missing. Add it."
     if kind == "value_error":
-        return f"{key} {error['ctx']['error']}."
+        return f"{key or 'it'} {error['ctx']['error']}."
     given = "null" if error["input"] is None else repr(error["input"])[:80]
     if kind in _EXPECTED:
         return f"{key} must be {_EXPECTED[kind]}, not {given}."

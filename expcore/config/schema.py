@@ -17,8 +17,8 @@ from pydantic import (
     model_validator,
 )
 
-from expcore.config.values import Config, thaw
-from expcore.config.variants import NAME, check_presets, check_variants
+from expcore.config.values import Config, flatten, thaw
+from expcore.config.variants import NAME, check_presets, check_variants, merge_variant
 
 TRAIN_LOSS = "train/loss"
 _REAL_SHARE = 0.05
@@ -134,9 +134,39 @@ class DataParams(Target):
     folds: Annotated[int, Field(ge=2)] | None = None
 
 
-class SchedulerParams(Target):
+class OptimizerChoice(Target):
+    closure: bool = False
+
+
+class OptimizerChanges(Section):
+    target: Name | None = None
+    params: Arguments = Field(default_factory=Config)
+    closure: bool | None = None
+
+
+class OptimizerParams(OptimizerChoice):
+    objectives: dict[str, OptimizerChanges] = Field(default_factory=dict)
+
+    def for_objective(self, name: str) -> OptimizerChoice:
+        """Apply an objective's changes. As in a variant, another target begins with no params."""
+        changes = self.objectives.get(name, OptimizerChanges()).model_dump(exclude_none=True)
+        merged = merge_variant({"optimizer": self.model_dump(exclude={"objectives"})}, {"optimizer": changes})
+        return OptimizerChoice.model_validate(merged["optimizer"])
+
+    def key_of(self, name: str, key: str = "") -> str:
+        """Return the dotted key from which an objective takes `key`, or else that of its section."""
+        own = flatten(self.objectives[name].model_dump(exclude_none=True)) if name in self.objectives else {}
+        is_own = key in own if key else bool(own)
+        return f"optimizer{f'.objectives.{name}' * is_own}.{key}".rstrip(".")
+
+
+class Ticking(Section):
     interval: Literal["step", "epoch", "eval"] | None = None
     monitor: Annotated[str, AfterValidator(_scheduler_monitor)] | None = None
+
+
+class SchedulerParams(Ticking, Target):
+    pass
 
 
 class EmaParams(Section):
@@ -201,6 +231,11 @@ class TrainParams(Section):
     save: Literal["all", "trainable"] = "all"
     shuffle_buffer: Count | None = None
     continue_from: str | None = None
+
+    @property
+    def micro_batch_size(self) -> int:
+        """Return the most examples that a process takes at once. The val split is scored in such batches."""
+        return -(-self.batch_size // (self.processes * self.micro_batches))
 
     def init_path(self, seed: int) -> str | None:
         """Return the file or folder of a seed's warm start, if it is given by its path."""
@@ -287,12 +322,24 @@ class TrainingParams(Section):
     """The sections that can change the trained weights."""
 
     code: Location = "project"
-    data: DataParams
+    data: DataParams | None
     model: Target | None = None
     task: Target = Field(default_factory=lambda: Target(target="expcore.tasks.Classification"))
-    optimizer: Target = Field(default_factory=lambda: Target(target="torch.optim.AdamW"))
+    optimizer: OptimizerParams | None = Field(
+        default_factory=lambda: OptimizerParams(target="torch.optim.AdamW")
+    )
     scheduler: SchedulerParams | None = None
     train: TrainParams
+
+    @model_validator(mode="after")
+    def _has_a_length(self) -> Self:
+        if self.data is None and self.train.epochs is not None:
+            raise ValueError("has no data, and so no epochs. Set train.steps, and set train.epochs to null")
+        return self
+
+    @property
+    def folds(self) -> int | None:
+        return self.data.folds if self.data else None
 
     def training(self) -> dict[str, Any]:
         """Return the training sections as plain values, with defaults filled in."""
@@ -308,8 +355,10 @@ class Params(TrainingParams):
     variants: Variants = Field(default_factory=Config)
 
 
-OMITTED = {
+OMITTED: dict[str, Any] = {
     "data.folds": None,
+    "optimizer.closure": False,
+    "optimizer.objectives": {},
     "train.ema.warmup": False,
     "train.track_code": "folder",
     "train.portable": False,
@@ -330,14 +379,14 @@ def filled(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return a copy of a stored config with every key."""
     copy = thaw(config)
     for section, key, value in _places(copy):
-        section.setdefault(key, value)
+        section.setdefault(key, thaw(value))
     return dict(copy)
 
 
 def filled_flat(params: Mapping[str, Any]) -> dict[str, Any]:
     """Return a copy of a stored mapping of dotted keys with every key."""
     sections = {key.rpartition(".")[0] for key in params}
-    absent = {key: value for key, value in OMITTED.items() if key not in params}
+    absent = {key: value for key, value in flatten(OMITTED).items() if key not in params}
     return {**params, **{key: value for key, value in absent.items() if key.rpartition(".")[0] in sections}}
 
 

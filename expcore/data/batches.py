@@ -282,4 +282,38 @@ class StreamSource(_Source):
         return UserError(f"The training stream gives no batch of {self.batch_size}. {fix}")
 
 
-BatchSource = IndexedSource | StreamSource
+@dataclass
+class StepSource(_Source):
+    """Gives each step the batch None, for a task that makes its own data. There are no epochs."""
+
+    shift: int = 0
+
+    def last_step(self, epochs: int | None, steps: int | None) -> int:
+        return steps or 0
+
+    def epochs_in(self, steps: int) -> None: ...
+
+    def epoch(self, step: int) -> None: ...
+
+    def ends_epoch(self, step: int) -> bool:
+        return False
+
+    def batches(self, first: int, last: int) -> Generator[list[MicroBatch]]:
+        return (
+            [MicroBatch(None, self.batch_size) for _ in range(self.micro_batches)]
+            for _ in range(first, last + 1)
+        )
+
+    def peek(self, step: int) -> None: ...
+
+    def sync(self) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"shift": 0}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+    def keep_epochs(self, state: Mapping[str, Any], step: int) -> None: ...
+
+
+BatchSource = IndexedSource | StreamSource | StepSource

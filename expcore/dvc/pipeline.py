@@ -15,6 +15,7 @@ from expcore.dvc.internals import read_params_file
 from expcore.errors import UserError
 
 PARAMS, PIPELINE = "params.yaml", "dvc.yaml"
+DATA_LINE = "${data.path}"
 USED_BY = "# used by"
 """The start of the comment in which a dependency's line names its users."""
 
@@ -78,7 +79,7 @@ class StageDefinition:
     def dependencies(self) -> list[str]:
         """List the stage's deps, except those that differ by run, which are the stage before's outputs."""
         shared = (str(path) for path in self._deps if not _differs_by_run(str(path)))
-        paths = [self._fill(path) for path in shared]
+        paths = [self._fill(path) for path in shared if path != DATA_LINE or self._pipeline.values["data"]]
         if any("://" in path for path in paths):
             raise UserError(
                 "dvc.yaml lists a URL as a dependency. Fetch it with `dvc import-url`, and list the file."
@@ -162,6 +163,11 @@ def require_tracked_keys(root: Path) -> None:
         for key in dict.fromkeys([*tracked, *used])
         if _parts(key)[0] in Params.model_fields and _lookup(written, key) is _ABSENT
     ]
+    if "data.path" in absent and written.get("data", _ABSENT) is None:
+        raise UserError(
+            f"data is null, so DVC cannot fill in {DATA_LINE}. Remove that line from dvc.yaml, or run "
+            "`expcore doctor --fix`."
+        )
     if absent:
         filled = load_params(root / PARAMS).model_dump()
         keys = [key for key in absent if not any(other.startswith(f"{key}.") for other in absent)]

@@ -26,7 +26,7 @@ def read_test_sets(params: Params, data: Data, info: Mapping[str, Any]) -> dict[
     for name, spec in params.evaluate.data.items():
         key = f"evaluate.data.{name}"
         if name.lower() in map(str.lower, data.held_out()):
-            raise UserError(f"params.yaml: {key}: {params.data.target} has a split of that name. Rename it.")
+            raise UserError(f"params.yaml: {key}: the data has a split of that name. Rename it.")
         reseed(0, f"splits/{name}")  # All seeds are scored on the same examples.
         if spec.target is None:
             sets[name] = _read_as_trained(key, spec, params, data, info)
@@ -34,7 +34,10 @@ def read_test_sets(params: Params, data: Data, info: Mapping[str, Any]) -> dict[
             offers = {"info": deepcopy(info)}
             made = call(spec.target, spec.params, key, given={"path": Path(spec.path)}, offers=offers)
             sets[name] = _test_split(made, info, spec.target, key)
-            check_data(Data(data.train, test={name: sets[name]}), f"params.yaml: {key}.target: {spec.target}")
+            check_data(
+                Data(sets[name] if data.train is None else data.train, test={name: sets[name]}),
+                f"params.yaml: {key}.target: {spec.target}",
+            )
     return sets
 
 
@@ -45,15 +48,14 @@ def _read_as_trained(
     try:
         if isinstance(data.train, TrainingRows):
             return read_test_rows(path, options, data.train, info, key)
-        if isinstance(data.train, ImageDataset):
+        if params.data and isinstance(data.train, ImageDataset):
             return read_test_images(
                 path, {"group": params.data.params.get("group"), **options}, data, info, key
             )
     except UserError as error:
         raise UserError(f"{error} This concerns {key} alone: the trained weights stay.") from error
-    raise UserError(
-        f"params.yaml: {key} needs a target, since training's data came from {params.data.target}."
-    )
+    source = params.data.target if params.data else "the task"
+    raise UserError(f"params.yaml: {key} needs a target, since training's data came from {source}.")
 
 
 def _test_split(made: Any, info: Mapping[str, Any], target: str, key: str) -> Any:

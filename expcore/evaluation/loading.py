@@ -158,6 +158,8 @@ def load_data(folder: Path, source: RunSource) -> Data:
         )
     params, plan = stored_params(folder), provenance.plan
     assert plan is not None
+    if params.data is None:
+        raise UserError(f"{source.name} has no data: its task makes its own.")
     not_data = [*_NOT_THE_USERS, params.code, *filter(None, [params.train.init_folder])]
     inputs = [path for path in plan.inputs if not path.endswith(".py") and not within_any(path, not_data)]
     top = source.tree_with(plan, inputs, "data", params.data.path)

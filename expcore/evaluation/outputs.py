@@ -5,7 +5,7 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path, PurePath
 from tempfile import TemporaryDirectory
@@ -130,12 +130,17 @@ def _evaluate(
     scorer = Scorer(
         task, run.seed, batch_size, train.precision, options, Ranks(), max_batches, keeps_examples=True
     )
+    # Noise is drawn by the batch, so only training's own batches give val the metrics that training saw.
+    scorers = dict.fromkeys(splits, scorer) | {"val": replace(scorer, batch_size=train.micro_batch_size)}
     metrics, scores = {}, {}
     for split, examples in splits.items():
-        scores[split] = scorer.score(split, examples)
+        scores[split] = scorers[split].score(split, examples)
         metrics[split] = dict(scores[split].metrics)
         if max_batches is None:
             write_examples(output / examples_file(split), task, examples, scores[split])
+    for split in ("val", "test"):
+        if own := scorer.with_own(split, metrics.get(split, {})):
+            metrics[split] = own
     reseed(run.seed, "artifacts", device=device)
     with evaluating(task, "test"):
         task.artifacts(artifacts)
@@ -164,7 +169,7 @@ def _evaluate(
             return trained_task(task.run)
 
         for split, examples in splits.items():
-            blocks |= block_deviations(scorer, split, examples, scores[split], fresh_task)
+            blocks |= block_deviations(scorers[split], split, examples, scores[split], fresh_task)
     digests = example_digests(splits)
     for split, examples in splits.items():
         reseed(run.seed, f"mistakes/{split}")

@@ -22,7 +22,7 @@ from expcore.data.streams import chunks
 from expcore.data.workers import KeptWorkers
 from expcore.devices import autocast
 from expcore.errors import UserError
-from expcore.task import Task, evaluating
+from expcore.task import Task, defines, evaluating
 from expcore.util.kernels import HeapTrimmer
 from expcore.util.randomness import reseed
 from expcore.util.ranks import Ranks
@@ -103,6 +103,20 @@ class Scorer:
         # Every rank must come to the same decisions.
         agreed = self.ranks.gather(as_floats(metrics, f"{type(self.task).__name__}.metrics"))[0]
         return Scores(agreed, per_example, shapes if is_whole else None, total)
+
+    def with_own(self, split: str, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        """Add the metrics of `Task.validate` to those that the split's examples gave."""
+        if not defines(self.task, "validate"):
+            return dict(metrics)
+        source, device = f"{type(self.task).__name__}.validate", self.options.device
+        reseed(self.seed, f"validate/{split}", device=device)
+        with evaluating(self.task, split), torch.no_grad(), autocast(self.precision, device)():
+            own = self.ranks.gather(as_floats(self.task.validate(), source))[0]
+        if taken := own.keys() & metrics.keys():
+            raise UserError(
+                f"{source} gives {min(taken)}, which the {split} split gives too. Use another name."
+            )
+        return {**metrics, **own}
 
     def _batches(
         self, split: str, examples: Split, most: int | None, ranks: Ranks

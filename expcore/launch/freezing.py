@@ -93,7 +93,7 @@ def _mirror(source: Path, target: Path, files: Set[Path], folders: Set[Path]) ->
 
 def _note_origin(project: Project, paths: list[str], folder: Path) -> None:
     """Store the commit and the edits, which git cannot tell from the copy."""
-    data = {own.relative(own.params.data.path) for own in project.configurations}
+    data = {own.data_path for own in project.configurations if own.data_path}
     state = describe_git(project.root, paths)
     if state and state["dirty"]:
         patch, _ = make_patch(project.root, [path for path in paths if not within_any(path, data)])

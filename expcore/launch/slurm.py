@@ -1,16 +1,27 @@
 """Provides the executor that queues a study's runs under SLURM, and attaches to those that are queued."""
 
 import logging
+import os
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import count
 
+from expcore.dvc.internals import EXPERIMENT
 from expcore.errors import EXIT_STOPPED, UserError, listing
 from expcore.launch.cluster import ClusterExecutor, J, require_package
 from expcore.launch.slurm_arrays import QueueFull, group, submit_array
 from expcore.launch.slurm_commands import site, slurm
-from expcore.launch.slurm_queue import Listed, Sent, cancel, read_queue, remove_ended, sent_tasks, tidy
+from expcore.launch.slurm_queue import (
+    Listed,
+    Sent,
+    cancel,
+    end_trials,
+    read_queue,
+    remove_ended,
+    sent_tasks,
+    tidy,
+)
 from expcore.launch.submissions import TaskOutcome, own_submissions, submitting
 from expcore.plan.trials import current_trial
 from expcore.util.text import counted
@@ -21,7 +32,6 @@ _FILES_SECONDS = 0.2
 _QUEUE_SECONDS = (5, 60)
 """squeue is asked at intervals of a twentieth of the time so far, within these bounds."""
 _LIMIT_SECONDS = 600  # A limit on queued jobs may be a group's, and so change.
-_SAVE_SECONDS = 120
 
 
 class SlurmExecutor(ClusterExecutor[J]):
@@ -30,6 +40,7 @@ class SlurmExecutor(ClusterExecutor[J]):
     def _open(self) -> None:
         require_package("submitit", "slurm")
         self._sent: dict[str, Sent] = {}
+        self._too_early: set[tuple[str, int]] = set()  # These jobs began while a parent had no job.
         self._array_numbers, self._limit = count(), (0, 0.0)
         self._began = self._files_due = self._queue_read = time.monotonic()
         self._resources.callback(self._close)
@@ -99,9 +110,11 @@ class SlurmExecutor(ClusterExecutor[J]):
     def _send(self) -> None:
         """Submit all that fits. If the queue has no room for an array, halves of it are tried."""
         for name in self._requests:  # A waiting child would not wait for its parent's new job.
-            sent = self._sent.get(name)
-            if sent and self._is_pending(sent) and not self._has_sent_parents(name):
-                self._withdraw([self._sent.pop(name)])
+            if (sent := self._sent.get(name)) and not self._has_sent_parents(name):
+                if self._is_pending(sent):
+                    self._withdraw([self._sent.pop(name)])
+                else:
+                    self._too_early.add((sent.name, sent.index))
         for names in group(self.unsent, self._requests, self._needs):
             size = site().largest_array
             while names := [
@@ -194,7 +207,11 @@ class SlurmExecutor(ClusterExecutor[J]):
             sent.report(outcome)
             if outcome.code != EXIT_STOPPED:
                 self._end(name, outcome, sent.log)
-            elif outcome.can_continue or not self._has_sent_parents(name):
+            elif (
+                outcome.can_continue
+                or (sent.name, sent.index) in self._too_early
+                or not self._has_sent_parents(name)
+            ):
                 del self._sent[name]  # It could not requeue itself, or has begun before such a parent's end.
             elif any(map(self._codes.get, self._needs[name])):
                 self._codes[name] = outcome.code  # Its parent's failure is the cause.
@@ -212,11 +229,8 @@ class SlurmExecutor(ClusterExecutor[J]):
     def _close(self) -> None:
         """Withdraw the jobs that can no longer succeed, and a stopped sweep's, whose copy will be gone."""
         if self._is_stopping and current_trial():
-            tasks = [sent for sent in self._sent.values() if self._own and sent.submission == self._own[0]]
-            self._withdraw(tasks := [*tasks, *(sent for sent in self._sent.values() if sent.task.is_trial)])
-            deadline = time.monotonic() + _SAVE_SECONDS
-            while time.monotonic() < deadline and any(sent.task.own_attempt.live for sent in tasks):
-                time.sleep(_FILES_SECONDS)
+            with suppress(UserError):
+                end_trials([os.environ[EXPERIMENT]])
             return
         self._withdraw([sent for name, sent in self._sent.items() if self._is_lost(name)])
         if self._is_stopping:

@@ -2,12 +2,14 @@
 
 import getpass
 import re
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from expcore.dvc.internals import EXPERIMENT
 from expcore.errors import EXIT_STOPPED, UserError
 from expcore.launch.slurm_commands import site, slurm
 from expcore.launch.submissions import (
@@ -21,6 +23,7 @@ from expcore.launch.submissions import (
     submitting,
 )
 
+_SAVE_SECONDS = 120
 _FAILURES = {
     "OUT_OF_MEMORY": "ran out of memory. Raise runtime.executor.params.memory",
     "NODE_FAIL": "lost its node",
@@ -175,3 +178,16 @@ def cancel(tasks: Iterable[Sent], queue: Queue) -> list[Sent]:
     if active:
         slurm("scancel", "--quiet", *active)
     return list(active.values())
+
+
+def end_trials(names: Container[str]) -> None:
+    """Cancel the jobs of these trials, and wait while they save. They read the data of their sweep's copy."""
+    submissions = own_submissions().items()
+    tasks = sent_tasks(
+        {own: record for own, record in submissions if record.variables.get(EXPERIMENT, "") in names}
+    )
+    ending, deadline = cancel(tasks, read_queue()) if tasks else [], time.monotonic() + _SAVE_SECONDS
+    while ending and time.monotonic() < deadline:
+        time.sleep(2)
+        queue = read_queue()
+        ending = [sent for sent in ending if sent.is_active(queue)]

@@ -73,7 +73,8 @@ def _require_same_evaluation(base: Project) -> None:
 
 def _check_paths(project: Project) -> None:
     params, evaluation = project.params, project.relative(project.params.evaluate.path)
-    paths = {"code": params.code, "data.path": params.data.path, "evaluate.path": params.evaluate.path}
+    paths = {"code": params.code, "evaluate.path": params.evaluate.path}
+    paths |= {"data.path": params.data.path} if params.data else {}
     for key, path in paths.items():
         _require_exists(project, key, path)
     for path in filter(None, map(params.train.init_path, params.seeds)):
@@ -118,7 +119,7 @@ def _check_executor(project: Project) -> None:
 
 def _check_folds(project: Project) -> None:
     data, seeds = project.params.data, project.params.seeds
-    if data.folds is None:
+    if data is None or data.folds is None:
         return
     where = f"params.yaml: {project.key('data.folds')} is {data.folds}"
     counts = [
@@ -148,8 +149,7 @@ def check_evaluation_target(project: Project) -> None:
 
 
 def _check_test_sets(project: Project) -> None:
-    data = project.params.data
-    trained = project.relative(data.path)
+    reader, trained = project.params.data.target if project.params.data else "the task", project.data_path
     for name, spec in project.params.evaluate.data.items():
         key, path = f"evaluate.data.{name}", project.relative(spec.path)
         where = f"params.yaml: {project.key(key)}"
@@ -167,15 +167,15 @@ def _check_test_sets(project: Project) -> None:
             )
         if spec.target is not None:
             _check(project, key, spec.target, spec.params, positional=0)
-        elif data.target not in _READING_OPTIONS:
+        elif reader not in _READING_OPTIONS:
             raise UserError(
-                f"{where} needs a target, since training's data came from {data.target}. Name a function "
+                f"{where} needs a target, since training's data came from {reader}. Name a function "
                 "that takes path and returns a dataset. A variant drops an inherited set with "
                 f"{{evaluate: {{data: {{{name}: null}}}}}}."
             )
         elif path == trained:
             raise UserError(f"{where}.path is the training data itself. Name other data, or give a target.")
-        elif unknown := spec.params.keys() - set(options := _READING_OPTIONS[data.target]):
+        elif unknown := spec.params.keys() - set(options := _READING_OPTIONS[reader]):
             raise UserError(
                 f"{where}.params.{min(unknown)}: the set is read as training's data was, and can only have "
                 f"its own {', '.join(options)}. Remove the key, or give a target."
@@ -204,7 +204,7 @@ def _check(project: Project, key: str, target: str, given: Iterable[str], positi
     if not mentioned & {name, "*", "__getattr__"}:
         raise UserError(f"{failure} {module} has no {name!r}.{suggestion(name, defined)}")
     if (known := _argument_names(defined.get(name), positional)) is not None:
-        if key == "data" and project.params.data.folds and "fold" not in known:
+        if key == "data" and project.params.folds and "fold" not in known:
             raise UserError(
                 f"params.yaml: {project.key('data.folds')} is set, but {target} takes no fold. "
                 "Give it the arguments fold and folds."

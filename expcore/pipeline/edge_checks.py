@@ -30,7 +30,7 @@ def check_edges(project: Project) -> None:
         if key := _splits_otherwise(project, ancestor):
             raise UserError(
                 f"params.yaml: {project.variant} builds on {ancestor.variant}, which splits "
-                f"{project.params.data.path} by another {key}, and so may train on held-out examples of "
+                f"{project.data_path} by another {key}, and so may train on held-out examples of "
                 f"{project.variant}. Give both the same, or keep those examples in files of their own."
             )
 
@@ -79,7 +79,7 @@ def _obstacle_to_continuing(project: Project, parent: Project) -> str | None:
 def _splits_otherwise(project: Project, ancestor: Project) -> str | None:
     """Name the key by which an ancestor that reads the same data holds out other examples."""
     ours, theirs = project.params.data, ancestor.params.data
-    if (project.relative(ours.path), ours.target) != (project.relative(theirs.path), theirs.target):
+    if not (ours and theirs) or (project.data_path, ours.target) != (ancestor.data_path, theirs.target):
         return None
     if ours.folds and ours.folds != theirs.folds:
         return "data.folds"

@@ -75,7 +75,9 @@ def train_in_process(
             except NotExact as obstacle:
                 raise cannot_continue(run.project, obstacle) from None
         if context.ranks.rank == 0 and (trial := current_trial(run.id.variant)):
-            trainer.on_validation = [partial(report_validation, trial, run.id, run.attempt.folder, stopper)]
+            trainer.after_validation = [
+                partial(report_validation, trial, run.id, run.attempt.folder, stopper)
+            ]
         if on_built:
             on_built(trainer)
         if context.provenance:

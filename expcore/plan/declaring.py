@@ -17,7 +17,7 @@ from expcore.config.params import parse_params
 from expcore.config.variants import BASE
 from expcore.config.yaml12 import parse_yaml, to_yaml, yaml_reader
 from expcore.dvc.internals import dvc_root, locked_outputs, locked_params, read_lock
-from expcore.dvc.pipeline import PARAMS, PIPELINE, USED_BY
+from expcore.dvc.pipeline import DATA_LINE, PARAMS, PIPELINE, USED_BY
 from expcore.errors import UserError, listing
 from expcore.plan.digests import combined, scan
 from expcore.plan.inputs import Inputs, all_inputs
@@ -133,7 +133,9 @@ def require_no_left_over(project: Project) -> None:
 
 def declare_inputs(project: Project) -> list[str]:
     """Give dvc.yaml each line that it lacks, and return a sentence for each change."""
-    done = _remove_dead_lines(project)
+    if done := _remove_data_line(project):
+        project = Project(project.root, project.params)
+    done += _remove_dead_lines(project)
     while True:
         project = Project(project.root, project.params)
         lines = [line for line, _ in _missing_lines(project, ())] + _left_over(project)
@@ -314,6 +316,14 @@ def _notes(inputs: Inputs) -> Path:
 
 def _noted_lines(inputs: Inputs) -> list[Line]:
     return [Line(**fields) for fields in read_json(_notes(inputs))] if _notes(inputs).exists() else []
+
+
+def _remove_data_line(project: Project) -> list[str]:
+    """Remove the line of data.path if there is no data, since DVC cannot fill it in."""
+    if project.base.params.data or not any(dep.value == DATA_LINE for dep in _read_deps(project)[1].value):
+        return []
+    remove_line(project, DATA_LINE)
+    return [f"dvc.yaml: data is null, so the deps of prepare-run no longer have `- {DATA_LINE}`."]
 
 
 def _remove_dead_lines(project: Project) -> list[str]:

@@ -220,7 +220,7 @@ def untracked(project: Project, folder: Path) -> tuple[list[str], list[str]]:
 
 def _data_path(project: Project, name: str) -> str | None:
     """Return the data.path, of the base or a variant, that contains a file."""
-    paths = (project.relative(configuration.params.data.path) for configuration in project.configurations)
+    paths = (configuration.data_path for configuration in project.configurations)
     return next((path for path in paths if within(name, path)), None)
 
 

@@ -44,7 +44,7 @@ class Inputs:
         for name, parent in (parents := parents_of(project, TRAIN, EVALUATE)).items():
             known[name] = known.get(name) or Inputs(parent, absent, known)
         self.parents = {name: known[name] for name in parents}
-        self.data = project.relative(project.params.data.path)
+        self.data = project.data_path
         self._loaded: Counter[str] | None = None
         sections, values = project.params.training(), project.stage(PREPARE).other_params()
         config = canonical(sections)
@@ -54,7 +54,7 @@ class Inputs:
             written = project.pipeline.written
             values |= {f"{PARAMS}:{key}": written[key] for key in written if str(key).startswith("x-")}
         inputs: dict[str, str] = {}
-        under = {path: files_under(path, used.training) for path in {*used.dependencies, self.data}}
+        under = {path: files_under(path, used.training) for path in {*used.dependencies, self.data or ""}}
         whole = {dependency: _one_digest(dependency, files) for dependency, files in under.items()}
         for dependency in sorted(used.dependencies):
             files = under[dependency]
@@ -67,7 +67,7 @@ class Inputs:
             fingerprint=combined({"config": shortened(config), "inputs": inputs, **built_on}),
             config=plain(redact_settings(config)),
             inputs=inputs,
-            data=whole[self.data],
+            data=whole[self.data] if self.data else "",
         ).model_copy(update=built_on)
         if orders := key_orders(sections, lambda target: False):
             self.plan.key_orders = orders

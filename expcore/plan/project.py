@@ -117,6 +117,11 @@ class Project:
             if seed not in configuration.params.seeds
         ]
 
+    @cached_property
+    def data_path(self) -> str | None:
+        """Return data.path as it counts from the root, or None for a task that makes its own data."""
+        return self.relative(self.params.data.path) if self.params.data else None
+
     def key(self, dotted: str) -> str:
         """Name a key of this configuration in a message."""
         return dotted if self.variant == BASE else f"variants.{self.variant}.{dotted}"

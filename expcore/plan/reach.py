@@ -51,10 +51,10 @@ class TrackedCode:
     def __init__(self, project: Project, dependencies: Sequence[str], digests: Mapping[str, str]) -> None:
         """`digests` are those of the watched files' bytes."""
         self._project, self._digests, self._memo = project, dict(digests), _memo(state_folder())
-        data, code = project.relative(project.params.data.path), project.relative(project.params.code)
+        data, code = project.data_path, project.relative(project.params.code)
         self._evaluation = project.relative(project.params.evaluate.path)
         has_python = {path.partition("/")[0] for path in digests if path.endswith(".py")} - {_LIBRARY}
-        packages = [path for path in dependencies if path in has_python and not within(data, path)]
+        packages = [path for path in dependencies if path in has_python and not (data and within(data, path))]
         folders = [code, self._evaluation, *packages]
         candidates = [path for path in digests if not (within(path, data) or within(path, _LIBRARY))]
         in_code = {path for path in candidates if within_any(path, folders)}
@@ -148,7 +148,7 @@ def digests_of(name: str, content: bytes) -> set[str]:
 
 def python_sources(project: Project, digests: Mapping[str, str]) -> dict[str, Source]:
     """Summarize each Python file among `digests`, other than the data's and expcore's own."""
-    memo, data = _memo(state_folder()), project.relative(project.params.data.path)
+    memo, data = _memo(state_folder()), project.data_path
     sources = {
         path: memo.source(project.root / path, digest)
         for path, digest in digests.items()

@@ -39,7 +39,7 @@ def new_watch(
         and (not os.path.lexists(root / path) or written.among([path]))
     ]
     planned, exempt = frozenset([*used.training, *more]), Exemptions.of(project, notes, *own)
-    other_data = times_of_other_data(root, inputs.data, inputs.plan.data)
+    other_data = times_of_other_data(root, inputs.data, inputs.plan.data) if inputs.data else []
     origin = project.base.frozen_from and dvc_root(project.base.frozen_from)
     return ExecutionWatch(notes, root, dvc_root(root), planned, exempt, expected, other_data, origin)
 

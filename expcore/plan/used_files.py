@@ -137,7 +137,7 @@ class UsedFiles:
 def training_paths(project: Project) -> dict[str, str]:
     """Map each path that the training's params may name to its key. It need not exist."""
     params = project.params
-    named = {project.relative(params.data.path): "data.path"}
+    named = {project.data_path: "data.path"} if project.data_path else {}
     if init := params.train.init_folder:
         named[project.relative(init)] = "train.init.path"
     return _argument_paths(project, rebuilt_sections(project, TRAIN) | params.training()) | named
@@ -174,7 +174,7 @@ def claimed_paths(project: Project) -> set[str]:
 
 def spelled_paths(project: Project, sources: Mapping[str, Source]) -> dict[str, str]:
     """Map each path that the sources may spell out to its source. A bare name is tried in likely folders."""
-    data = PurePosixPath(project.relative(project.params.data.path))
+    data = PurePosixPath(project.data_path or "")
     found: dict[str, str] = {}
     for name, source in sources.items():
         folders = ["", *(text for text in source.texts if isdir(project.root / text))]

@@ -15,7 +15,7 @@ from expcore.checkpoint.contents import Contents, live_paths
 from expcore.config.schema import RuntimeParams, TrainParams, filled
 from expcore.config.values import Config, differences, flatten, leaves, load_config, thaw
 from expcore.config.yaml12 import to_yaml
-from expcore.data.batches import BatchSource, IndexedSource, StreamSource
+from expcore.data.batches import BatchSource, IndexedSource, StepSource, StreamSource
 from expcore.data.datasets import Data
 from expcore.data.loader import LoaderOptions
 from expcore.devices import set_deterministic
@@ -110,6 +110,8 @@ class RunContext:
         """Make a source of this rank's training batches, which continues from the run's place in the data."""
         sizes = train.batch_size, train.drop_last, train.micro_batches
         parts = data, self.seed, *sizes, self.ranks, self.loader_options(train)
+        if data.train is None:
+            return StepSource(*parts)
         is_stream = isinstance(data.train, IterableDataset)
         source = StreamSource(*parts, train.shuffle_buffer) if is_stream else IndexedSource(*parts)
         if not (is_stream and self.loop.has_just_ended):  # A script's next loop may have another stream.

@@ -23,7 +23,8 @@ _SHARD = ("rank", "world_size")
 
 def build_data(params: TrainingParams, seed: int, ranks: Ranks | None = None) -> Data:
     """Call the data function. The seed chooses only the fold, and only a training stream is sharded."""
-    spec = params.data
+    if (spec := params.data) is None:
+        return Data(None)
     function = resolve(spec.target, "params.yaml: data")
     shards = all(declares(function, name) and name not in spec.params for name in _SHARD)
     data = _call_data_function(spec, seed, dict(zip(_SHARD, (0, 1), strict=True)) if shards else {})
@@ -95,7 +96,9 @@ def build_task(
 def describe_data(data: Data) -> dict[str, Any]:
     """Return the data's fields of task.json. A stream has no size here."""
     splits = {"train": data.train, **data.held_out()}
-    sizes = {name: len(split) for name, split in splits.items() if not isinstance(split, IterableDataset)}
+    sizes = {
+        name: len(split) for name, split in splits.items() if not isinstance(split, IterableDataset | None)
+    }
     return {**stored_info(data.info), "sizes": sizes}
 
 
@@ -117,7 +120,7 @@ def changed_data(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | Non
 
 
 def require_same_data(data: Data, record: TaskRecord, params: TrainingParams) -> None:
-    if changed := changed_data(dict(record), describe_data(data)):
+    if params.data and (changed := changed_data(dict(record), describe_data(data))):
         raise UserError(
             f"{params.data.target} gives other data than when this run began, from the same files: "
             f"{changed} differs, so held-out examples may have been trained on. If expcore was upgraded "

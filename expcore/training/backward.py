@@ -20,7 +20,7 @@ from expcore.errors import UserError
 from expcore.runs.context import RunContext
 from expcore.runs.history import fetch
 from expcore.task import Loss, Task
-from expcore.training.optimizers import ObjectiveOptimizer
+from expcore.training.objectives import OptimizedLoss
 from expcore.util.ranks import Ranks
 
 Metrics = dict[str, Any]
@@ -68,7 +68,7 @@ class Gradients:
                 options["init_sync"] = False
             self._ddp = DistributedDataParallel(module, **options)
 
-    def _forward(self, objective: ObjectiveOptimizer, micro_batch: MicroBatch) -> Metrics:
+    def _forward(self, objective: OptimizedLoss, micro_batch: MicroBatch) -> Metrics:
         if self._is_plain and micro_batch.examples > 1:  # This skips two contexts that would do nothing.
             return as_metrics(objective.loss(micro_batch.batch))
         with self._autocast(), _single_example(self._task) if micro_batch.examples <= 1 else nullcontext():
@@ -87,7 +87,7 @@ class Gradients:
                 "Pass that to torch.utils.checkpoint.checkpoint."
             ) from error
 
-    def compute(self, objective: ObjectiveOptimizer, micro_batches: Sequence[MicroBatch]) -> Metrics:
+    def compute(self, objective: OptimizedLoss, micro_batches: Sequence[MicroBatch]) -> Metrics:
         """Leave the batch's gradient in the objective's parameters, and return its metrics.
 
         A batch with no weight has neither.
@@ -102,7 +102,7 @@ class Gradients:
         self._backward(metrics["loss"])
         return metrics
 
-    def _accumulate(self, objective: ObjectiveOptimizer, micro_batches: Sequence[MicroBatch]) -> Metrics:
+    def _accumulate(self, objective: OptimizedLoss, micro_batches: Sequence[MicroBatch]) -> Metrics:
         sums: Metrics = {}
         weights: dict[str, float] = {"loss": 0.0}
         # The total weight is known only at the end. A guess at it keeps fp16 gradients in range meanwhile.

@@ -31,17 +31,17 @@ from expcore.runs.factories import (
 )
 from expcore.runs.log import FILE_ONLY
 from expcore.runs.metadata import TaskRecord
-from expcore.task import Task
+from expcore.task import Task, defines
 from expcore.training.backward import FIRST_SCALE, DivergenceCheck, Gradients, Replicas
 from expcore.training.compiling import compile_networks
 from expcore.training.continuing import MADE_BY, apply_schedules, exact_schedules
-from expcore.training.optimizers import build_optimizers
+from expcore.training.objectives import build_objectives
 from expcore.training.preparing import (
     convert_layers,
     prepare_task,
     try_monitors,
 )
-from expcore.training.schedulers import build_schedulers
+from expcore.training.schedulers import watched_metric
 from expcore.training.settings import SettingsCheck
 from expcore.training.trainer import Trainer
 from expcore.training.validation import Ema, Validator, require_useful_average
@@ -149,7 +149,10 @@ def build_parts(
     if train.compile:
         compile_networks(task, lambda: in_use.use(["train.compile"]))
     validator = Validator(context, task, train, max_eval_batches)
-    try_monitors(context, task, params, validator)
+    spec = None if train.loop else params.scheduler
+    try_monitors(
+        context, task, validator, train.monitor, watched_metric(spec, train), spec.interval if spec else None
+    )
     context.checkpointer.track({"task": task})
     if task._tracked_names:  # Only `adopt` can resume code that did not track them.
         context.track({"self": Contents("self", task, task._tracked_names)}, may_be_new=True)
@@ -158,15 +161,19 @@ def build_parts(
     replicas = Replicas(task, context.ranks)
 
     offered, built_in = offers(data.info, total_steps), train.loop is None
-    optimizers = build_optimizers(task, params, offered) if built_in else []
-    in_use.use(key for objective in optimizers for key in objective.settings_in_use)
+    objectives = build_objectives(task, params, batches) if built_in else []
+    if defines(task, "optimizers"):
+        in_use.has_own_optimizers = True
+        for scheduler in (each for objective in objectives for each in objective.schedulers.values()):
+            try_monitors(context, task, validator, None, scheduler.monitor, scheduler.interval)
+    elif built_in:
+        in_use.use_sections(key for objective in objectives for key in objective.settings_in_use)
     scaler = GradScaler(context.device.type, FIRST_SCALE) if built_in and train.precision == "fp16" else None
-    schedulers = build_schedulers(optimizers, params, batches, task)
     # DDP needs one backward pass, a fixed set of trainable parameters, and weights that are known beforehand.
     fits_ddp = (
-        len(optimizers) == 1 and not weighted and all(tensor.requires_grad for tensor in task.parameters())
+        len(objectives) == 1 and not weighted and all(tensor.requires_grad for tensor in task.parameters())
     )
-    ddp_loss = optimizers[0].loss if fits_ddp and context.ranks.size > 1 else None
+    ddp_loss = objectives[0].loss if fits_ddp and context.ranks.size > 1 else None
     own_loop = _own_loop(train.loop, offered, in_use) if train.loop else None
     _describe_task(context, task, params, total_steps, buffers)
     return Trainer(
@@ -175,8 +182,7 @@ def build_parts(
         task=task,
         batches=batches,
         gradients=Gradients(context, task, train, scaler, ddp_loss),
-        optimizers=optimizers,
-        schedulers=schedulers,
+        objectives=objectives,
         scaler=scaler,
         ema=Ema(task, train.ema) if train.ema else None,
         validator=validator,

@@ -18,11 +18,11 @@ from expcore.config.targets import call_sites, declares, resolve
 from expcore.config.values import diff
 from expcore.data.batches import BatchSource
 from expcore.errors import UserError
-from expcore.runs.factories import LENGTHS, offers
+from expcore.runs.factories import LENGTHS
 from expcore.runs.folder import copy_files, files_in
 from expcore.runs.metadata import Provenance
 from expcore.task import Task
-from expcore.training.optimizers import build_optimizers
+from expcore.training.objectives import build_objectives
 from expcore.training.schedulers import Scheduler
 from expcore.training.settings import READS_LENGTH
 from expcore.training.trainer import Trainer
@@ -103,11 +103,9 @@ def exact_schedules(trainer: Trainer, params: TrainingParams, made_by: Mapping[s
 
 def apply_schedules(trainer: Trainer, schedules: list[Schedule]) -> None:
     """Put the current schedules in place of those that were restored."""
-    for objective, own, (advanced, changes) in zip(
-        trainer.optimizers, trainer.schedulers, schedules, strict=False
-    ):
+    for own, (advanced, changes) in zip(trainer.schedulers.values(), schedules, strict=False):
         own.load_state_dict(advanced.state_dict())
-        for group, changed in zip(objective.optimizer.param_groups, changes, strict=True):
+        for group, changed in zip(own.optimizer.param_groups, changes, strict=True):
             group.update(changed)
 
 
@@ -152,9 +150,7 @@ def _is_told_length(params: TrainingParams, section: str) -> bool:
 
 
 def _new_schedulers(task: Task, batches: BatchSource, params: TrainingParams) -> list[Scheduler]:
-    offered = offers(task.data.info, batches.last_step(params.train.epochs, params.train.steps))
-    objectives = build_optimizers(task, params, offered)
-    return [Scheduler(objective.optimizer, params, batches, task) for objective in objectives]
+    return [each for own in build_objectives(task, params, batches) for each in own.schedulers.values()]
 
 
 def _require_same_settings(old: Scheduler, new: Scheduler, step: int) -> None:

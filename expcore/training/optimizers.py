@@ -1,110 +1,74 @@
-"""Builds an optimizer for each of a task's objectives, and switches those with train and eval modes."""
+"""Builds an optimizer from params.yaml, and steps or switches the kinds that need more than `step()`."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from expcore.checkpoint.states import is_optimizer, parameters_of
 from expcore.checkpoint.weights import plain_parameters
-from expcore.config.schema import Target, TrainingParams
+from expcore.config.schema import Target
 from expcore.config.targets import call, resolve
 from expcore.config.values import flatten, thaw
 from expcore.errors import UserError, listing
-from expcore.task import Loss, Task
+from expcore.task import Task
 
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW)
 _IMPLEMENTATION_KEYS = {"fused", "foreach", "differentiable", "capturable"}
+_INSISTS_ON_CLOSURE = re.compile(
+    r"(?m)^ *(assert +closure\b|if +(closure +is +None|not +closure) *:\s*raise\b)"
+)
 
 
-@dataclass(frozen=True)
-class ObjectiveOptimizer:
-    name: str
-    loss: Callable[[Any], Loss]
-    optimizer: Optimizer
-    parameters: list[Tensor]
-    needs_closure: bool
-    settings_in_use: list[str]
-    """The dotted keys of `optimizer.params` that apply to at least one parameter group."""
-
-    def step_with(self, closure: Callable[[], Any]) -> None:
-        """Step an optimizer that computes the gradient again through `closure`, as SAM and LBFGS do."""
-        optimizer: Any = self.optimizer
-        if _is_two_step(optimizer) and not hasattr(optimizer, "third_step"):
-            with torch.no_grad():  # Some of these have no working `step`.
-                optimizer.first_step()
-                closure()
-                optimizer.second_step()
-        else:
-            optimizer.step(closure)
-
-    def history_row(self, metrics: Mapping[str, Any], norm: float | Tensor, *, named: bool) -> dict[str, Any]:
-        """Return the history's metrics, rates and norm. If `named`, the columns name this objective."""
-        suffix = f"/{self.name}" if named else ""
-        row = {f"train{suffix}/{name}": value for name, value in metrics.items()}
-        for index, group in enumerate(self.optimizer.param_groups):
-            if group.get("lr") is not None:
-                row[f"lr{suffix}/{index}" if index else "lr" + suffix] = group["lr"]
-        if metrics:
-            row["grad_norm" + suffix] = norm
-        return row
+def build_optimizer(
+    task: Task,
+    spec: Target,
+    key: str,
+    groups: Sequence[Mapping[str, Any]],
+    parameters: Sequence[Tensor],
+    offered: Mapping[str, Any],
+) -> Any:
+    """Build the optimizer that the section `key` describes, over `groups` of `parameters`."""
+    kind, settings = resolve(spec.target, f"params.yaml: {key}"), dict(spec.params)
+    if kind in _FUSABLE and _can_fuse(spec, groups, parameters):
+        settings["fused"] = True
+    if kind is getattr(torch.optim, "Muon", None):
+        _require_matrices(spec, task, parameters)
+    # Optimizers that are not torch's may take only a flat list.
+    given = groups[0]["params"] if len(groups) == 1 and len(groups[0]) == 1 else groups
+    try:
+        optimizer = call(spec.target, settings, key, given, offers=offered)
+    except (ValueError, TypeError) as error:
+        raise_refusal(key, spec, error)
+    if not is_optimizer(optimizer):
+        raise UserError(f"params.yaml: {key}.target: {spec.target} does not return an optimizer.")
+    return optimizer
 
 
-def build_optimizers(
-    task: Task, params: TrainingParams, offered: Mapping[str, Any]
-) -> list[ObjectiveOptimizer]:
-    spec = params.optimizer
-    declared = task.objectives()
-    source = f"{type(task).__name__}.objectives"
-    if not isinstance(declared, Mapping) or not declared:
-        raise UserError(f"{source} must return a dict of name -> (parameters, loss function).")
-    objectives = []
-    for name, pair in declared.items():
-        if not (isinstance(pair, tuple | list) and len(pair) == 2 and callable(pair[1])):
-            raise UserError(f"{source} must give {name!r} a pair: (parameters, loss function).")
-        groups = _groups(pair[0])
-        entries = (entry for group in groups for entry in group["params"])
-        parameters = [
-            entry[1] if isinstance(entry, tuple) else entry for entry in entries
-        ]  # They may be named.
-        if not parameters:
-            raise UserError(
-                f"{type(task).__name__} has no parameters for {name!r}. Keep its networks as attributes."
-            )
-        settings, in_use = dict(spec.params), _settings_in_use(spec, groups)
-        if _can_fuse(spec, groups, parameters):
-            settings["fused"] = True
-        _require_matrices_for_muon(spec, task, parameters)
-        # Optimizers that are not torch's may take only a flat list.
-        given = groups[0]["params"] if len(groups) == 1 and len(groups[0]) == 1 else groups
-        try:
-            optimizer = call(spec.target, settings, "optimizer", given, offers=offered)
-        except (ValueError, TypeError) as error:
-            raise_refusal("optimizer", spec, error)
-        if not is_optimizer(optimizer):
-            raise UserError(f"params.yaml: optimizer.target: {spec.target} does not return an optimizer.")
-        closure = inspect.signature(optimizer.step).parameters.get("closure")
-        needs_closure = _is_two_step(optimizer) or (closure is not None and closure.default is closure.empty)
-        if needs_closure and params.train.precision == "fp16":
-            raise UserError(f"params.yaml: {spec.target} cannot work in fp16. Set train.precision to bf16.")
-        for modal in with_modes([optimizer]):
-            modal.train()  # It has no state yet, so this moves no weights. Checkpoints are in train mode too.
-        objectives.append(ObjectiveOptimizer(name, pair[1], optimizer, parameters, needs_closure, in_use))
-    return objectives
+def needs_closure(optimizer: Any) -> bool:
+    """Tell whether the optimizer cannot step without computing the gradient again."""
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if _is_two_step(optimizer) or (closure is not None and closure.default is closure.empty):
+        return True
+    if closure is not None and not type(optimizer).__module__.startswith("torch."):
+        with suppress(OSError, TypeError):  # Its source may not be at hand.
+            return bool(_INSISTS_ON_CLOSURE.search(inspect.getsource(optimizer.step)))
+    return False
 
 
-def parameter_names(task: Task, objectives: Sequence[ObjectiveOptimizer]) -> dict[str, list[str | None]]:
-    """Name each optimizer's parameters in order, so that `adopt` can follow layers that have moved."""
-    names = {id(parameter): name for name, parameter in plain_parameters(task).items()}
-    return {
-        objective.name: [names.get(id(parameter)) for parameter in parameters_of(objective.optimizer)]
-        for objective in objectives
-    }
+def step_with(optimizer: Any, closure: Callable[[], Any]) -> None:
+    """Step an optimizer that computes the gradient again through `closure`, as SAM and LBFGS do."""
+    if _is_two_step(optimizer) and not hasattr(optimizer, "third_step"):
+        with torch.no_grad():  # Some of these have no working `step`.
+            optimizer.first_step()
+            closure()
+            optimizer.second_step()
+    else:
+        optimizer.step(closure)
 
 
 def raise_refusal(key: str, spec: Target, error: Exception) -> NoReturn:
@@ -116,9 +80,10 @@ def raise_refusal(key: str, spec: Target, error: Exception) -> NoReturn:
     ) from error
 
 
-def _settings_in_use(spec: Target, groups: Sequence[Mapping[str, Any]]) -> list[str]:
+def settings_in_use(spec: Target, groups: Sequence[Mapping[str, Any]]) -> list[str]:
+    """List the dotted keys of the optimizer's `params` that apply to at least one parameter group."""
     return [
-        f"optimizer.params.{key}"
+        f"params.{key}"
         for key, value in flatten(spec.params).items()
         if any(group["params"] and thaw(group.get(key, value)) == value for group in groups)
     ]
@@ -129,9 +94,8 @@ def _is_two_step(optimizer: Any) -> bool:
     return hasattr(optimizer, "first_step") and hasattr(optimizer, "second_step")
 
 
-def _require_matrices_for_muon(spec: Target, task: Task, parameters: Sequence[Tensor]) -> None:
-    others = {id(parameter) for parameter in parameters if parameter.dim() != 2}
-    if others and resolve(spec.target, "params.yaml: optimizer") is getattr(torch.optim, "Muon", None):
+def _require_matrices(spec: Target, task: Task, parameters: Sequence[Tensor]) -> None:
+    if others := {id(parameter) for parameter in parameters if parameter.dim() != 2}:
         names = [name for name, tensor in plain_parameters(task).items() if id(tensor) in others]
         raise UserError(
             f"params.yaml: {spec.target} takes only 2-D parameters, and so not {listing(names)}. "
@@ -141,8 +105,6 @@ def _require_matrices_for_muon(spec: Target, task: Task, parameters: Sequence[Te
 
 def _can_fuse(spec: Target, groups: Sequence[Mapping[str, Any]], parameters: Sequence[Tensor]) -> bool:
     """Tell whether to use fused Adam, which is about twice as quick. The user's own choice wins."""
-    if resolve(spec.target, "params.yaml: optimizer") not in _FUSABLE:
-        return False
     if any(_IMPLEMENTATION_KEYS & settings.keys() for settings in (spec.params, *groups)):
         return False
     return all(
@@ -153,17 +115,6 @@ def _can_fuse(spec: Target, groups: Sequence[Mapping[str, Any]], parameters: Seq
         and (parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last))
         for parameter in parameters
     )
-
-
-def _groups(given: Any) -> list[dict[str, Any]]:
-    items = _listed(given.parameters() if isinstance(given, nn.Module) else given)
-    if not items or not isinstance(items[0], Mapping):
-        return [{"params": items}]
-    return [{**group, "params": _listed(group["params"])} for group in items]
-
-
-def _listed(given: Any) -> list[Any]:
-    return [given] if isinstance(given, Tensor) else list(given)
 
 
 def with_modes(optimizers: Iterable[Any]) -> list[Any]:

@@ -17,9 +17,8 @@ from expcore.runs.context import RunContext
 from expcore.runs.factories import build_task
 from expcore.runs.run import run_handle
 from expcore.runs.trained import apply_init
-from expcore.task import Task, evaluating
+from expcore.task import Task, can_validate, evaluating
 from expcore.training.backward import BATCH_NORMS, as_metrics
-from expcore.training.schedulers import watched_metric
 from expcore.training.validation import Validator
 from expcore.util.layout import WEIGHTS
 from expcore.util.randomness import reseed
@@ -108,21 +107,30 @@ def _try_loss(context: RunContext, task: Task, train: TrainParams, batches: Batc
     return any("weight" in metrics for metrics in results)
 
 
-def try_monitors(context: RunContext, task: Task, params: TrainingParams, validator: Validator) -> None:
-    """Check that validation can give the metrics that choose the weights and step the scheduler."""
-    train, scheduler = params.train, None if params.train.loop else params.scheduler
-    names = {"train.monitor": train.monitor, "scheduler.monitor": watched_metric(scheduler, train)}
+def try_monitors(
+    context: RunContext,
+    task: Task,
+    validator: Validator,
+    monitor: str | None,
+    watched: str | None,
+    interval: str | None,
+) -> None:
+    """Check that validation can give the `monitor`, and what a scheduler needs: its metric or its ticks."""
+    names = {"train.monitor": monitor, "scheduler.monitor": watched}
     monitors = {key: name for key, name in names.items() if name}
-    if task.data.val is not None:
+    if interval == "epoch" and task.data.train is None:
+        raise UserError("params.yaml: a run with no data has no epochs. Set scheduler.interval to step.")
+    if can_validate(task):
         if monitors:
             with _leaving_no_trace(context, task):
                 validator.require_metrics(monitors)
-    elif train.monitor:
+    elif monitor:
         raise UserError(
-            f"params.yaml: train.monitor is {train.monitor}, but the data has no validation set. "
-            "Set train.monitor to null, which keeps the last weights, or give Data a val split."
+            f"params.yaml: train.monitor is {monitor}, but the data has no validation set. "
+            "Set train.monitor to null, which keeps the last weights, give Data a val split, or give "
+            "the task a `validate` method."
         )
-    elif monitors or (scheduler and scheduler.interval == "eval"):
+    elif monitors or interval == "eval":
         raise UserError(
             "params.yaml: the scheduler steps on validation, but the data has no validation set. "
             "Set scheduler to null or to another kind, or give Data a val split."

@@ -12,18 +12,18 @@ import torch
 from expcore.checkpoint import weights
 from expcore.checkpoint.checkpointer import REVISION
 from expcore.checkpoint.matching import compare_weights, load_weights
-from expcore.checkpoint.states import Settings, optimizer_state, restore_optimizer
+from expcore.checkpoint.states import Settings, optimizer_state, parameters_of, restore_optimizer
 from expcore.checkpoint.store import PARTS, write_checkpoint
-from expcore.config.schema import Target, TrainingParams
-from expcore.config.targets import build
+from expcore.config.schema import OptimizerParams, Target, TrainingParams
+from expcore.config.targets import build, declares
 from expcore.errors import UserError, listing
 from expcore.runs.context import RunContext
 from expcore.runs.factories import build_data, build_task
 from expcore.runs.metadata import TaskRecord
-from expcore.task import Task
+from expcore.task import Task, defines
 from expcore.training.build import build_parts
 from expcore.training.continuing import MADE_BY, NotExact, exact_schedules
-from expcore.training.optimizers import ObjectiveOptimizer, with_modes
+from expcore.training.optimizers import with_modes
 from expcore.training.trainer import Trainer
 from expcore.training.validation import NO_SELECTION
 from expcore.util.history import read_history
@@ -50,7 +50,7 @@ def refit(context: RunContext, params: TrainingParams, *, only_longer: bool) -> 
     batches.keep_epochs(context.loop.source_state(), step)
     context.loop.source, total_steps = batches, batches.last_step(train.epochs, train.steps)
     if train.loop is None and step > total_steps:
-        unit, done = ("epochs", batches.epoch(step + 1) - 1) if train.epochs else ("steps", step)
+        unit, done = ("epochs", (batches.epoch(step + 1) or 1) - 1) if train.epochs else ("steps", step)
         raise UserError(
             f"It has trained {done} whole {unit}, and params.yaml asks for only "
             f"{train.epochs or train.steps}. Raise train.{unit}."
@@ -61,8 +61,8 @@ def refit(context: RunContext, params: TrainingParams, *, only_longer: bool) -> 
             with suppress(NotExact):
                 exact_schedules(trainer, params, made_by)
                 return total_steps, True
-        if trainer.own_loop is None:
-            _refit_optimizers(trainer, params.optimizer)
+        if trainer.objectives:  # Any other optimizers are restored as a script's are.
+            _refit_optimizers(trainer, None if defines(trainer.task, "optimizers") else params.optimizer)
         saved_ema = checkpointer.pending.pop("ema", {})
         if trainer.ema is not None:
             checkpointer.pending["ema"] = saved_ema
@@ -108,7 +108,7 @@ def _refit_task(context: RunContext, params: TrainingParams, task: Task) -> None
         log.warning("Keeping the saved value of %s, though the current code builds another.", listing(kept))
 
 
-def _refit_optimizers(trainer: Trainer, spec: Target) -> None:
+def _refit_optimizers(trainer: Trainer, section: OptimizerParams | None) -> None:
     """Restore the optimizers' state over the current parameters, and replay the schedulers."""
     context, checkpointer = trainer.context, trainer.context.checkpointer
     parts = {name: part for name, part in trainer.states().items() if name not in _KEPT}
@@ -124,37 +124,38 @@ def _refit_optimizers(trainer: Trainer, spec: Target) -> None:
     if context.recorder.history is not None:
         context.recorder.history.flush()  # The row of the checkpoint's own step is not in the file yet.
     history = {row["step"]: row for row in read_history(context.folder / HISTORY)}
-    for scheduler in trainer.schedulers:
+    for scheduler in trainer.schedulers.values():
         scheduler.replay(trainer.batches, context.loop.step, history)
-    for objective in trainer.optimizers:
-        key = f"optimizer/{objective.name}"
+    for name, optimizer in trainer.optimizers.items():
+        key = f"optimizer/{name}"
         then, now = began_with[key], checkpointer.settings[key]
-        _require_same_kind(objective, spec, saved[key], then)
-        names = saved["optimized"][objective.name], parts["optimized"][objective.name]
-        state = _rearranged(saved[key], optimizer_state(objective.optimizer), names, then, now)
-        comparable = then if len(then) == len(now) else []
-        restore_optimizer(key, objective.optimizer, state, comparable, now, "that work")
+        _require_same_kind(optimizer, section and section.for_objective(name), saved[key], then)
+        names = saved["optimized"][name], parts["optimized"][name]
+        state = _rearranged(saved[key], optimizer_state(optimizer), names, then, now)
+        restore_optimizer(key, optimizer, state, then if len(then) == len(now) else [], now, "that work")
     if "scaler" in parts and "scaler" in saved:
         parts["scaler"].load_state_dict(saved["scaler"])
 
 
-def _require_same_kind(
-    objective: ObjectiveOptimizer, spec: Target, saved: Mapping[str, Any], then: Settings
-) -> None:
+def _require_same_kind(optimizer: Any, spec: Target | None, saved: Mapping[str, Any], then: Settings) -> None:
     """Refuse a saved state that lacks what the current optimizer keeps."""
     needed: set[str] = set()
     with suppress(Exception):  # not every optimizer can take a trial step on a made-up parameter
-        probe = torch.zeros([2] * objective.parameters[0].dim(), requires_grad=True)
+        probe = torch.zeros([2] * parameters_of(optimizer)[0].dim(), requires_grad=True)
         probe.grad = torch.ones_like(probe)
-        trial = build({"target": spec.target, "params": spec.params}, [probe])
-        for optimizer in with_modes([trial]):
-            optimizer.train()
+        if spec:
+            trial = build({"target": spec.target, "params": spec.params}, [probe])
+        else:
+            known = (key for key in optimizer.defaults if declares(type(optimizer), key))
+            trial = type(optimizer)([probe], **{key: optimizer.defaults[key] for key in known})
+        for modal in with_modes([trial]):
+            modal.train()
         trial.step()
         needed = set(trial.state[probe])
     held = {key for state in saved["state"].values() for key in state}
-    defaults = getattr(objective.optimizer, "defaults", {})
+    defaults = getattr(optimizer, "defaults", {})
     if not defaults.keys() <= then[0].keys() or (held and not needed <= held):
-        kind = type(objective.optimizer).__name__
+        kind = type(optimizer).__name__
         raise UserError(f"Its optimizer's state is not that of a {kind} with these settings. {_WARM_START}")
 
 

@@ -2,19 +2,19 @@
 
 import inspect
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
 from torch.optim import Optimizer
 
-from expcore.config.schema import TRAIN_LOSS, SchedulerParams, TrainingParams, TrainParams
+from expcore.config.schema import TRAIN_LOSS, SchedulerParams, Target, Ticking, TrainingParams, TrainParams
 from expcore.config.targets import call, declares, resolve
 from expcore.data.batches import BatchSource
 from expcore.errors import UserError
 from expcore.runs.factories import LENGTHS, offers
 from expcore.task import Task
-from expcore.training.optimizers import ObjectiveOptimizer, raise_refusal
+from expcore.training.optimizers import raise_refusal
 
 _COUNTS = ("epoch", "step", "t")
 _REFUSALS = (ValueError, TypeError, ZeroDivisionError)
@@ -27,58 +27,41 @@ def wants_metric(scheduler: Any) -> bool:
 
 def watched_metric(spec: SchedulerParams | None, train: TrainParams) -> str | None:
     """Name the validation metric that the scheduler steps on, if it has one."""
-    if spec is None or spec.monitor == TRAIN_LOSS:
+    return _validation_metric(spec, train, resolve(spec.target, "params.yaml: scheduler")) if spec else None
+
+
+def _validation_metric(ticking: Ticking, train: TrainParams, scheduler: Any) -> str | None:
+    if ticking.monitor == TRAIN_LOSS or not (ticking.monitor or wants_metric(scheduler)):
         return None
-    if spec.monitor is None and not wants_metric(resolve(spec.target, "params.yaml: scheduler")):
-        return None
-    return spec.monitor or train.monitor or "val/loss"
+    return ticking.monitor or train.monitor or "val/loss"
 
 
 class Scheduler:
+    """Steps a scheduler. Messages name its `source`: the section of params.yaml, or the task's method."""
+
     def __init__(
-        self, optimizer: Optimizer, params: TrainingParams, batches: BatchSource, task: Task
+        self, scheduler: Any, optimizer: Any, ticking: Ticking, train: TrainParams, source: Target | str
     ) -> None:
-        spec, train = params.scheduler, params.train
-        assert spec is not None
-        metric = watched_metric(spec, train)
-        self._interval = spec.interval or ("eval" if metric else "step")
-        self.watches_loss = spec.monitor == TRAIN_LOSS
-        metric = TRAIN_LOSS if self.watches_loss else metric
-        steps = batches.last_step(train.epochs, train.steps)
-        epochs = train.epochs or batches.epochs_in(steps)
-        validations = -(-steps // train.eval_every) if train.eval_every else epochs
-        length = {"step": steps, "epoch": epochs, "eval": validations}[self._interval]
-        target = resolve(spec.target, "params.yaml: scheduler")
-        if length is None and (
-            needed := [name for name in LENGTHS if declares(target, name) and name not in spec.params]
-        ):
+        self.optimizer, self._scheduler = optimizer, scheduler
+        self._spec = source if isinstance(source, Target) else None
+        self.replaced: set[str] = set()
+        """The optimizer's settings that the scheduler has replaced with its own."""
+        name = f"params.yaml: {self._spec.target}" if self._spec else f"{source}: {type(scheduler).__name__}"
+        if not callable(getattr(scheduler, "step", None)):
+            raise UserError(f"{name} returns something that has no step method.")
+        self.watches_loss = ticking.monitor == TRAIN_LOSS
+        self.monitor = _validation_metric(ticking, train, scheduler)
+        """The validation metric that it steps on."""
+        self.interval = ticking.interval or ("eval" if self.monitor else "step")
+        self._metric = TRAIN_LOSS if self.watches_loss else self.monitor
+        if self._metric and not wants_metric(scheduler):
+            raise UserError(f"{name} takes no metric. Set scheduler.monitor to null.")
+        if wants_metric(scheduler) and self.interval == "step" and not self.watches_loss:
             raise UserError(
-                f"params.yaml: {spec.target} needs {needed[0]}, but a stream has no known number of epochs. "
-                f"Set scheduler.interval to step, or give scheduler.params.{needed[0]}."
+                f"{name} steps on a metric. Set scheduler.monitor to train/loss, or to one such as val/loss "
+                "with scheduler.interval eval or epoch."
             )
-        offered = {**offers(task.data.info, length), "optimizer": optimizer}
-        if metric and declares(target, "patience"):
-            offered["mode"] = task.goals.get(metric.removeprefix("val/"), "min")
-        self.optimizer = optimizer
-        self._spec, rates = spec, [group.get("lr") for group in optimizer.param_groups]
-        try:
-            self._scheduler = call(spec.target, spec.params, "scheduler", optimizer, offers=offered)
-        except _REFUSALS as error:
-            raise_refusal("scheduler", spec, error)
-        if not callable(getattr(self._scheduler, "step", None)):
-            raise UserError(f"params.yaml: scheduler.target: what {spec.target} returns has no step method.")
-        self.replaced = _replaced_settings(optimizer, rates)
-        self._metric = metric if wants_metric(self._scheduler) else None
-        if self._metric is None and spec.monitor:
-            raise UserError(f"params.yaml: {spec.target} takes no metric. Set scheduler.monitor to null.")
-        too_often = self._interval == "step" and not self.watches_loss
-        if wants_metric(self._scheduler) and (self._metric is None or too_often):
-            raise UserError(
-                f"params.yaml: {spec.target} steps on a metric. "
-                "Set scheduler.monitor to train/loss, or to one such as val/loss with scheduler.interval "
-                "eval or epoch."
-            )
-        self._counts = _argument(self._scheduler) in _COUNTS
+        self._counts = _argument(scheduler) in _COUNTS
         self._ticks = 0
         self._value: float | None = None
         self._loss_sum, self._loss_count = 0.0, 0  # These cover the steps since the last tick.
@@ -90,7 +73,7 @@ class Scheduler:
                 self._loss_sum, self._loss_count = self._loss_sum + float(loss), self._loss_count + 1
         elif validation is not None and self._metric:
             self._value = validation.get(self._metric)
-        if not {"step": True, "epoch": ends_epoch, "eval": validation}[self._interval]:
+        if not {"step": True, "epoch": ends_epoch, "eval": validation}[self.interval]:
             return
         self._ticks += 1
         if self.watches_loss:
@@ -108,11 +91,13 @@ class Scheduler:
                 elif self._value is not None:
                     self._scheduler.step(self._value)
             except _REFUSALS as error:  # torch's schedulers check few arguments until they use them.
+                if self._spec is None:
+                    raise
                 raise_refusal("scheduler", self._spec, error)
 
     def replay(self, batches: BatchSource, step: int, history: Mapping[int, Mapping[str, float]]) -> None:
         """Advance a new scheduler to its state after `step`. Shifted epochs begin before step 1."""
-        first = 1 if self._interval == "step" else min(1, 1 - batches.shift)
+        first = 1 if self.interval == "step" else min(1, 1 - batches.shift)
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             for past in range(first, step + 1):
                 self.replay_step(batches, past, history.get(past, {}))
@@ -138,21 +123,50 @@ class Scheduler:
         self._loss_sum, self._loss_count = state.get("losses", (0.0, 0))
 
 
-def build_schedulers(
-    optimizers: Sequence[ObjectiveOptimizer], params: TrainingParams, batches: BatchSource, task: Task
-) -> list[Scheduler]:
-    """Build a scheduler for each optimizer, and refuse a setting of theirs that all schedulers replace."""
-    if params.scheduler is None or not optimizers:
-        return []
-    schedulers = [Scheduler(objective.optimizer, params, batches, task) for objective in optimizers]
-    if unused := [
-        key for key in params.optimizer.params if all(key in built.replaced for built in schedulers)
-    ]:
+def build_scheduler(optimizer: Any, params: TrainingParams, batches: BatchSource, task: Task) -> Scheduler:
+    """Build the scheduler of params.yaml, and tell it the run's length in its own ticks."""
+    spec, train = params.scheduler, params.train
+    assert spec is not None
+    metric, steps = watched_metric(spec, train), batches.last_step(train.epochs, train.steps)
+    epochs = train.epochs or batches.epochs_in(steps)
+    validations = -(-steps // train.eval_every) if train.eval_every else epochs
+    length = {"step": steps, "epoch": epochs, "eval": validations}[
+        spec.interval or ("eval" if metric else "step")
+    ]
+    target = resolve(spec.target, "params.yaml: scheduler")
+    needed = [name for name in LENGTHS if declares(target, name) and name not in spec.params]
+    if length is None and needed:
         raise UserError(
-            f"params.yaml sets optimizer.params.{unused[0]}, which {params.scheduler.target} replaces with "
-            "values of its own. Remove it, and set those under scheduler.params."
+            f"params.yaml: {spec.target} needs {needed[0]}, but a stream has no known number of epochs. "
+            f"Set scheduler.interval to step, or give scheduler.params.{needed[0]}."
         )
-    return schedulers
+    offered = {**offers(task.data.info, length), "optimizer": optimizer}
+    if (monitor := spec.monitor or metric) and declares(target, "patience"):
+        offered["mode"] = task.goals.get(monitor.removeprefix("val/"), "min")
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    try:
+        built = call(spec.target, spec.params, "scheduler", optimizer, offers=offered)
+    except _REFUSALS as error:
+        raise_refusal("scheduler", spec, error)
+    scheduler = Scheduler(built, optimizer, spec, train, spec)
+    scheduler.replaced = _replaced_settings(optimizer, rates)
+    return scheduler
+
+
+def require_none_replaced(params: TrainingParams, schedulers: Mapping[str, Scheduler]) -> None:
+    """Refuse an optimizer's setting that the scheduler replaces for every objective that has it."""
+    if params.scheduler is None or (section := params.optimizer) is None:
+        return
+    is_replaced: dict[str, bool] = {}
+    for name, scheduler in schedulers.items():
+        for setting in section.for_objective(name).params:
+            key = section.key_of(name, f"params.{setting}")
+            is_replaced[key] = is_replaced.get(key, True) and setting in scheduler.replaced
+    for key in filter(is_replaced.get, is_replaced):
+        raise UserError(
+            f"params.yaml sets {key}, which {params.scheduler.target} replaces with values of its own. "
+            "Remove it, and set those under scheduler.params."
+        )
 
 
 def _replaced_settings(optimizer: Optimizer, rates: list[Any]) -> set[str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from expcore.config.schema import TrainingParams, TrainParams
 from expcore.config.values import Config, flatten
-from expcore.data.batches import BatchSource, IndexedSource
+from expcore.data.batches import BatchSource, IndexedSource, StepSource, StreamSource
 from expcore.errors import UserError, listing
 from expcore.runs.context import RunContext
 
@@ -40,7 +40,9 @@ _NOT_READ = (
     "expcore does not apply that in your own loop. Read it from run.config before the first step ends, and "
     "apply it, or remove it from params.yaml."
 )
-_OVERRIDDEN = "Every parameter group of Task.objectives has its own value. Remove it there, or here."
+_OVERRIDDEN = "Every parameter group or objective has its own value. Remove it there, or here."
+_OWN_OPTIMIZERS = "The task makes its own optimizers. Set the section to null, or read it from run.config."
+_NO_BATCHES = "With no data, expcore makes no batches. Read it from run.config, or remove it."
 
 
 class SettingsCheck:
@@ -58,9 +60,9 @@ class SettingsCheck:
             self._used[READS_LENGTH] = False
         self.due = False
         """Whether the first step of the latest loop still has to be checked."""
+        self.has_own_optimizers = False
         if params.train.loop is None:
             self.use(f"train.{key}" for key in _OF_EACH_STEP)
-            self.use(key for key in self._asked if key.startswith(("scheduler.", "optimizer.target")))
 
     def watched(self, config: Config) -> Config:
         """Return a copy of `config` in which reading a setting counts as using it."""
@@ -68,6 +70,10 @@ class SettingsCheck:
 
     def use(self, keys: Iterable[str]) -> None:
         self._used |= {key: self._asked[key] for key in keys if key in self._asked}
+
+    def use_sections(self, optimizer_keys: Iterable[str]) -> None:
+        """Mark the scheduler's section as applied, and these keys of the optimizer's."""
+        self.use([*optimizer_keys, *(key for key in self._asked if key.startswith("scheduler."))])
 
     def use_length(self) -> None:
         self.use(_LENGTH)
@@ -82,13 +88,15 @@ class SettingsCheck:
             "steps": last == planned,
             "keep_every": True,
             "eval_every": has_val,
-            "monitor": train.eval_every or source,
-            "patience": train.eval_every or (source and source.epoch(last + 1) > 1),
+            "monitor": train.eval_every or (source and source.epoch(1)),
+            "patience": train.eval_every or (source and (source.epoch(last + 1) or 0) > 1),
         }
+        if isinstance(source, StepSource):
+            applied |= {"batch_size": False, "drop_last": False}
         self.use(f"train.{key}" for key, is_applied in applied.items() if is_applied)
         if last >= planned:
             # A stream may yet end an epoch, and an own loop may call its networks later.
-            can_wait = {"train.patience": source and not is_indexed, "train.compile": train.loop}
+            can_wait = {"train.patience": isinstance(source, StreamSource), "train.compile": train.loop}
             self._postponed = {key for key in self._postponed if can_wait.get(key)}
 
     def check_step(self) -> None:
@@ -113,7 +121,7 @@ class SettingsCheck:
     def check_end(self) -> None:
         loop = self._context.loop
         self._use_tracked_optimizers()
-        if loop.source and loop.source.epoch(loop.step + 1) > 1:
+        if loop.source and (loop.source.epoch(loop.step + 1) or 0) > 1:
             self.use(["train.patience"])
         if not loop.started and 1 in (self._train.epochs, self._train.steps):
             self.use_length()
@@ -125,8 +133,7 @@ class SettingsCheck:
         causes: dict[str, list[str]] = {}
         for key in keys:
             if key not in self._used or self._used[key] != self._asked[key]:
-                cause = _CAUSES.get(key, _NOT_READ if self._train.loop else _OVERRIDDEN)
-                causes.setdefault(cause, []).append(key)
+                causes.setdefault(self._cause(key), []).append(key)
         lines = [
             f"params.yaml sets {listing(unused, 20)}, which this run does not use. {cause}"
             for cause, unused in causes.items()
@@ -134,13 +141,23 @@ class SettingsCheck:
         if lines:
             raise UserError(" ".join(lines))
 
+    def _cause(self, key: str) -> str:
+        if self._train.loop:
+            return _CAUSES.get(key, _NOT_READ)
+        if key.startswith(("optimizer.", "scheduler.")):
+            return _OWN_OPTIMIZERS if self.has_own_optimizers else _OVERRIDDEN
+        return _CAUSES.get(key, _NO_BATCHES)
+
 
 def _changed_settings(params: TrainingParams, train_keys: Iterable[str]) -> dict[str, Any]:
     """Map the dotted keys of the optimizer, the scheduler and `train_keys` to values that are no default."""
     defaults = {f"train.{key}": TrainParams.model_fields[key].default for key in train_keys}
     default_optimizer = TrainingParams.model_fields["optimizer"].get_default(call_default_factory=True)
     defaults["scheduler.interval"] = "step"
-    if not params.optimizer.params:  # Otherwise the section is meant, and so is its class.
+    defaults["optimizer.closure"] = False
+    if not (
+        params.optimizer and params.optimizer.params
+    ):  # Otherwise the section is meant, and so is its class.
         defaults["optimizer.target"] = default_optimizer.target
     return {
         key: value

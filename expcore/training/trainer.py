@@ -3,13 +3,14 @@
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
+from expcore.checkpoint.states import parameters_of
 from expcore.checkpoint.store import write_checkpoint
 from expcore.checkpoint.weights import require_no_half_parameters, save_weights
 from expcore.config.schema import TRAIN_LOSS, TrainParams
@@ -20,9 +21,10 @@ from expcore.plan.chain import weights_digest
 from expcore.runs.context import RunContext
 from expcore.runs.metadata import Best
 from expcore.runs.run import run_handle
-from expcore.task import Task
+from expcore.task import Task, can_validate
 from expcore.training.backward import DivergenceCheck, Gradients, Metrics, Replicas, clip_gradients
-from expcore.training.optimizers import ObjectiveOptimizer, in_eval_mode, parameter_names
+from expcore.training.objectives import OptimizedLoss, parameter_names
+from expcore.training.optimizers import in_eval_mode, step_with
 from expcore.training.schedulers import Scheduler
 from expcore.training.settings import SettingsCheck
 from expcore.training.validation import Ema, Validator
@@ -35,15 +37,14 @@ _LAST_ROW = "last_row"
 
 @dataclass
 class Trainer:
-    """Trains a task with the parts from `build_trainer`. A user's own loop has no optimizers here."""
+    """Trains a task with the parts from `build_trainer`. A user's own loop has no objectives here."""
 
     context: RunContext
     settings: TrainParams
     task: Task
     batches: BatchSource
     gradients: Gradients
-    optimizers: Sequence[ObjectiveOptimizer]
-    schedulers: Sequence[Scheduler]
+    objectives: Sequence[OptimizedLoss]
     scaler: GradScaler | None
     ema: Ema | None
     validator: Validator
@@ -55,7 +56,7 @@ class Trainer:
     """Whether this is a trial of a few tiny steps, which skips the checks of a finished run."""
     on_step_start: Sequence[Callable[["Trainer", Any], None]] = ()
     """Callbacks that get the trainer and the batch as each step begins."""
-    on_validation: Sequence[Callable[[int, dict[str, float]], None]] = ()
+    after_validation: Sequence[Callable[[int, dict[str, float]], None]] = ()
     """Callbacks that get the step and its metrics after each validation."""
     should_stop: bool = False
     """Whether to end training after the current step. Early stopping sets it."""
@@ -97,9 +98,9 @@ class Trainer:
 
     def train_step(self, micro_batches: Sequence[MicroBatch]) -> Metrics:
         """Update the weights for each objective in turn, and return the step's row of the history."""
-        several, losses = len(self.optimizers) > 1, []
+        several, losses = len(self.objectives) > 1, []
         row: Metrics = {TRAIN_LOSS: 0.0} if several else {}
-        for objective in self.optimizers:
+        for objective in self.objectives:
             metrics, norm = self.loss_backward_clip(objective, micro_batches)
             row |= objective.history_row(metrics, norm, named=several)
             if not metrics:  # A batch with no weight has no loss, and updates nothing.
@@ -110,15 +111,16 @@ class Trainer:
             if self.scaler is None:  # Under fp16, an infinite gradient only skips the update.
                 self.divergence.observe("gradient", norm)
 
-            if objective.needs_closure:
-                objective.step_with(partial(self._closure, objective, micro_batches))
-            elif self.scaler is None:
-                objective.optimizer.step()
-            elif any(parameter.grad is not None for parameter in objective.parameters):
-                self.scaler.step(objective.optimizer)
+            for optimizer in objective.optimizers.values():
+                if objective.needs_closure:
+                    step_with(optimizer, partial(self._closure, objective, micro_batches))
+                elif self.scaler is None:
+                    optimizer.step()
+                elif any(parameter.grad is not None for parameter in parameters_of(optimizer)):
+                    self.scaler.step(optimizer)
         if several:
             row[TRAIN_LOSS] = sum(losses)
-            if len(losses) < len(self.optimizers):
+            if len(losses) < len(self.objectives):
                 del row[TRAIN_LOSS]
         if self.scaler is not None and losses:
             if not self.context.checkpointer.is_outdated:  # `get_scale` would wait for the device.
@@ -127,7 +129,7 @@ class Trainer:
         return row
 
     def loss_backward_clip(
-        self, objective: ObjectiveOptimizer, micro_batches: Sequence[MicroBatch]
+        self, objective: OptimizedLoss, micro_batches: Sequence[MicroBatch]
     ) -> tuple[Metrics, float | Tensor]:
         """Compute and clip the gradient. Return the batch's metrics, and the norm before clipping."""
         metrics = self.gradients.compute(objective, micro_batches)
@@ -136,7 +138,8 @@ class Trainer:
         if isinstance(loss := metrics["loss"], Tensor):  # On a GPU, reading it would wait for the device.
             metrics["loss"] = loss.item() if loss.is_cpu else loss.detach()
         if self.scaler is not None:
-            self.scaler.unscale_(objective.optimizer)
+            for optimizer in objective.optimizers.values():
+                self.scaler.unscale_(optimizer)
         return metrics, clip_gradients(objective.parameters, self.settings.clip_norm, self.context.device)
 
     def after_step(self, loss: float | Tensor | None = None, *, ends_loop: bool = False) -> None:
@@ -152,8 +155,7 @@ class Trainer:
         ends_epoch = loop.source is not None and loop.source.ends_epoch(step)
         due = ends_epoch if settings.eval_every is None else step % settings.eval_every == 0
         validation = self.validate() if due or ends_loop else None
-        for scheduler in self.schedulers:  # A scheduler comes after validation, whose metric it may need.
-            scheduler.step(ends_epoch=ends_epoch, validation=validation, loss=loss)
+        self.step_schedulers(ends_epoch, validation, loss)  # They may need the validation's metric.
 
         if settings.keep_every and step % settings.keep_every == 0 and self.context.ranks.rank == 0:
             snapshot = self.context.folder / SNAPSHOTS / step_name(step, ".safetensors")
@@ -167,14 +169,20 @@ class Trainer:
         if stop:
             loop.stop_if_asked()
 
+    def step_schedulers(self, ends_epoch: bool, validation: dict[str, float] | None, loss: Any) -> None:
+        for scheduler in self.schedulers.values():
+            scheduler.step(ends_epoch=ends_epoch, validation=validation, loss=loss)
+
     def validate(self) -> dict[str, float] | None:
-        """Score the validation split, if there is one, and keep the weights if they are the best so far."""
-        if self.task.data.val is None:
+        """Validate, if the task can, and keep the weights if they are the best so far."""
+        if not can_validate(self.task):
             return None
         self.divergence.flush()
         with self.averaged_weights():
             metrics = self.validator.validate()
-        for callback in self.on_validation:
+            if not self.trial:
+                self.validator.show()
+        for callback in self.after_validation:
             callback(self.context.loop.step, metrics)
         self.should_stop = self.should_stop or self.validator.out_of_patience
         return metrics
@@ -192,7 +200,7 @@ class Trainer:
             self.validate()
         self.divergence.flush()
         require_no_half_parameters(self.task)
-        is_validated = selection["validated"] == step or self.task.data.val is None
+        is_validated = selection["validated"] == step or not can_validate(self.task)
         if context.provenance:
             if is_validated:
                 context.checkpointer.store.release()
@@ -223,16 +231,23 @@ class Trainer:
 
     def states(self) -> dict[str, Any]:
         """Return the parts that a checkpoint stores beside the task, by name."""
-        pairs = zip(self.optimizers, self.schedulers, strict=False)
         states = {
-            **{f"optimizer/{objective.name}": objective.optimizer for objective in self.optimizers},
-            **{f"scheduler/{objective.name}": scheduler for objective, scheduler in pairs},
+            **{f"optimizer/{name}": optimizer for name, optimizer in self.optimizers.items()},
+            **{f"scheduler/{name}": scheduler for name, scheduler in self.schedulers.items()},
             "scaler": self.scaler,
             "optimized": parameter_names(self.task, self.optimizers) or None,
             "selection": self.validator.selection,
             "ema": self.ema,
         }
         return {name: part for name, part in states.items() if part is not None}
+
+    @cached_property
+    def optimizers(self) -> dict[str, Any]:
+        return {name: each for objective in self.objectives for name, each in objective.optimizers.items()}
+
+    @cached_property
+    def schedulers(self) -> dict[str, Scheduler]:
+        return {name: each for objective in self.objectives for name, each in objective.schedulers.items()}
 
     @property
     def ema_updated(self) -> bool:
@@ -251,13 +266,13 @@ class Trainer:
 
     def _running(self, last: int, source: BatchSource | None) -> AbstractContextManager[None]:
         total = self.batches.last_step(self.settings.epochs, self.settings.steps)
-        self.in_use.loop_starts(last, source, total, has_val=self.task.data.val is not None)
+        self.in_use.loop_starts(last, source, total, has_val=can_validate(self.task))
         return self.context.loop.running(last, source)
 
     def _log_between_rows(self, metrics: Metrics, last: int) -> None:
         """Keep what is needed of a step that `log_every` skips."""
         context, step = self.context, self.context.loop.step
-        if TRAIN_LOSS in metrics and any(scheduler.watches_loss for scheduler in self.schedulers):
+        if TRAIN_LOSS in metrics and any(scheduler.watches_loss for scheduler in self.schedulers.values()):
             # Its schedule may have to be replayed.
             context.recorder.set_scalars({TRAIN_LOSS: metrics[TRAIN_LOSS]}, step, context.loop.epoch)
         if step == last:
@@ -286,7 +301,7 @@ class Trainer:
                 "set train.monitor to null; `expcore adopt` then continues from the last checkpoint."
             )
 
-    def _closure(self, objective: ObjectiveOptimizer, micro_batches: Sequence[MicroBatch]) -> Any:
+    def _closure(self, objective: OptimizedLoss, micro_batches: Sequence[MicroBatch]) -> Any:
         self.context.loop.seed_step()  # An optimizer such as LBFGS must see the same function each time.
         with torch.enable_grad():
             return self.loss_backward_clip(objective, micro_batches)[0]["loss"]

@@ -1,9 +1,10 @@
 """Chooses the weights that a run keeps: scores the validation split, tracks the best, and averages (EMA)."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,13 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from expcore.checkpoint.weights import plain_parameters
 from expcore.config.schema import EmaParams, TrainParams
+from expcore.data.datasets import Split
 from expcore.data.workers import KeptWorkers
 from expcore.errors import UserError, suggestion
-from expcore.evaluation.scoring import CONFUSION, Scorer
+from expcore.evaluation.scoring import CONFUSION, Scorer, Scores
 from expcore.runs.context import RunContext
-from expcore.task import Task
+from expcore.task import Task, defines, evaluating
+from expcore.util.randomness import reseed
 
 NO_SELECTION = {"value": None, "step": None, "waited": 0, "validated": None}
 """The selection before any validation: best value, its step, validations since, and the latest's step."""
@@ -25,11 +28,17 @@ NO_SELECTION = {"value": None, "step": None, "waited": 0, "validated": None}
 class Validator:
     def __init__(self, context: RunContext, task: Task, train: TrainParams, max_batches: int | None) -> None:
         self._context, self._task, self._train = context, task, train
-        batch_size = -(-train.batch_size // (train.processes * train.micro_batches))
         options, ranks = context.loader_options(train), context.ranks
         workers = context.at_close.enter_context(closing(KeptWorkers()))
         self._scorer = Scorer(
-            task, context.seed, batch_size, train.precision, options, ranks, max_batches, workers=workers
+            task,
+            context.seed,
+            train.micro_batch_size,
+            train.precision,
+            options,
+            ranks,
+            max_batches,
+            workers=workers,
         )
         self.selection: dict[str, Any] = dict(NO_SELECTION)
 
@@ -48,11 +57,17 @@ class Validator:
         return metrics
 
     def measure(self) -> dict[str, float]:
-        assert self._task.data.val is not None
-        metrics = _as_logged(self._scorer.score("val", self._task.data.val).metrics)
+        metrics = self._scores(self._scorer.score)
         if self._train.monitor:
             _require_reported("train.monitor", self._train.monitor, metrics)
         return metrics
+
+    def show(self) -> None:
+        """Call `Task.on_validation`. The next step is seeded anew, so its draws change nothing."""
+        if defines(self._task, "on_validation"):
+            reseed(self._context.seed, "on_validation", self._context.loop.step, device=self._context.device)
+            with evaluating(self._task, "val"), torch.no_grad():
+                self._task.on_validation()
 
     def best_weights(self) -> dict[str, Any]:
         store = self._context.checkpointer.store
@@ -60,16 +75,15 @@ class Validator:
 
     def require_metrics(self, monitors: Mapping[str, str]) -> None:
         """Check on as few batches as possible that the task reports the metric that each key names."""
-        assert self._task.data.val is not None
         scorer = replace(self._scorer, options=replace(self._scorer.options, workers=0))
         try:
-            metrics = _as_logged(scorer.score_batches("val", self._task.data.val, 1).metrics)
+            metrics = self._scores(partial(scorer.score_batches, most=1))
         except UserError:
             raise
         except Exception:
             metrics = {}
         if not set(monitors.values()) <= metrics.keys():  # A metric such as AUC may need more than one batch.
-            metrics = _as_logged(scorer.score("val", self._task.data.val).metrics)
+            metrics = self._scores(scorer.score)
         for key, name in monitors.items():
             _require_reported(key, name, metrics)
             if name.removeprefix("val/") not in self._task.goals:
@@ -78,6 +92,12 @@ class Validator:
                     f'which way is good. Add {name.removeprefix("val/")!r}: "min" or "max" to goals, '
                     "or set it to null."
                 )
+
+    def _scores(self, score: Callable[[str, Split], Scores]) -> dict[str, float]:
+        """Return the metrics of the val split and of `Task.validate`, under their names in the history."""
+        examples = self._task.data.val
+        metrics = self._scorer.with_own("val", {} if examples is None else score("val", examples).metrics)
+        return {f"val/{name}": value for name, value in metrics.items() if name != CONFUSION}
 
     def _select(self, step: int, monitor: str, value: float) -> None:
         selection, was_waiting = self.selection, not self.out_of_patience
@@ -91,10 +111,6 @@ class Validator:
         if was_waiting and self.out_of_patience:
             message = "Stopping early at step %d: %s has not improved since step %s."
             self._context.log.info(message, step, monitor, selection["step"])
-
-
-def _as_logged(metrics: Mapping[str, Any]) -> dict[str, float]:
-    return {f"val/{name}": value for name, value in metrics.items() if name != CONFUSION}
 
 
 def _require_reported(key: str, monitor: str, metrics: Mapping[str, float]) -> None:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 
-def within(path: str, folder: str) -> bool:
+def within(path: str, folder: str | None) -> bool:
     """Tell whether `path` is `folder` or lies under it."""
-    return path == folder or path.startswith(folder + "/")
+    return folder is not None and (path == folder or path.startswith(folder + "/"))
 
 
 def within_any(path: str, folders: Iterable[str]) -> bool:

@@ -20,6 +20,7 @@ from expcore.config.params import override_traps
 from expcore.config.yaml12 import read_yaml
 from expcore.dvc.internals import experiment_refs
 from expcore.errors import EXIT_MISTAKE, ChildFailed, Stopped, UserError, listing
+from expcore.launch.slurm_queue import end_trials
 from expcore.pipeline.scripts import only_dvc_runs
 from expcore.plan.health import wrong_release
 from expcore.plan.project import Project, state_folder
@@ -48,7 +49,7 @@ def run_sweep(root: Path, file: Path, jobs: int) -> tuple[dict[str, Any], list[B
     resolve(root, "HEAD")
     spec = with_real_ranges(spec, project.select(spec.variant).params)
     corners = snapshot.corners(root, spec, file.name)
-    if any(configuration.params.data.folds for configuration in corners):
+    if any(configuration.params.folds for configuration in corners):
         raise UserError(
             "params.yaml: with data.folds, each fold's test rows are in the other folds' validation splits, "
             "which would steer this search, and the winner's test metrics would be biased upward. Set "
@@ -103,6 +104,7 @@ def _holding(sweep: Sweep) -> Iterator[Path]:
         for path in sweep.folder.glob("jobs/*.lock"):  # The jobs of a killed sweep save their work and end.
             with holding(path):
                 pass
+        end_trials({trial.name for trial in sweep.trials()})
         for leftover in sweep.folder.glob("copies-*"):
             shutil.rmtree(leftover, ignore_errors=True)
         with writing(sweep.folder):

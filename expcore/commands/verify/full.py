@@ -33,7 +33,7 @@ def verify_fully(rerun: Rerun, *, exact: bool) -> Outcome:
     fits = rerun.fit_to_machine()
     # Fewer seeds in params.yaml would not cover the folds, or the seeds of a variant.
     configurations = rerun.project().configurations
-    needs_all = any(own.params.data.folds or own_seeds(own, TRAIN) for own in configurations)
+    needs_all = any(own.params.folds or own_seeds(own, TRAIN) for own in configurations)
     if seeds:
         variants = [result for result in variants if set(seeds) & set(result.summary.seeds or seeds)]
     if split_name(named.name)[1] or (seeds and needs_all):
