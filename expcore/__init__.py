@@ -53,7 +53,7 @@ _HOMES = {
     "trained": "runs.trained",
     "warm_start": "checkpoint.warm_start",
 }
-_MODULES = ("data", "diagnostics", "executors", "models", "muon", "schedules", "tasks")
+_MODULES = ("data", "diagnostics", "executors", "lightning", "models", "muon", "schedules", "tasks")
 
 if not TYPE_CHECKING:
 

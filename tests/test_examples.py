@@ -12,6 +12,8 @@ from PIL import Image
 
 from expcore import Run, load
 from expcore.pipeline.prepare import prepare_run
+from expcore.plan.declaring import declare_inputs
+from expcore.plan.project import Project
 from expcore.runs.modules import local_modules
 from tests.harness import REPOSITORY, Workspace
 
@@ -30,6 +32,8 @@ SMALLER = {
     "diffusion": {"task.params.sampling_steps": 4, "train.eval_every": None},
     "image_fit": {"data.params.size": 20},
     "gan": {"train.eval_every": None},
+    "lightning": {},
+    "ppo": {"task.params.episodes": 1, "train.loop.params": {"envs": 2, "length": 10, "passes": 1}},
     "text_stream": {
         "data.path": "text.txt",
         "data.params": {"context": 8, "val_every": 4},
@@ -80,9 +84,11 @@ def only_the_examples_code(monkeypatch):
 
 def with_example(project, name):
     shutil.copy(EXAMPLES / name / "params.yaml", project.root)
-    shutil.copy(EXAMPLES / name / f"{name}.py", project / "project")
+    shutil.copy(next((EXAMPLES / name).glob("*.py")), project / "project")
     shutil.copy(REPOSITORY / "LICENSE", project / "text.txt")
     project.set(BRIEF | SMALLER[name])
+    with project.entered():
+        declare_inputs(Project.here())
     return project
 
 
@@ -92,7 +98,7 @@ def images(space):
 
 def test_every_example_is_tested_and_listed():
     folders = {path.parent.name for path in EXAMPLES.glob("*/*.yaml")}
-    assert folders == {*SMALLER, "script", "study"}  # tests/test_studies.py runs the study.
+    assert folders == {*SMALLER, "script", "study", "transfer"}  # tests/test_studies.py runs the last two.
     assert all(f"[{name}]({name})" in (EXAMPLES / "README.md").read_text() for name in folders)
 
 
@@ -113,7 +119,8 @@ def test_a_killed_example_ends_in_the_same_bytes(project, tmp_path, name):
     )
     assert killed.outcome() == project.outcome()
     assert images(killed) == images(project)
-    assert (project / "runs/eval/0/artifacts" / ARTIFACTS[name]).stat().st_size > 0
+    written = f"artifacts/{ARTIFACTS[name]}" if name in ARTIFACTS else "metrics.json"
+    assert (project / "runs/eval/0" / written).stat().st_size > 0
 
 
 def test_the_image_fit_learns_a_picture_from_a_file(project):

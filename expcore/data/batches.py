@@ -110,7 +110,8 @@ class IndexedSource(_Source):
             if epoch != current:
                 current, indices = epoch, self._order(epoch)
             start = position * self.batch_size
-            yield step, indices[start : start + self.batch_size]
+            end = min(start + self.batch_size, len(self.data.train))
+            yield step, indices[start:end] if self.data.shuffle else torch.arange(start, end)
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,13 @@ class Data:
     """JSON values, such as sizes and class names, that are saved with the run and restored by `load`."""
     sharded: bool = False
     """Whether each process has a training stream of its own. The pipeline sets this, and a script may."""
+    shuffle: bool = True
+    """Whether each epoch takes the training examples in a new order."""
+    collates: dict[str, Callable[[list[Any]], Any] | None] = field(default_factory=dict)
+    """The function of each held-out split, by name, that does not use `collate`."""
+
+    def require_fit(self, task: Any, train: Any, *, trial: bool) -> None:
+        """Do nothing. A subclass that has settings of its own refuses a run with others."""
 
     def held_out(self) -> dict[str, Any]:
         """Return the splits that are scored, by name, with val first."""
@@ -105,6 +112,8 @@ def check_data(data: Data, source: str) -> None:
     if data.weights is not None:
         if isinstance(data.train, IterableDataset):
             raise UserError(f"{source}: Data.weights cannot apply to a stream. Have the stream draw by them.")
+        if not data.shuffle:
+            raise UserError(f"{source}: Data.weights draws at random, so Data.shuffle cannot be False.")
         weights = torch.as_tensor(data.weights)
         one_each = weights.shape == (len(data.train),)
         if not (one_each and weights.isfinite().all() and weights.min() >= 0 < weights.sum()):

@@ -75,6 +75,8 @@ class Scorer:
 
     def score_batches(self, split: str, examples: Split, most: int | None) -> Scores:
         """Score the first `most` batches of a split, or all of them."""
+        if hasattr(self.task, "score_split"):
+            return self._scored_by_task(split, examples, most)
         # A stream may turn out to have any number of batches.
         size = 0 if isinstance(examples, IterableDataset) else len(examples)
         ranks, count = self.ranks, len(range(0, size, self.batch_size)[:most])
@@ -87,10 +89,7 @@ class Scorer:
             by_rank = ranks.gather(self._outputs(split, self._batches(split, examples, most, ranks)))
             batches = sorted((batch for own in by_rank for batch in own), key=lambda batch: batch.start)
             if not (total := sum(batch.examples for batch in batches)):
-                raise UserError(
-                    f"The {split} stream gave no example. Its __iter__ must start from the beginning each "
-                    "time."
-                )
+                raise _empty_stream(split)
             outputs = _joined([batch.outputs for batch in batches])
             per_example = _per_example(batches, outputs) if self.keeps_examples else {}
             shapes = {name: rows.shape[1:] for name, rows in outputs.items() if isinstance(rows, Tensor)}
@@ -103,6 +102,31 @@ class Scorer:
         # Every rank must come to the same decisions.
         agreed = self.ranks.gather(as_floats(metrics, f"{type(self.task).__name__}.metrics"))[0]
         return Scores(agreed, per_example, shapes if is_whole else None, total)
+
+    def _scored_by_task(self, split: str, examples: Split, most: int | None) -> Scores:
+        """Give every batch, in order and on each rank, to a task that has its own loop over them."""
+        task: Any = self.task
+        counts, device = [], self.options.device
+
+        def seeded(batches: Iterator[tuple[int, list[MicroBatch]]]) -> Generator[MicroBatch]:
+            for start, [micro_batch] in batches:
+                reseed(self.seed, f"evaluate/{split}", start, device=device)
+                counts.append(micro_batch.examples)
+                with autocast(self.precision, device)():
+                    yield micro_batch
+            if not counts:
+                raise _empty_stream(split)
+            reseed(self.seed, f"metrics/{split}", device=device)
+
+        reseed(self.seed, f"start/{split}", device=device)
+        with (
+            evaluating(task, split),
+            torch.no_grad(),
+            closing(self._batches(split, examples, most, Ranks())) as read,
+            closing(seeded(read)) as batches,
+        ):
+            metrics = task.score_split(batches)
+        return Scores(self.ranks.gather(as_floats(metrics, "self.log"))[0], {}, None, sum(counts))
 
     def with_own(self, split: str, metrics: Mapping[str, Any]) -> dict[str, Any]:
         """Add the metrics of `Task.validate` to those that the split's examples gave."""
@@ -122,7 +146,8 @@ class Scorer:
         self, split: str, examples: Split, most: int | None, ranks: Ranks
     ) -> Generator[tuple[int, list[MicroBatch]]]:
         """Yield this rank's batches, each with the position of its first example."""
-        size, collate, name = self.batch_size, self.task.data.collate, f"data/{split}"
+        data = self.task.data
+        size, collate, name = self.batch_size, data.collates.get(split, data.collate), f"data/{split}"
         if isinstance(examples, IterableDataset):
             with closing(chunks(examples, size, self.seed, f"stream/{split}")) as found:
                 for start, chunk in islice(found, ranks.rank, most, ranks.size):
@@ -155,6 +180,12 @@ class Scorer:
                 outputs.append(_Batch(start, count, rows, others))
                 heap.trim_if_grown()
         return outputs
+
+
+def _empty_stream(split: str) -> UserError:
+    return UserError(
+        f"The {split} stream gave no example. Its __iter__ must start from the beginning each time."
+    )
 
 
 def as_floats(metrics: object, source: str) -> dict[str, Any]:
@@ -284,8 +315,10 @@ def block_deviations(
     itself: from its outputs if they are per example, and otherwise by one more pass with `fresh_task()`,
     which gives the task as it was when it was scored.
     """
-    units = shuffled_units(scores.examples, groups_of(examples, scores.examples))
-    if units.max() == 0:
+    if (
+        scores.examples < 2
+        or (units := shuffled_units(scores.examples, groups_of(examples, scores.examples))).max() == 0
+    ):
         return {}
     outputs, from_outputs = scores.per_example.values(), partial(_metrics_of, scorer.task, split, scores)
     try:

@@ -70,8 +70,8 @@ class Project:
     def edges(self) -> list[Edge]:
         """List the keys that name a parent. A parent is listed above its child, so there is no cycle."""
         edges = find_edges(self.params.training() | {"evaluate": self.params.evaluate.model_dump()})
-        for key, parent in edges:
-            names, where = [BASE, *self.base.params.variants], f"params.yaml: {self.key(key)}"
+        for key, parent in edges:  # An earlier plan's variant may be gone from params.yaml.
+            names, where = [BASE, *self.base.params.variants, self.variant], f"params.yaml: {self.key(key)}"
             if self.variant == BASE:
                 raise UserError(
                     f"{where}: the base comes first, so it has no parent. Move this to a variant."

@@ -161,6 +161,14 @@ class Gradients:
         self._ranks.all_reduce([vector])
         return dict(zip(totals, vector.unbind(), strict=True))
 
+    def average(self, parameters: list[Tensor], share: float) -> None:
+        """Replace each gradient by its mean over the ranks, of which this one has that `share`."""
+        own = {index: tensor.grad for index, tensor in enumerate(parameters) if tensor.grad is not None}
+        reports = self._ranks.gather(
+            {index: gradient.mul_(share).is_sparse for index, gradient in own.items()}
+        )
+        self._all_reduce(parameters, {index: sparse for found in reports for index, sparse in found.items()})
+
     def _all_reduce(self, parameters: list[Tensor], sparse: Mapping[int, bool]) -> None:
         gradients = {}
         for index in sorted(sparse):

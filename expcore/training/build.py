@@ -124,7 +124,7 @@ def build_trainer(
     schedules = exact_schedules(trainer, params, made_by) if made_by else []
     context.checkpointer.track(trainer.states())
     apply_schedules(trainer, schedules)
-    trainer.should_stop = trainer.validator.out_of_patience
+    trainer.should_stop |= trainer.validator.out_of_patience
     return trainer
 
 
@@ -144,15 +144,18 @@ def build_parts(
     in_use = SettingsCheck(context, params, trial=trial)
     context.config = in_use.watched(context.config)
     task, weighted, buffers = prepare_task(context, params, batches, total_steps)
+    data.require_fit(task, train, trial=trial)
     before_restoring(task)
     convert_layers(context, task, train)
     if train.compile:
         compile_networks(task, lambda: in_use.use(["train.compile"]))
     validator = Validator(context, task, train, max_eval_batches)
-    spec = None if train.loop else params.scheduler
-    try_monitors(
-        context, task, validator, train.monitor, watched_metric(spec, train), spec.interval if spec else None
-    )
+    # A task that wraps another framework's module brings a Trainer that takes the steps in its way.
+    kind: type[Trainer] = Trainer if train.loop else getattr(task, "trainer_class", Trainer)
+    if kind is Trainer:
+        spec = None if train.loop else params.scheduler
+        needs = watched_metric(spec, train), spec.interval if spec else None
+        try_monitors(context, task, validator, train.monitor, *needs)
     context.checkpointer.track({"task": task})
     if task._tracked_names:  # Only `adopt` can resume code that did not track them.
         context.track({"self": Contents("self", task, task._tracked_names)}, may_be_new=True)
@@ -161,8 +164,8 @@ def build_parts(
     replicas = Replicas(task, context.ranks)
 
     offered, built_in = offers(data.info, total_steps), train.loop is None
-    objectives = build_objectives(task, params, batches) if built_in else []
-    if defines(task, "optimizers"):
+    objectives = build_objectives(task, params, batches) if built_in and kind is Trainer else []
+    if defines(task, "optimizers") or kind is not Trainer:
         in_use.has_own_optimizers = True
         for scheduler in (each for objective in objectives for each in objective.schedulers.values()):
             try_monitors(context, task, validator, None, scheduler.monitor, scheduler.interval)
@@ -176,7 +179,7 @@ def build_parts(
     ddp_loss = objectives[0].loss if fits_ddp and context.ranks.size > 1 else None
     own_loop = _own_loop(train.loop, offered, in_use) if train.loop else None
     _describe_task(context, task, params, total_steps, buffers)
-    return Trainer(
+    return kind(
         context=context,
         settings=train,
         task=task,

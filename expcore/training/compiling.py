@@ -33,9 +33,9 @@ def _first_call(
 
 
 def _networks(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield the module's children, replacing a container that is never called by its members."""
+    """Yield the module's children, replacing a container or a LightningModule by its members."""
     for child in module.children():
-        if type(child).forward is nn.Module.forward:
+        if type(child).forward is nn.Module.forward or hasattr(child, "training_step"):
             yield from _networks(child)
         else:
             yield child

@@ -88,7 +88,8 @@ def _try_loss(context: RunContext, task: Task, train: TrainParams, batches: Batc
 
     Only DDP needs that answer, so without it and without lazy layers the loss is not run.
     """
-    if not _unshaped(task) and (context.ranks.size == 1 or train.loop is not None):
+    has_own_step = train.loop is not None or hasattr(task, "trainer_class")
+    if not _unshaped(task) and (context.ranks.size == 1 or has_own_step):
         return False
     batch = batches.peek(context.loop.step + 1)
     reseed(context.seed, "lazy", device=context.device)

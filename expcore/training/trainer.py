@@ -212,6 +212,7 @@ class Trainer:
             context.recorder.set_scalars(row, step, context.loop.epoch)
         if not is_validated:
             self._validate_out_of_turn()
+        self.end_training()
         if not self.trial:
             self._require_usable_result()
         if context.provenance is None:
@@ -228,6 +229,9 @@ class Trainer:
             record.best, kept = None, "the last step"
         record.steps, record.weights = step, weights_digest(context.folder)
         context.log.info("Trained %d steps, and kept the weights of %s.", step, kept)
+
+    def end_training(self) -> None:
+        """Do nothing. A subclass may change the last weights here, after the last validation."""
 
     def states(self) -> dict[str, Any]:
         """Return the parts that a checkpoint stores beside the task, by name."""

@@ -154,6 +154,14 @@ def test_a_bad_edge_is_refused_before_anything_trains(tiny, changes, message):
         prepare_run()
 
 
+def test_a_child_can_be_removed(tiny):
+    for variants in (CHAIN, {}):
+        tiny.set({"variants": variants})
+        with tiny.entered():
+            prepare_run()
+    assert [path.name for path in (tiny / "runs/plans").glob("*/")] == ["base"]
+
+
 def test_trained_outside_params_says_where_it_belongs():
     with pytest.raises(UserError, match=r"\{target: expcore.trained, params: \{name: base\}\}"):
         expcore.trained("base")

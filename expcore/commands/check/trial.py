@@ -112,9 +112,8 @@ class CheckRun:
         last = read_checkpoint(folder / LAST)
         for name, state in last["states"].items():
             # An object may keep the time, or an unseeded generator that nothing uses, as gymnasium's do.
-            self.seen += observe(
-                "attribute" if live_paths(last["layouts"].get(name, {})) else "state", step, name, state
-            )
+            is_loose = name == "attributes" or live_paths(last["layouts"].get(name, {}))
+            self.seen += observe("attribute" if is_loose else "state", step, name, state)
         self.seen += observe_attributes(trainer.task, step)
 
 
