@@ -1,16 +1,21 @@
 """Provides ready-made tasks over `(inputs, targets)` batches."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.data import IterableDataset
 
+from expcore.data.datasets import Data
+from expcore.data.loader import BatchReader, LoaderOptions, load_batches
 from expcore.errors import UserError
+from expcore.estimators import EstimatorModule, as_rows
 from expcore.task import Loss, Task, evaluating
 
-__all__ = ["Classification", "Regression"]
+__all__ = ["Classification", "Estimator", "Regression", "fit"]
 
 _MAX_CONFUSION_CLASSES = 1000  # The matrix grows with the square of the number of classes.
 _PREDICTION_BATCH = 1024
@@ -131,7 +136,9 @@ class Classification(_Supervised):
 
     def predict(self, inputs: Tensor) -> list[Any]:
         """Return each example's likeliest class: its name in `info["classes"]`, or else its number."""
-        numbers = _as_logits(self._outputs(inputs)).argmax(1).tolist()
+        return self._named(_as_logits(self._outputs(inputs)).argmax(1).tolist())
+
+    def _named(self, numbers: list[int]) -> list[Any]:
         names = self._info().get("classes") or ()
         return [names[number] if number < len(names) else number for number in numbers]
 
@@ -213,17 +220,132 @@ class Regression(_Supervised):
         return predicted, targets.to(predicted.dtype)
 
 
+class Estimator(Task):
+    """Fits anything with `fit` and `predict`, and scores it as `Classification` or `Regression` would.
+
+        task: {target: expcore.tasks.Estimator}
+        model: {target: sklearn.ensemble.RandomForestClassifier}
+
+    `kind` is "classes" or "numbers", where neither the data nor the estimator says which. `trust` names
+    further classes, functions or packages that the stored estimator may contain.
+    """
+
+    model: EstimatorModule
+    scored_as: Classification | Regression
+
+    def __init__(
+        self, model: Any, info: Mapping[str, Any], kind: str | None = None, trust: Sequence[str] = ()
+    ) -> None:
+        if not (hasattr(model, "fit") and hasattr(model, "predict")):
+            raise UserError(
+                f"params.yaml: model is a {type(model).__name__}, and an Estimator needs one with fit and "
+                "predict, such as sklearn.ensemble.RandomForestClassifier."
+            )
+        if isinstance(trust, str):
+            raise UserError(f"params.yaml: task.params.trust must be a list, such as [{trust}].")
+        is_classifier = _kind_of(model, info, kind) == "classes"
+        classes = max(len(info.get("classes") or ()), info.get("outputs", 2), 2) if is_classifier else None
+        super().__init__(EstimatorModule(model, classes, trust))
+        # As a submodule, it would put the estimator into the state dict twice.
+        vars(self)["scored_as"] = (Classification if is_classifier else Regression)(self.model, info)
+        self.goals = self.scored_as.goals
+
+    @property
+    def estimator(self) -> Any:
+        return self.model.estimator
+
+    def evaluate(self, batch: Any) -> Mapping[str, Any]:
+        outputs = dict(self.scored_as.evaluate(batch))
+        if self.model.classes and self.model.has_probabilities:  # It may have a threshold of its own.
+            outputs["predicted"] = self.model.predict(batch[0])
+        elif self.model.classes:
+            del outputs["loss"]
+        return outputs
+
+    def metrics(self, outputs: Mapping[str, Tensor]) -> Mapping[str, Any]:
+        return self.scored_as.metrics(outputs)
+
+    def objectives(self) -> Any:
+        return self(torch.empty(0))  # An unfitted estimator says which loop it needs.
+
+    def predict(self, inputs: Tensor) -> list[Any]:
+        """Return each example's class, by its name if it has one, or its value in the target's own units."""
+        if isinstance(self.scored_as, Regression):
+            return self.scored_as.predict(inputs)
+        return self.scored_as._named(self.model.predict(inputs).tolist())
+
+
+def fit(run: Any, task: Estimator, data: Data, most: int | None = None) -> None:
+    """Fit an `Estimator` in one step, as its train.loop. `expcore check` keeps about the `most` examples."""
+    for _ in run.steps(1):
+        inputs, targets = _all_examples(data.train, data, run.seed)
+        rows = torch.arange(0, len(inputs), max(1, len(inputs) // (most or len(inputs))))
+        if task.model.classes:
+            targets = targets.flatten().long()
+            lacking = ~torch.isin(targets, targets[rows])
+            rows = torch.cat([rows, lacking.nonzero().flatten()]) if most else rows
+        options: dict[str, Any] = {}
+        if data.weights is not None:
+            if "sample_weight" not in inspect.signature(task.estimator.fit).parameters:
+                raise UserError(
+                    f"The fit of {type(task.estimator).__name__} takes no sample_weight, so Data.weights "
+                    "cannot apply. Remove them, or use another estimator."
+                )
+            weights = torch.as_tensor(data.weights, dtype=torch.float64)[rows]
+            options["sample_weight"] = (weights / weights.mean()).numpy()
+        if getattr(task.estimator, "early_stopping_rounds", None) and data.val is not None:
+            held_out = _all_examples(data.val, data, run.seed)
+            options |= {"eval_set": [(as_rows(held_out[0]), held_out[1].numpy())], "verbose": False}
+        task.model.fit(*((inputs[rows], targets[rows]) if most else (inputs, targets)), run.seed, **options)
+
+
+def _all_examples(split: Any, data: Data, seed: int) -> tuple[Tensor, Tensor]:
+    if split is None or isinstance(split, IterableDataset):
+        raise UserError("An Estimator is fitted on all examples at once. Give it a dataset with a length.")
+    jobs = enumerate(torch.arange(len(split)).split(_PREDICTION_BATCH))
+    batches = load_batches(
+        BatchReader(split, data.collate, seed, "data"), jobs, LoaderOptions(torch.device("cpu"))
+    )
+    inputs, targets = zip(*(_pair(parts[0].batch) for parts in batches), strict=True)
+    return torch.cat(inputs), torch.cat(targets)
+
+
+def _kind_of(estimator: Any, info: Mapping[str, Any], given: str | None) -> str:
+    """Decide between classes and numbers, on which the params, the data and the estimator must agree."""
+    tags = estimator.__sklearn_tags__() if hasattr(estimator, "__sklearn_tags__") else None
+    role = getattr(tags, "estimator_type", None) or getattr(estimator, "_estimator_type", None)
+    said = {
+        "task.params.kind": given,
+        "the data": "classes" if info.get("classes") else "numbers" if "target_scale" in info else None,
+        type(estimator).__name__: {"classifier": "classes", "regressor": "numbers"}.get(role or ""),
+    }
+    kinds = {kind: source for source, kind in said.items() if kind}
+    if list(kinds) in (["classes"], ["numbers"]):
+        return next(iter(kinds))
+    found = ", and ".join(f"{source} says {kind}" for kind, source in kinds.items()) or "nothing says which"
+    raise UserError(
+        f"params.yaml: an Estimator predicts either classes or numbers, but {found}. Choose a model that "
+        "fits the data, or set task.params.kind to classes or numbers."
+    )
+
+
+def supervised(task: Task) -> Classification | Regression | None:
+    """Return the ready-made task by whose rules `task` is scored, if there is one."""
+    rules = task.scored_as if isinstance(task, Estimator) else task
+    return rules if isinstance(rules, Classification | Regression) else None
+
+
 def class_probabilities(task: Classification, inputs: Tensor) -> Tensor:
     return _as_logits(task._outputs(inputs)).softmax(1)
 
 
 def example_columns(task: Task, outputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the columns of the saved examples: the outputs, after those that these two tasks add."""
-    if not isinstance(task, _Supervised) or not outputs.keys() >= {"predicted", "actual"}:
+    """Return the columns of the saved examples: the outputs, after those that these tasks add."""
+    if (rules := supervised(task)) is None or not outputs.keys() >= {"predicted", "actual"}:
         return dict(outputs)
     target, prediction = outputs["actual"], outputs["predicted"]
-    if isinstance(task, Regression):
-        return {"target": task._unscaled(target), "prediction": task._unscaled(prediction), **outputs}
+    if isinstance(rules, Regression):
+        return {"target": rules._unscaled(target), "prediction": rules._unscaled(prediction), **outputs}
     rest = dict(outputs)
     added = {"target": target, "prediction": prediction, "accuracy": (target == prediction).long()}
     return added | ({"confidence": rest.pop(_CONFIDENCE)} if _CONFIDENCE in rest else {}) | rest

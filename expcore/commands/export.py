@@ -24,6 +24,7 @@ from expcore.errors import UserError
 from expcore.experiment import Experiment
 from expcore.runs.metadata import Provenance
 from expcore.task import Task
+from expcore.tasks import Estimator
 from expcore.util.atomic import remove, write_text, writing
 from expcore.util.records import write_json
 from expcore.util.secrets import redact, redact_settings
@@ -53,6 +54,11 @@ def export(name: str, seed: int | None, output: Path, *, onnx: bool, anyway: boo
         raise UserError("--onnx needs the extra `onnx`. Run `pip install onnx onnxscript onnxruntime`.")
     experiment = Experiment(name, current=not anyway)
     result, task = experiment.result, experiment.load(seed)
+    if isinstance(task, Estimator):
+        raise UserError(
+            f"{name} is an Estimator, which is no torch program. Save it with "
+            f'`skops.io.dump(expcore.Experiment("{name}").load().estimator, "model.skops")`.'
+        )
     seed, info, git = task.run.seed, task.data.info, Provenance.read(task.run.folder).git
     about: dict[str, Any] = {
         "format": FORMAT,

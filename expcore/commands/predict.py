@@ -14,7 +14,7 @@ from expcore.devices import choose_device
 from expcore.errors import UserError, listing
 from expcore.experiment import Experiment
 from expcore.results.summary import csv_lines, to_csv
-from expcore.tasks import Classification, Regression, class_probabilities
+from expcore.tasks import Classification, Estimator, class_probabilities, supervised
 from expcore.util.atomic import replacing
 
 Batches = Iterator[tuple[Sequence[str | int], Tensor]]
@@ -40,15 +40,16 @@ def predict(
         raise UserError(f"--device must be auto, cpu, cuda or mps, not {device!r}.")
     experiment = Experiment(name, current=not anyway)
     task = experiment.load(seed, device=choose_device(device, None, make_current=False))
-    info = task.data.info
-    if not isinstance(task, Classification | Regression) or not ("image" in info or "reading" in info):
+    info, rules = task.data.info, supervised(task)
+    if rules is None or not ("image" in info or "reading" in info):
         raise UserError(
-            "predict needs a Classification or Regression whose data came from expcore.data.table or "
-            "expcore.data.images. For any other, call the task that `expcore.load` gives."
+            "predict needs a Classification, Regression or Estimator whose data came from expcore.data.table "
+            "or expcore.data.images. For any other, call the task that `expcore.load` gives."
         )
     is_image = "image" in info
     batches = _images(source, info, batch_size) if is_image else _rows(source, info, batch_size, decimal)
-    classes = info["classes"] if isinstance(task, Classification) else []
+    has_chances = not isinstance(task, Estimator) or task.model.has_probabilities
+    classes = info["classes"] if isinstance(rules, Classification) and has_chances else []
     header = ["file" if is_image else "row", "prediction", *(f"p({label})" for label in classes)]
     mark, count = {"stale": listing(experiment.stale)} if experiment.stale else {}, 0
     with (
@@ -57,13 +58,19 @@ def predict(
     ):
         file.write(to_csv([*header, *mark], []))
         for names, inputs in batches:
-            if isinstance(task, Classification):
-                chances = class_probabilities(task, inputs)[:, : len(classes)]
-                cells = [
-                    [classes[row.argmax()], *(float(f"{p:.6g}") for p in row.tolist())] for row in chances
-                ]
+            if isinstance(rules, Classification) and classes:
+                chances = class_probabilities(rules, inputs)[:, : len(classes)]
+                labels = (
+                    task.predict(inputs)
+                    if isinstance(task, Estimator)
+                    else [classes[row.argmax()] for row in chances]
+                )
+                pairs = zip(labels, chances.tolist(), strict=True)
+                cells = [[label, *(float(f"{p:.6g}") for p in row)] for label, row in pairs]
             else:
-                cells = [[value] for value in task.predict(inputs)]
+                cells = [
+                    [value] for value in (task if isinstance(task, Estimator) else rules).predict(inputs)
+                ]
             file.write(
                 csv_lines([label, *row, *mark.values()] for label, row in zip(names, cells, strict=True))
             )

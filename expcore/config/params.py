@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import ValidationError
 from ruamel.yaml import AliasEvent
 
+from expcore.config.fitting import for_estimator
 from expcore.config.schema import Params, Section, Target
 from expcore.config.values import leaves, thaw
 from expcore.config.variants import merge_variant, variant_layers
@@ -47,16 +48,19 @@ def parse_params(values: Any, name: str) -> Params:
     for optional in ("evaluate", "runtime", "verify"):
         if values.get(optional) is None:
             values[optional] = {}
-    return validate(Params, values, name)
+    written = validate(Params, values, name)
+    if (params := for_estimator(written)) is not written:
+        params._written = written
+    return params
 
 
 def variant_params(base: Params, name: str) -> Params:
     """Merge a variant's presets over the base, and then its own changes."""
     layers = variant_layers(name, base.variants, base.presets)
-    merged = base.model_dump(exclude={"variants", "presets"})
+    merged = (base._written or base).model_dump(exclude={"variants", "presets"})
     for changes in layers.values():
         merged = merge_variant(merged, thaw(changes))
-    *used, _ = layers
+    *used, own = layers
     try:
         params = validate(Params, merged, "params.yaml", prefix=f"variants.{name}.")
     except UserError as error:
@@ -66,7 +70,7 @@ def variant_params(base: Params, name: str) -> Params:
             f"params.yaml: variants.{name}.seeds has {extra[0]}, which seeds lacks. Add it there too, since "
             "DVC makes its stages from that list."
         )
-    return params
+    return for_estimator(params, f"{own}.", thaw(layers[own]))
 
 
 def validate(section: type[S], values: Mapping[str, Any], name: str, prefix: str = "") -> S:

@@ -353,6 +353,8 @@ class Params(TrainingParams):
     verify: VerifyParams = Field(default_factory=VerifyParams)
     presets: Presets = Field(default_factory=Config)
     variants: Variants = Field(default_factory=Config)
+    _written: "Params | None" = None
+    """What params.yaml says, if the base is an Estimator and so uses less of it than its variants may."""
 
 
 OMITTED: dict[str, Any] = {

@@ -14,6 +14,7 @@ from expcore.data.datasets import Data, check_data, plain_info, restored_info, s
 from expcore.errors import UserError
 from expcore.runs.metadata import TaskRecord
 from expcore.task import Task, require_free_names
+from expcore.tasks import Estimator
 from expcore.util.randomness import reseed
 from expcore.util.ranks import Ranks
 
@@ -76,10 +77,12 @@ def build_task(
     models = []
     if params.model is not None:
         models.append(call(params.model.target, params.model.params, "model", offers=given, file=file))
-        if not isinstance(models[0], nn.Module):
+        kind = resolve(params.task.target, f"{file}: task")
+        if not (isinstance(models[0], nn.Module) or (isinstance(kind, type) and issubclass(kind, Estimator))):
+            hint = " For an estimator, set task.target: expcore.tasks.Estimator." * hasattr(models[0], "fit")
             raise UserError(
                 f"{file}: model.target: {params.model.target} returned a {type(models[0]).__name__}, "
-                "not a torch.nn.Module."
+                f"not a torch.nn.Module.{hint}"
             )
     task = call(params.task.target, params.task.params, "task", *models, offers=given, file=file)
     if not isinstance(task, Task):

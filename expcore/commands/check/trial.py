@@ -15,6 +15,8 @@ from expcore.commands.check.observations import (
     observe_tracked,
 )
 from expcore.config.edges import CONTINUE_FROM
+from expcore.config.fitting import FIT
+from expcore.config.schema import Target
 from expcore.data.loader import MicroBatch
 from expcore.data.streams import has_state
 from expcore.errors import Stopped
@@ -36,7 +38,7 @@ from expcore.util.history import read_history
 from expcore.util.layout import HISTORY, LAST
 
 FIRST = "first"
-_EVAL_BATCHES = 2
+_EVAL_BATCHES, _FITTED_EXAMPLES = 2, 1000
 
 
 class CheckRun:
@@ -138,7 +140,7 @@ def shrunk(project: Project, steps: int, batch_size: int) -> Inputs:
     params = project.params
     settings, scheduler = params.train, params.scheduler
     micro_batches = min(settings.micro_batches, 2)
-    train = {
+    train: dict[str, Any] = {
         "batch_size": min(settings.batch_size // settings.processes, batch_size * micro_batches),
         "micro_batches": micro_batches,
         "ema": settings.ema and settings.ema.model_copy(update={"every": 1}),
@@ -151,6 +153,8 @@ def shrunk(project: Project, steps: int, batch_size: int) -> Inputs:
         "patience": None,
         "keep_every": None,
     }
+    if settings.loop and settings.loop.target == FIT:
+        train["loop"] = Target.model_validate({"target": FIT, "params": {"most": _FITTED_EXAMPLES}})
     if scheduler and scheduler.interval == "epoch" and settings.loop is None:
         interval = "eval" if watched_metric(scheduler, settings) else "step"
         scheduler = scheduler.model_copy(update={"interval": interval})
