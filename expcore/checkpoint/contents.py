@@ -52,7 +52,7 @@ class Contents:
         self.paths = {id(value): path for path, value in self.built.items()}
         self.attributes: dict[str, list[str]] = {}
         self.classes = {class_name(kind): kind for kind in STANDARD}
-        _Reader(self, is_first=True).read(thing, name)
+        _Walk(self, is_first=True).read(thing, name)
         if not isinstance(thing, tuple) and (name not in self.built or is_constant(thing)) and not names:
             raise UserError(
                 f"Cannot track {name}, a {type(thing).__name__}, since it cannot be restored in place. "
@@ -66,14 +66,14 @@ class Contents:
 
     def read(self) -> tuple[dict[str, Any], Layout]:
         """Return the values, whose tensors and arrays are the live ones, and their layout."""
-        reader = _Reader(self, is_first=False)
-        values = reader.read(self.thing, self.name)
-        return values if self.names or isinstance(self.thing, dict) else {"value": values}, reader.layout
+        walk = _Walk(self, is_first=False)
+        values = walk.read(self.thing, self.name)
+        return values if self.names or isinstance(self.thing, dict) else {"value": values}, walk.layout
 
     def restore(self, state: Mapping[str, Any], layout: Layout) -> None:
         """Put what `read` returned back in place, or raise ValueError."""
         values = state if self.names or isinstance(self.thing, dict) else state["value"]
-        restored = _Builder(self, layout).build(values, self.name)
+        restored = _Rebuild(self, layout).build(values, self.name)
         if restored is not self.thing and not isinstance(self.thing, tuple):
             raise ValueError("it has another type, shape or greatest length")
 
@@ -99,7 +99,7 @@ class Contents:
         return self.classes[name]
 
 
-class _Reader:
+class _Walk:
     """Walks the live objects once."""
 
     def __init__(self, contents: Contents, *, is_first: bool) -> None:
@@ -207,7 +207,7 @@ class _Reader:
         return name
 
 
-class _Builder:
+class _Rebuild:
     """Rebuilds the objects from their values and layout, in the order in which they were read."""
 
     def __init__(self, contents: Contents, layout: Layout) -> None:
