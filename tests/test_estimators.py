@@ -156,3 +156,11 @@ def test_a_baseline_is_scored_beside_a_network_as_scikit_learn_scores_it(project
         predict("workspace:forest", 1, Path("data/digits.csv"), Path("out.csv"), 4096, "cpu")
         assert Path("out.csv").read_text().startswith("row,prediction,p(0),p(1)")
         assert check(variant="forest", second_process=False, say=lambda line: None) is None
+
+
+def test_a_base_with_no_probabilities_goes_through_the_stages_and_predicts_labels_alone(project):
+    project.set({"task": ESTIMATOR, "model": {"target": "sklearn.linear_model.RidgeClassifier"}})
+    assert "test/accuracy" in project.stages()
+    with project.entered():
+        predict("workspace", 0, Path("data/digits.csv"), Path("out.csv"), 4096, "cpu")
+    assert (project / "out.csv").read_text().startswith("row,prediction\n1,0\n")
