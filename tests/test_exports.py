@@ -10,7 +10,7 @@ import pytest
 import expcore
 from tests.harness import REPOSITORY
 
-MODULES = ("data", "diagnostics", "models", "muon", "schedules", "tasks")
+MODULES = ("data", "diagnostics", "executors", "lightning", "models", "muon", "schedules", "tasks")
 PAGES = [
     *(REPOSITORY / "examples").rglob("*.py"),
     *(REPOSITORY / "examples").rglob("*.yaml"),

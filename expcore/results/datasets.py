@@ -47,15 +47,16 @@ def by_dataset(results: Sequence[Result]) -> dict[str, list[Result]]:
     named: dict[str, list[Result]] = {}
     for group in groups:
         first = group[0]
-        short = ", ".join(filter(None, (names[first] for names in axes.values()))) or setting(
-            params[0][first]
-        )
+        short = ", ".join(filter(None, (names[first] for names in axes.values())))
+        short = short or setting(params[0][first] or "no data")
         name = f"{short} ({results[first].name})" if short in named else short
         named[name] = [results[index] for index in group]
     return named
 
 
 def _share_no_examples(first: Result, second: Result) -> bool:
+    if len({"data.path" in side.summary.record.params for side in (first, second)}) > 1:
+        return True
     shared = {"val", "test"}.intersection(
         *({metric.partition("/")[0] for metric in side.summary.scores} for side in (first, second))
     )

@@ -190,6 +190,12 @@ def test_a_task_with_no_data_is_monitored_stopped_early_and_swept(tiny):
         ]
 
 
+def test_a_variant_with_no_data_is_not_listed_under_the_bases_dataset(tiny):
+    tiny.write("project/guesser.py", GUESSER)
+    tiny.set({"variants": {"guess": NO_DATA | {"task": {"target": "project.guesser.Guesser"}}}})
+    assert "no data" in tiny.stages()
+
+
 def test_a_metric_that_samples_noise_is_the_same_in_training_and_in_evaluate(tiny):
     tiny.write("project/guesser.py", GUESSER)
     tiny.set({"task.target": "project.guesser.Noisy"})
