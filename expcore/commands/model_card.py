@@ -73,7 +73,8 @@ def model_card(about: Mapping[str, Any], files: Sequence[str], summary: Summary)
         for metric, value in about["metrics"].items()
     ]
     blocks: list[Block] = [
-        f"This is seed {about['seed']} of {about['name']}, trained on {params.get('data.path')}{origin}.",
+        f"This is seed {about['seed']} of {about['name']}, trained on "
+        f"{params.get('data.path', 'no dataset')}{origin}.",
         Table(["metric", "this model", f"mean of {counted(len(summary.seeds), 'seed')}", "std"], rows),
         Table(["file", "contains"], [[file, _FILES[file]] for file in files]),
         *(f"{file} could not be exported: {why}" for file, why in about["not_exported"].items()),

@@ -75,7 +75,8 @@ class Data:
     shuffle: bool = True
     """Whether each epoch takes the training examples in a new order."""
     collates: dict[str, Callable[[list[Any]], Any] | None] = field(default_factory=dict)
-    """The function of each held-out split, by name, that does not use `collate`."""
+    batch_sizes: dict[str, int] = field(default_factory=dict)
+    """These two give a held-out split, by its name, a `collate` and a batch size of its own."""
 
     def require_fit(self, task: Any, train: Any, *, trial: bool) -> None:
         """Do nothing. A subclass that has settings of its own refuses a run with others."""

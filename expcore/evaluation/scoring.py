@@ -75,6 +75,8 @@ class Scorer:
 
     def score_batches(self, split: str, examples: Split, most: int | None) -> Scores:
         """Score the first `most` batches of a split, or all of them."""
+        if (own := self.task.data.batch_sizes.get(split, self.batch_size)) != self.batch_size:
+            return replace(self, batch_size=own).score_batches(split, examples, most)
         if hasattr(self.task, "score_split"):
             return self._scored_by_task(split, examples, most)
         # A stream may turn out to have any number of batches.

@@ -20,11 +20,13 @@ LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 @dataclass
 class ModuleData(Data):
     module: Any = None
+    """The LightningDataModule, or None if a second copy of the LightningModule gave the loaders."""
+    source: str = ""
     loader: Any = None
     """The module's training loader, whose settings params.yaml must have too."""
 
     def require_fit(self, task: Any, train: TrainParams, *, trial: bool) -> None:
-        source, loader = f"{type(self.module).__name__}.train_dataloader", self.loader
+        source, loader = self.source, self.loader
         if not trial and loader.batch_size not in (train.batch_size, train.micro_batch_size):
             raise UserError(
                 f"params.yaml: train.batch_size is {train.batch_size}, and {source} has batches of "
@@ -34,9 +36,7 @@ class ModuleData(Data):
             raise UserError(
                 f"params.yaml: {source} has drop_last={loader.drop_last}. Set train.drop_last to the same."
             )
-        if hasattr(task, "view"):
-            self.module.trainer = task.view
-        else:
+        if not hasattr(task, "view"):
             refuse_hooks(self.module, dict.fromkeys(TRANSFER, "Only expcore.lightning.Module does."))
 
 
@@ -64,6 +64,12 @@ def data(path: Path, module: Any) -> Data:
     tests = _loaders(module, LOADERS[2])
     if train is None:
         raise UserError(f"{name}.train_dataloader returns no loader.")
+    if not is_data_module and isinstance(train.dataset, loading.IterableDataset):
+        raise UserError(
+            f"{name}.train_dataloader gives a stream, which would read a second, untrained copy of the "
+            "module. If it needs nothing that training changes, move it to a LightningDataModule. Otherwise "
+            "set data to null, and make the batch in training_step."
+        )
     loaders = {"train": train, **({} if val is None else {"val": val}), **tests}
     splits = {
         split: _examples(loader, f"{name}'s {split} loader", split) for split, loader in loaders.items()
@@ -81,7 +87,9 @@ def data(path: Path, module: Any) -> Data:
         collates=collates,
         weights=weights,
         shuffle=type(train.sampler) is not loading.SequentialSampler,
-        module=module,
+        batch_sizes={split: own.batch_size for split, own in loaders.items()},
+        module=module if is_data_module else None,
+        source=f"{name}.train_dataloader",
         loader=train,
     )
 
@@ -119,9 +127,13 @@ def _examples(loader: Any, source: str, split: str) -> Any:
     if isinstance(dataset, loading.IterableDataset):
         return dataset
     if type(sampler) is loading.SubsetRandomSampler:
-        return loading.Subset(dataset, torch.as_tensor(sampler.indices).tolist())
+        dataset = loading.Subset(dataset, torch.as_tensor(sampler.indices).tolist())
     is_weighted = type(sampler) is loading.WeightedRandomSampler and split == "train"
-    is_plain = type(sampler) in (loading.SequentialSampler, loading.RandomSampler)
+    is_plain = type(sampler) in (
+        loading.SequentialSampler,
+        loading.RandomSampler,
+        loading.SubsetRandomSampler,
+    )
     if (
         not (is_plain or is_weighted)
         or len(sampler) != len(dataset)
@@ -131,4 +143,19 @@ def _examples(loader: Any, source: str, split: str) -> Any:
             f"expcore does not support the {type(sampler).__name__} of {source}. Use shuffle, a "
             "SubsetRandomSampler, or for training a WeightedRandomSampler of the dataset's length."
         )
+    if loader.drop_last and split != "train":
+        return loading.Subset(dataset, range(len(loader) * loader.batch_size))
     return dataset
+
+
+def settings_of(data: Data) -> dict[str, Any]:
+    """Return the numbers and texts among the attributes of the data module and the training dataset."""
+    owners: list[Any] = [getattr(data, "module", None), data.train]
+    while hasattr(owners[-1], "dataset"):
+        owners.append(owners[-1].dataset)
+    return {
+        f"{type(owner).__name__}.{name}": value
+        for owner in owners
+        for name, value in getattr(owner, "__dict__", {}).items()
+        if isinstance(value, int | float | str) and value == value
+    }

@@ -49,13 +49,14 @@ def lightning_part(module: Any, name: str) -> ModuleType:
 
 
 def overrides(thing: Any, hook: str) -> bool:
-    """Tell whether the class has its own version of a hook, and that does more than `pass`."""
-    own = getattr(type(thing), hook, None)
+    """Tell whether the class has its own version of a hook."""
     base = lightning_base(thing) or lightning_base(thing, "LightningDataModule")
-    if own is None or own is getattr(base, hook, None):
-        return False
-    steps = dis.get_instructions(own) if hasattr(own, "__code__") else None
-    return steps is None or any(step.argval for step in steps if step.opname != "RESUME")
+    return getattr(type(thing), hook, None) not in (None, getattr(base, hook, None))
+
+
+def _does_nothing(function: Any) -> bool:
+    steps = dis.get_instructions(function) if hasattr(function, "__code__") else None
+    return steps is not None and not any(step.argval for step in steps if step.opname != "RESUME")
 
 
 def require_supported(module: Any) -> None:
@@ -68,11 +69,11 @@ def require_supported(module: Any) -> None:
 
 
 def refuse_hooks(thing: Any, hooks: Mapping[str, str]) -> None:
-    """Refuse each of these hooks that the class defines, with the advice that goes with it."""
+    """Refuse each of these hooks that does more than `pass`, with the advice that goes with it."""
     found = [
         f"expcore does not call {type(thing).__name__}.{hook}. {advice}".strip()
         for hook, advice in hooks.items()
-        if overrides(thing, hook)
+        if overrides(thing, hook) and not _does_nothing(getattr(type(thing), hook))
     ]
     if found:
         raise UserError(f"{' '.join(found)} Remove it, or replace it with `pass` in a subclass.")

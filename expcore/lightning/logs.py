@@ -47,19 +47,23 @@ class EpochLog:
                 )
             self.metrics[name] = paths[0], on_epoch
 
-    def end(self) -> dict[str, Tensor]:
-        """Return the reduced values, and empty the log and its metrics."""
-        values = {
+    def values(self) -> dict[str, Tensor]:
+        found = {
             name: total if count is None else total / count for name, (total, count) in self.totals.items()
         }
-        metrics: dict[str, Any] = {
-            name: self._module.get_submodule(path) for name, (path, _) in self.metrics.items()
-        }
-        values |= {name: scalar(name, metrics[name].compute()) for name in metrics if self.metrics[name][1]}
-        for metric in metrics.values():
-            metric.reset()
+        wanted = (name for name, (_, on_epoch) in self.metrics.items() if on_epoch)
+        return found | {name: scalar(name, self._metric(name).compute()) for name in wanted}
+
+    def end(self) -> dict[str, Tensor]:
+        """Return the reduced values, and empty the log and its metrics."""
+        values = self.values()
+        for name in self.metrics:
+            self._metric(name).reset()
         self.totals, self.metrics = {}, {}
         return values
+
+    def _metric(self, name: str) -> Any:
+        return self._module.get_submodule(self.metrics[name][0])
 
 
 def scalar(name: str, value: Any) -> Tensor:
@@ -72,12 +76,12 @@ def scalar(name: str, value: Any) -> Tensor:
 
 
 def renamed(values: Mapping[str, Any], phase: str) -> dict[str, Any]:
-    """Take the split's word off each name, so that val_loss, val/loss and loss_val all become loss."""
-    words, names = _SPLIT_WORDS[phase], dict[str, str]()
-    for name in values:
+    """Take the split's word off each name, so that val_loss, val/loss and loss_val all become loss.
+
+    A name stays whole where another has the short form.
+    """
+    words, found = _SPLIT_WORDS[phase], {}
+    for name, value in values.items():
         short = re.sub(rf"(?i)^(?:{words})[_/. -](?=.)|(?<=.)[_/. -](?:{words})$", "", name, count=1)
-        if names.setdefault(short, name) != name:
-            raise UserError(
-                f"self.log gets both {names[short]!r} and {name!r}, which are {short!r}. Rename one."
-            )
-    return {short: values[name] for short, name in names.items()}
+        found[name if short in values or short in found else short] = value
+    return found

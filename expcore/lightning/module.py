@@ -1,7 +1,6 @@
 """Defines the task around a LightningModule, which scores a split through the module's own hooks."""
 
 import inspect
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -16,6 +15,7 @@ from expcore.evaluation.scoring import StatefulMetrics
 from expcore.lightning.attributes import Attributes
 from expcore.lightning.hooks import TRANSFER, lightning_base, overrides, require_supported
 from expcore.lightning.logs import EpochLog, renamed, scalar
+from expcore.lightning.packing import packed, unpacked
 from expcore.lightning.trainer import LightningTrainer
 from expcore.lightning.view import TrainerView
 from expcore.task import Loss, Task
@@ -45,7 +45,7 @@ class Module(Task):
         self.examples: int | None = None
         """The size of the batch in hand, or None in a hook that has no batch."""
         self._stages: set[str] = set()
-        self._saved: str | None = None
+        self._saved: torch.Tensor | None = None
         self.model.trainer = self.view
         self.model.prepare_data()
         self.model.setup("fit")
@@ -81,8 +81,10 @@ class Module(Task):
 
     def transferred(self, batch: Any, loader: int = 0) -> Any:
         """Apply the hooks around a batch's move to the device. The data module's win, as in Lightning."""
+        if (datamodule := self.view.datamodule) is not None:
+            datamodule.trainer = self.view
         for hook in TRANSFER:
-            owner = next((own for own in (self.view.datamodule, self.model) if overrides(own, hook)), None)
+            owner = next((own for own in (datamodule, self.model) if overrides(own, hook)), None)
             if owner is not None:
                 batch = getattr(owner, hook)(batch, *[self.run.device] * (hook == TRANSFER[1]), loader)
         return batch
@@ -124,6 +126,7 @@ class Module(Task):
                 outputs = self.call(f"{phase}_step", batch, **place)
                 self.call(f"on_{phase}_batch_end", outputs, batch, **place)
             self.examples = None
+            view.callback_metrics.update(self.epoch_log.values())
             self.call(f"on_{phase}_epoch_end")
             view.callback_metrics.update(values := self.epoch_log.end())
             self.call(f"on_{phase}_end")
@@ -151,15 +154,21 @@ class Module(Task):
 
     def get_extra_state(self) -> Any:
         """Return what validation depends on beside the tensors, so that it is stored with the weights."""
-        progress = [self.view.current_epoch, self.view.global_step]
-        return json.dumps({"progress": progress, "attributes": self.attributes.for_weights()})
+        if self._saved is not None and not self.view._fit:
+            return self._saved
+        rates = [[group.get("lr") for group in own.param_groups] for own in self.view.optimizers]
+        return packed([self.view.current_epoch, self.view.global_step, rates, self.attributes.for_weights()])
 
     def set_extra_state(self, state: Any) -> None:
-        if "run" in vars(self) and not (self.view._fit or self._saved):
+        if "run" in vars(self) and not self.view._fit and self._saved is None:
             return  # A warm start begins anew, and a resume has its own copy.
-        self._saved, saved = state, json.loads(state)
-        self.view.current_epoch, self.view.global_step = saved["progress"]
-        self.attributes.from_weights(saved["attributes"], self.model.device)
+        self.view.current_epoch, self.view.global_step, rates, attributes = unpacked(state)
+        if not self.view._fit:
+            self._saved = state.clone()
+            for optimizer, own in zip(self.view.optimizers, rates, strict=False):
+                for group, rate in zip(optimizer.param_groups, own, strict=False):
+                    group["lr"] = rate
+        self.attributes.from_weights(attributes, strict=bool(self._stages or self.view._fit))
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         """Tell Lightning's `self.device` of a move, which it follows only through its own `to`."""
@@ -170,15 +179,16 @@ class Module(Task):
 
     def _set_up(self, phase: str) -> None:
         """Give a loaded module what a fit would have left it with, and set it up for its first test."""
-        if self._saved and not self.view._fit:
-            for stage in [
-                stage for stage in dict.fromkeys(("validation", phase)) if stage not in self._stages
-            ]:
-                self._stages.add(stage)
-                self.call_before_training(
-                    *(["setup", stage] if stage == "test" else ["on_fit_start"]), is_trained=True
-                )
-            self.set_extra_state(self._saved)
+        if self._saved is None or self.view._fit:
+            return
+        if not self._stages:
+            self.view._configure_optimizers()
+            for hook in ("on_fit_start", "on_train_start"):
+                self.call_before_training(hook, is_trained=True)
+        if phase == "test" and phase not in self._stages:
+            self.call_before_training("setup", phase, is_trained=True)
+        self._stages.add(phase)
+        self.set_extra_state(self._saved)
 
     @contextmanager
     def _scoring(self, phase: str) -> Iterator[None]:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from expcore.checkpoint.states import parameters_of
 from expcore.config.schema import TRAIN_LOSS
+from expcore.config.values import diff
 from expcore.data.loader import MicroBatch
 from expcore.devices import autocast
 from expcore.errors import UserError, suggestion
-from expcore.lightning.datamodule import LOADERS, ModuleData
-from expcore.lightning.hooks import lightning_base, lightning_part, overrides, refuse_hooks
+from expcore.lightning.datamodule import LOADERS, ModuleData, settings_of
+from expcore.lightning.hooks import lightning_base, overrides, refuse_hooks
 from expcore.lightning.logs import renamed
 from expcore.training.backward import Metrics
 from expcore.training.objectives import numbered, rate_columns
@@ -46,13 +48,8 @@ class LightningTrainer(Trainer):
             training,
         ) in task.modes.items():  # Lightning leaves each layer in the mode that it was given.
             layer.training = training
-        part = lightning_part(self.module, "core.optimizer")
-        self.view.optimizers, self.view.lr_scheduler_configs = part._init_optimizers_and_lr_schedulers(
-            self.module
-        )
+        self.view._configure_optimizers()
         self.optimizers = numbered("loss", self.view.optimizers)
-        wrap, strategy = part.LightningOptimizer._to_lightning_optimizer, self.view.strategy
-        strategy._lightning_optimizers = [wrap(optimizer, strategy) for optimizer in self.view.optimizers]
 
         reseed(context.seed, "on_fit_start", device=context.device)
         with context.recorder.muted():
@@ -63,12 +60,14 @@ class LightningTrainer(Trainer):
             self.view.callback_metrics.clear()
             reseed(context.seed, "on_train_start", device=context.device)
             task.call_before_training("on_train_start", is_trained=context.checkpointer.resumed)
-        self._parts = task.attributes.begin()
+        task.attributes.begin()
+        task.attributes.state_dict()  # What the hooks have changed so far is always stored.
+        self._made = self._optimization()
 
     def train_step(self, micro_batches: Sequence[MicroBatch]) -> Metrics:
         task, view, ranks = self.task, self.view, self.context.ranks
         if self.batch_index == 0:
-            task.call("on_train_epoch_start")
+            self._call_between_epochs("on_train_epoch_start")
         rates, losses = rate_columns(self.optimizers), list[Tensor]()
         own = sum(part.examples for part in micro_batches)
         share = own / sum(ranks.gather(own))
@@ -125,6 +124,12 @@ class LightningTrainer(Trainer):
         return super().validate()
 
     def step_schedulers(self, ends_epoch: bool, validation: dict[str, float] | None, loss: Any) -> None:
+        if self._optimization() != self._made:
+            raise UserError(
+                f"{type(self.module).__name__} has changed its optimizers, their groups or its schedulers in "
+                "training, which a resume could not follow. Make them all in configure_optimizers: an "
+                "optimizer passes over frozen parameters."
+            )
         self._step_schedulers("step", self.batch_index, on_plateau=True)
         if ends_epoch:
             self._end_epoch()
@@ -143,14 +148,17 @@ class LightningTrainer(Trainer):
         self.module.teardown("fit")
 
     def states(self) -> dict[str, Any]:
+        own = SimpleNamespace(state_dict=self._state, load_state_dict=self._restore)
         schedulers = numbered(
             "scheduler/loss", [config.scheduler for config in self.view.lr_scheduler_configs]
         )
-        states = super().states() | schedulers | {"lightning": self, "attributes": self.task.attributes}
+        states = super().states() | schedulers | {"lightning": own, "attributes": self.task.attributes}
         known = set(map(id, states.values()))
-        return states | {path: part for path, part in self._parts.items() if id(part) not in known}
+        return states | {
+            path: part for path, part in self.task.attributes.parts.items() if id(part) not in known
+        }
 
-    def state_dict(self) -> dict[str, Any]:
+    def _state(self) -> dict[str, Any]:
         view, log = self.view, self.task.epoch_log
         # A module that zeroes the gradients itself may add them up over several steps.
         keeps = not self.module.automatic_optimization or overrides(self.module, "optimizer_zero_grad")
@@ -161,7 +169,7 @@ class LightningTrainer(Trainer):
             "gradients": {name: tensor.grad for name, tensor in named if tensor.grad is not None},
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def _restore(self, state: Mapping[str, Any]) -> None:
         view, log = self.view, self.task.epoch_log
         view.current_epoch, view.global_step, self.batch_index, view.should_stop = state["progress"]
         latest, log.totals, log.metrics = state["logs"]
@@ -216,15 +224,32 @@ class LightningTrainer(Trainer):
     def _end_epoch(self) -> None:
         context = self.context
         reseed(context.seed, "on_train_epoch_end", context.loop.step, device=context.device)
-        self.task.call("on_train_epoch_end")
-        self.view.callback_metrics.update(values := self.task.epoch_log.end())
+        self._publish(self.task.epoch_log.values())
+        self._call_between_epochs("on_train_epoch_end")
+        self._publish(values := self.task.epoch_log.end())
         row = {
             f"train/{name.removesuffix('_epoch')}_epoch": own
             for name, own in renamed(values, "train").items()
         }
         if row:
             context.recorder.set_scalars(row, context.loop.step, context.loop.epoch)
-        self.view.callback_metrics.update({f"{name}_epoch": value for name, value in values.items()})
+
+    def _publish(self, values: Mapping[str, Tensor]) -> None:
+        self.view.callback_metrics.update(values, **{f"{name}_epoch": own for name, own in values.items()})
+
+    def _call_between_epochs(self, hook: str) -> None:
+        before = settings_of(self.task.data)
+        self.task.call(hook)
+        if changed := diff(before, settings_of(self.task.data)):
+            raise UserError(
+                f"{type(self.module).__name__}.{hook} changes {min(changed)}, which neither the data's "
+                "workers nor a resume would follow. Apply that to the batch, in on_after_batch_transfer."
+            )
+
+    def _optimization(self) -> list[object]:
+        """Identify the optimizers, their numbers of groups, and the schedulers."""
+        optimizers = [(id(own), len(own.param_groups)) for own in self.view.optimizers]
+        return [*optimizers, *(id(config.scheduler) for config in self.view.lr_scheduler_configs)]
 
     def _step_schedulers(self, interval: str, count: int, *, on_plateau: bool) -> None:
         for config in self.view.lr_scheduler_configs if self.module.automatic_optimization else ():

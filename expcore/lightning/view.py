@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from expcore.errors import UserError
-from expcore.lightning.hooks import Unsupported
+from expcore.lightning.hooks import Unsupported, lightning_part
 from expcore.runs.metadata import TaskRecord
 from expcore.runs.run import Run
 
@@ -61,6 +61,21 @@ class TrainerView(OneProcess):
         self.logged_metrics = self.callback_metrics
         self.strategy, self.logger = _Strategy(self), _Logger(self)
         self.precision_plugin, self.loggers = self.strategy, [self.logger]
+        self._is_whole = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_is_whole" in vars(self) and name not in vars(self):
+            raise UserError(f"expcore does not support setting self.trainer.{name}. Use params.yaml.")
+        super().__setattr__(name, value)
+
+    def _configure_optimizers(self) -> None:
+        """Have Lightning read what `configure_optimizers` returns, and wrap each optimizer in its own way."""
+        part = lightning_part(self.model, "core.optimizer")
+        self.optimizers, self.lr_scheduler_configs = part._init_optimizers_and_lr_schedulers(self.model)
+        wrap = part.LightningOptimizer._to_lightning_optimizer
+        self.strategy._lightning_optimizers = [
+            wrap(optimizer, self.strategy) for optimizer in self.optimizers
+        ]
 
     training = property(lambda self: self._phase == "train")
     validating = property(lambda self: self._phase == "validation" and not self.sanity_checking)

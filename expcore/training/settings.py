@@ -42,7 +42,7 @@ _NOT_READ = (
 )
 _OVERRIDDEN = "Every parameter group or objective has its own value. Remove it there, or here."
 _OWN_OPTIMIZERS = "The task makes its own optimizers. Set the section to null, or read it from run.config."
-_NO_BATCHES = "With no data, expcore makes no batches. Read it from run.config, or remove it."
+_NO_BATCHES = "With no data, expcore makes no batches. Read it from run.config, or leave it at its default."
 
 
 class SettingsCheck:

@@ -21,7 +21,7 @@ from expcore.plan.chain import weights_digest
 from expcore.runs.context import RunContext
 from expcore.runs.metadata import Best
 from expcore.runs.run import run_handle
-from expcore.task import Task, can_validate
+from expcore.task import Task, can_validate, defines
 from expcore.training.backward import DivergenceCheck, Gradients, Metrics, Replicas, clip_gradients
 from expcore.training.objectives import OptimizedLoss, parameter_names
 from expcore.training.optimizers import in_eval_mode, step_with
@@ -175,13 +175,15 @@ class Trainer:
 
     def validate(self) -> dict[str, float] | None:
         """Validate, if the task can, and keep the weights if they are the best so far."""
-        if not can_validate(self.task):
+        if not (can_validate(self.task) or defines(self.task, "on_validation")):
             return None
         self.divergence.flush()
         with self.averaged_weights():
-            metrics = self.validator.validate()
+            metrics = self.validator.validate() if can_validate(self.task) else None
             if not self.trial:
                 self.validator.show()
+        if metrics is None:
+            return None
         for callback in self.after_validation:
             callback(self.context.loop.step, metrics)
         self.should_stop = self.should_stop or self.validator.out_of_patience
@@ -270,7 +272,9 @@ class Trainer:
 
     def _running(self, last: int, source: BatchSource | None) -> AbstractContextManager[None]:
         total = self.batches.last_step(self.settings.epochs, self.settings.steps)
-        self.in_use.loop_starts(last, source, total, has_val=can_validate(self.task))
+        self.in_use.loop_starts(
+            last, source, total, has_val=can_validate(self.task) or defines(self.task, "on_validation")
+        )
         return self.context.loop.running(last, source)
 
     def _log_between_rows(self, metrics: Metrics, last: int) -> None:

@@ -26,6 +26,9 @@ class Blobs(lightning.LightningDataModule):
             targets,
         )
 
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        return [batch[0] * (1.1 if self.trainer.training else 1), batch[1]]
+
     def part(self, start, end):
         return TensorDataset(self.inputs[start:end], self.targets[start:end])
 
@@ -33,7 +36,7 @@ class Blobs(lightning.LightningDataModule):
         return DataLoader(self.part(0, 44), self.batch_size, **self.options)
 
     def val_dataloader(self):
-        return DataLoader(self.part(44, 63), self.batch_size)
+        return DataLoader(self.part(44, 63), 5)
 
     def test_dataloader(self):
         return DataLoader(self.part(63, 75), self.batch_size)
@@ -218,16 +221,69 @@ class Gan(Base):
         return optimizers, [torch.optim.lr_scheduler.StepLR(optimizers[1], 1, 0.5)]
 
 
+class Shadow:
+    def __init__(self, net):
+        self.net, self.values = net, [each.detach().clone() for each in net.parameters()]
+
+    def swap(self):
+        for index, each in enumerate(self.net.parameters()):
+            each.data, self.values[index] = self.values[index], each.data
+
+
+class Averaged(Classifier):
+    """It is validated with a helper's weights, changes hparams and a layer, and steps on a plateau itself."""
+
+    def __init__(self):
+        super().__init__("plain")
+        self.automatic_optimization, self.hparams.beta = False, 1.0
+
+    def on_fit_start(self):
+        self.shadow = Shadow(self.net)
+
+    def on_train_epoch_start(self):
+        self.hparams.beta *= 0.9
+        self.net[1].momentum *= 0.5
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(loss := functional.cross_entropy(self(batch[0]), batch[1]))
+        self.optimizers().step()
+        self.log("loss", loss, on_step=False, on_epoch=True)
+        self.log("train_loss", loss, on_step=False, on_epoch=True)
+        for average, each in zip(self.shadow.values, self.net.parameters(), strict=True):
+            average.lerp_(each.detach(), 0.5)
+
+    def on_train_epoch_end(self):
+        self.optimizers().param_groups[0]["lr"] *= 0.5 if self.trainer.callback_metrics["loss"] < 1 else 0.9
+
+    def on_validation_start(self):
+        self.began = time.time()
+        self.shadow.swap()
+
+    def on_validation_end(self):
+        assert time.time() >= self.began
+        self.shadow.swap()
+
+    def validation_step(self, batch, batch_idx):
+        loss = functional.cross_entropy(self(batch[0][:1]), batch[1][:1])
+        self.log("val_loss", self.hparams.beta * loss + self.trainer.optimizers[0].param_groups[0]["lr"])
+
+
+class Sampling(Gan):
+    def validation_step(self, batch, batch_idx):
+        pass
+
+    def on_validation_epoch_end(self):
+        self.log("samples", 4)
+
+
 class Unsupported(Classifier):
     def __init__(self, what):
         super().__init__()
         self.what = what
 
     def on_train_epoch_start(self):
-        return {
-            "trainer": lambda: self.trainer.checkpoint_callback,
-            "logger": lambda: self.logger.experiment.add_figure,
-        }[self.what]()
+        exec(self.what)
 
 
 class Saving(Classifier):
@@ -247,6 +303,9 @@ class Growing(Classifier):
 
 
 class OwnLoaders(Classifier):
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        return Blobs.on_before_batch_transfer(self, batch, dataloader_idx)
+
     def train_dataloader(self):
         (blobs := Blobs()).setup("fit")
         return blobs.train_dataloader()

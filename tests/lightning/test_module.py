@@ -40,6 +40,7 @@ CASES = {
         {"accumulate_grad_batches": 2},
     ),
     "autoencoder": (settings("Autoencoder"), {}),
+    "averaged": (settings("Averaged"), {}),
     "gan": (settings("Gan"), {}),
 }
 
@@ -57,9 +58,7 @@ def by_lightning(changes, **options):
 
 
 def tensors(run):
-    return {
-        key.removeprefix("model."): value for key, value in weights(run).items() if torch.is_tensor(value)
-    }
+    return {key.removeprefix("model."): value for key, value in weights(run).items() if key != "_extra_state"}
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -114,8 +113,24 @@ def test_fp16_scales_the_loss_and_learns(tmp_path):
             settings("Saving"),
             "call Saving.configure_callbacks.* call Saving.on_save_checkpoint[^S]*subclass.$",
         ),
-        (settings("Unsupported", what="trainer"), "not support self.trainer.checkpoint_callback. It has"),
-        (settings("Unsupported", what="logger"), "not support self.logger.experiment.add_figure"),
+        (
+            settings("Unsupported", what="self.trainer.checkpoint_callback"),
+            "not support self.trainer.checkpoint_callback. It has",
+        ),
+        (
+            settings("Unsupported", what="self.logger.experiment.add_figure"),
+            "not support self.logger.experiment.add_figure",
+        ),
+        (
+            settings("Unsupported", what="self.trainer.limit_val_batches = 0"),
+            "setting self.trainer.limit_val",
+        ),
+        (
+            settings("Unsupported", what="self.trainer.optimizers = self.trainer.optimizers * 2"),
+            "changed its optimizers",
+        ),
+        (settings("Unsupported", what="self.trainer.datamodule.level = 2"), "changes Blobs.level, which"),
+        (settings("Unsupported", what="self.more = iter([])"), "self.more is an iterator"),
         (settings("Growing"), "Growing.on_fit_start adds late.bias, late.weight"),
         (settings("Gan") | {"train.clip_norm": 1.0}, "Gan optimizes by itself, so train.clip_norm"),
         (settings("Classifier") | {"train.batch_size": 16}, "Blobs.train_dataloader has batches of 8"),
@@ -140,6 +155,10 @@ def test_what_is_not_supported_is_refused_by_name(tmp_path, changes, message):
         train_in(tmp_path / "run", changes)
 
 
+def test_an_empty_validation_step_still_has_its_hooks_called(tmp_path):
+    assert column(train_in(tmp_path / "run", settings("Sampling")), "val/samples") == [4] * 3
+
+
 def test_a_module_can_be_its_own_data(tmp_path):
     own = train_in(tmp_path / "own", settings("OwnLoaders", data="OwnLoaders", form="plain"))
     torch.testing.assert_close(
@@ -153,13 +172,13 @@ def in_project(space, name, **options):
     return space
 
 
-@pytest.mark.parametrize("name", ["Classifier", "Autoencoder", "Gan"])
+@pytest.mark.parametrize("name", ["Classifier", "Averaged", "Autoencoder", "Gan"])
 def test_evaluate_gives_the_kept_weights_the_value_that_chose_them(tiny, name):
     in_project(tiny, name).stages()
     losses = [row["val/loss"] for row in read_history(tiny / "runs/train/0/history.csv") if "val/loss" in row]
     metrics = tiny.json("runs/eval/0/metrics.json")
     assert metrics["val"]["loss"] == min(losses)
-    assert metrics["test"].keys() == ({"acc", "f1"} if name == "Classifier" else {"loss"})
+    assert metrics["test"].keys() == ({"acc", "f1"} if name in ("Classifier", "Averaged") else {"loss"})
     assert len(list((tiny / "runs/train/0").glob("images/weights/*.png"))) == 3 * (name == "Gan")
 
 

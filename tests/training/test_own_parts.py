@@ -192,7 +192,12 @@ def test_a_task_with_no_data_is_monitored_stopped_early_and_swept(tiny):
 
 def test_a_variant_with_no_data_is_not_listed_under_the_bases_dataset(tiny):
     tiny.write("project/guesser.py", GUESSER)
-    tiny.set({"variants": {"guess": NO_DATA | {"task": {"target": "project.guesser.Guesser"}}}})
+    tiny.set(
+        {
+            "train.batch_size": 64,
+            "variants": {"guess": NO_DATA | {"task": {"target": "project.guesser.Guesser"}}},
+        }
+    )
     assert "no data" in tiny.stages()
 
 
@@ -242,6 +247,11 @@ def test_on_validation_sees_each_validations_weights_and_changes_no_step(tmp_pat
     kept = sum(value.sum() for key, value in weights(run).items() if key.endswith(("weight", "bias")))
     assert column(run, "shown")[-1] == pytest.approx(float(kept), abs=1e-5)
     torch.testing.assert_close(weights(run), weights(train_in(tmp_path / "plain", ema)), rtol=0, atol=0)
+
+
+def test_on_validation_is_called_with_nothing_to_score(tmp_path):
+    changes = {"task.target": f"{__name__}.Showing", "data.params.val": 0, "train.monitor": None}
+    assert len(column(train_in(tmp_path / "run", changes | {"train.eval_every": 9}), "shown")) == 2
 
 
 class Idle(Task):
