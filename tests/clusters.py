@@ -9,7 +9,6 @@ from pathlib import Path
 
 import psutil
 
-from expcore.commands.ui.catalog import Catalog
 from tests.harness import Workspace, wait_for
 
 SLURM = """\
@@ -183,5 +182,4 @@ def waiting_trainer(flag):
 
 
 def page_statuses(space):
-    with space.entered():
-        return {row["name"]: row["status"] for row in Catalog(space.root).table()["rows"]}
+    return {name: row["status"] for name, row in space.page_rows().items()}

@@ -182,6 +182,13 @@ class Workspace:
     def attempts(self):
         return json.loads(self.expcore("attempts", "--json").stdout)
 
+    def page_rows(self):
+        """The rows that the live page is served, by name."""
+        from expcore.commands.ui.catalog import Catalog
+
+        with chdir(self.root):
+            return {row["name"]: row for row in Catalog(self.root).table()["rows"]}
+
     def starts(self, seed=0):
         """The step at which each start of the finished run began."""
         return [start["step"] for start in self.json(f"runs/train/{seed}/provenance.json")["starts"]]

@@ -226,11 +226,11 @@ def sweep(
 
 @app.command()
 def ui(
-    port: Annotated[int, typer.Option(min=0, max=65535, help="By default, any free port.")] = 0,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="By default, that of the last start.")] = 0,
     no_browser: Annotated[bool, typer.Option("--no-browser", help="Only print the page's URL.")] = False,
     anyway: results.Anyway = False,
 ) -> None:
-    """Open a live page with every run, variant, experiment and sweep. It only reads.
+    """Open a live page with every run, variant, experiment and sweep. It changes none.
 
     Example: expcore ui --port 8765 --no-browser
     """

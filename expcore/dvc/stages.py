@@ -89,7 +89,9 @@ class Stages:
         is_cached = all(out.use_cache and not out.persist for out in stage.outs)
         return is_cached and not (stage.frozen or stage.always_changed)
 
-    def reproduce(self, names: Collection[str]) -> bool:
+    def reproduce(
+        self, names: Collection[str], on_error: Callable[[str, str], None] = lambda name, why: None
+    ) -> bool:
         """Run these stages as `dvc repro --keep-going` does, and return whether all succeeded."""
         failed: set[str] = set()
         for name, stage in self._stages.items():
@@ -97,10 +99,11 @@ class Stages:
                 try:
                     if stage.reproduce():
                         stage.dump(update_pipeline=False)
-                except DvcException as error:
+                except (DvcException, OSError) as error:  # A missing dependency is an OSError.
                     logging.getLogger("expcore").error(
                         "DVC could not reproduce %s: %s", name, _explain(error)
                     )
+                    on_error(name, _explain(error))
                     failed |= self.downstream([name])
         return not failed
 

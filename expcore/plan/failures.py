@@ -27,7 +27,7 @@ from expcore.util.secrets import redact, redact_settings, safe_traceback
 class Failure(RecordFile):
     FILE = "failure.json"
     stage: str | None
-    """The stage's name without its run, or None if DVC itself has failed."""
+    """The stage's name without its run, or None if that is unknown."""
     message: str
     text: str = ""
     """The traceback, or the end of the output."""

@@ -97,7 +97,13 @@ def with_variants(root: Path, revision: Revision) -> list[Revision]:
 def written_params(root: Path, revision: Revision) -> dict[Any, Any]:
     """Return a revision's params.yaml with no defaults filled in, or nothing if it cannot be read."""
     with suppress(UserError):
-        if isinstance(params := _parse_params(read_file(root, revision, "params.yaml") or b""), dict):
+        return params_in(read_file(root, revision, "params.yaml"))
+    return {}
+
+
+def params_in(content: bytes | None) -> dict[Any, Any]:
+    with suppress(UserError):
+        if isinstance(params := _parse_params(content or b""), dict):
             return params
     return {}
 
@@ -154,12 +160,11 @@ def read_files(root: Path, revisions: Sequence[Revision], path: str) -> list[byt
     return [next(blobs) if commit else _workspace_file(root / own) for commit, own in paths]
 
 
-def read_paths(root: Path, revision: Revision, paths: Sequence[str]) -> list[bytes | None]:
-    """Read several files of one commit, through one git process. An absent file is None."""
-    inside = [path for path in paths if not path.startswith(("/", "../"))]
-    blobs = _read_blobs(root, [f"{revision.commit}:./{path}" for path in inside])
-    found = dict(zip(inside, blobs, strict=True))
-    return [found.get(path) for path in paths]
+def read_paths(root: Path, wanted: Sequence[tuple[str, str]]) -> dict[tuple[str, str], bytes | None]:
+    """Read files by their commits and paths, through one git process. An absent file is None."""
+    inside = [(commit, path) for commit, path in wanted if not path.startswith(("/", "../"))]
+    blobs = _read_blobs(root, [f"{commit}:./{path}" for commit, path in inside])
+    return dict.fromkeys(wanted) | dict(zip(inside, blobs, strict=True))
 
 
 def _read_blobs(root: Path, names: Sequence[str]) -> list[bytes | None]:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ from expcore.results.revisions import (
     RunFiles,
     load_all,
     load_named,
+    params_in,
     read_paths,
     with_variants,
     written_params,
@@ -86,17 +88,23 @@ def with_staleness(root: Path, results: Sequence[Result], *, asks_dvc: bool = Tr
     workspace = _Workspace(root, asks_dvc)
     copies = Counter(repr(result.summary.scores) for result in results)
 
-    def changes(result: Result) -> list[str]:
-        if result.revision.commit is None:
-            return workspace.changes(result)
-        # An experiment is stale only if it was saved with no run, and then it has another's scores.
-        is_unique = result.revision.baseline and copies[repr(result.summary.scores)] == 1
-        return [] if is_unique and len(results) > _ALL_CHECKED else _commit_changes(root, result)
-
     parents = {
         (parent.revision.commit, parent.revision.variant): parent
         for parent in ancestor_results(root, results)
     }
+
+    def is_checked(result: Result) -> bool:
+        # An experiment is stale only if it was saved with no run, and then it has another's scores.
+        is_unique = result.revision.baseline and copies[repr(result.summary.scores)] == 1
+        return not (is_unique and len(results) > _ALL_CHECKED)
+
+    commits = _Commits(root, [result for result in (*results, *parents.values()) if is_checked(result)])
+
+    def changes(result: Result) -> list[str]:
+        if result.revision.commit is None:
+            return workspace.changes(result)
+        return commits.changes(result) if is_checked(result) else []
+
     retrained = {key for key, parent in parents.items() if changes(_training_of(parent))}
 
     def stale_parents(result: Result) -> list[str]:
@@ -134,7 +142,8 @@ def input_changes(project: Project, summary: Summary, absent: Sequence[str], hom
     `home` is where the result was made. An absolute path into it was recorded as a relative one.
     """
     record, inputs = summary.record, Inputs(project, absent)
-    changes = _param_changes(summary, project.params) or _position_changes(record, project)
+    changes = _param_changes(summary, project.params, _settings(project.params))
+    changes = changes or _position_changes(record, project)
     changes += [f"{key}: reordered" for key in reordered(record.key_orders, project.params.training())]
     pairs = [(record.inputs, inputs.plan.inputs)]
     if record.evaluation_inputs:  # An older result lacks these.
@@ -184,29 +193,49 @@ class _Workspace:
         return base
 
 
-def _commit_changes(root: Path, result: Result) -> list[str]:
-    """List how a commit's params and Python files differ from those that made its results."""
-    revision, record = result.revision, result.summary.record
-    changes = []
-    written = written_params(root, revision)
-    with suppress(UserError):  # If this release cannot read the params, they say nothing about the results.
-        base = Project(root, parse_params(written, PARAMS))
-        if revision.variant not in (BASE, *base.params.variants):
-            return [f"variants.{revision.variant}: removed"]
-        project = base.select(revision.variant)
-        changes = _param_changes(result.summary, project.params) or _position_changes(record, project)
-    older = tuple(f"{key}:" for key in changed_defaults(record, written))
-    code = {
-        path: digest
-        for path, digest in {**record.inputs, **record.evaluation_inputs}.items()
-        if path.endswith(".py")
-    }
-    edited = [
-        f"{path}: edited"
-        for path, content in zip(code, read_paths(root, revision, list(code)), strict=True)
-        if content is not None and code[path] not in digests_of(path, content)
-    ]
-    return [change for change in changes if not change.startswith(older)] + edited
+class _Commits:
+    """Checks committed results. It reads their files together, and parses equal ones once."""
+
+    def __init__(self, root: Path, results: Sequence[Result]) -> None:
+        wanted = {
+            (commit, path): None
+            for result in results
+            if (commit := result.revision.commit)
+            for path in (PARAMS, *_code(result.summary.record))
+        }
+        self._root, self._files = root, read_paths(root, list(wanted))
+        self._digests, self._base = cache(digests_of), cache(self._read_base)
+        self._settings = cache(lambda content, variant: _settings(self._base(content).select(variant).params))
+
+    def changes(self, result: Result) -> list[str]:
+        """List how a commit's params and Python files differ from those that made its results."""
+        commit, variant, record = str(result.revision.commit), result.revision.variant, result.summary.record
+        changes, params = [], self._files[commit, PARAMS]
+        with suppress(
+            UserError
+        ):  # If this release cannot read the params, they say nothing about the results.
+            if variant not in (BASE, *self._base(params).params.variants):
+                return [f"variants.{variant}: removed"]
+            project, settings = self._base(params).select(variant), self._settings(params, variant)
+            changes = _param_changes(result.summary, project.params, settings) or _position_changes(
+                record, project
+            )
+        older = tuple(f"{key}:" for key in changed_defaults(record, params_in(params)))
+        edited = [
+            f"{path}: edited"
+            for path, digest in _code(record).items()
+            if (content := self._files[commit, path]) is not None
+            and digest not in self._digests(path, content)
+        ]
+        return [change for change in changes if not change.startswith(older)] + edited
+
+    def _read_base(self, params: bytes | None) -> Project:
+        return Project(self._root, parse_params(params_in(params), PARAMS))
+
+
+def _code(record: ResultRecord) -> dict[str, str]:
+    files = {**record.inputs, **record.evaluation_inputs}
+    return {path: digest for path, digest in files.items() if path.endswith(".py")}
 
 
 def changed_defaults(record: ResultRecord, written: Mapping[str, Any]) -> list[str]:
@@ -219,9 +248,14 @@ def changed_defaults(record: ResultRecord, written: Mapping[str, Any]) -> list[s
     ]
 
 
-def _param_changes(summary: Summary, params: Params) -> list[str]:
-    evaluate = {"evaluate": params.evaluate.model_dump()} if "evaluate.path" in summary.record.params else {}
-    now = flatten(plain(redact_settings(params.training() | evaluate)))
+def _settings(params: Params) -> dict[str, Any]:
+    """Return the params as a result records them."""
+    return flatten(plain(redact_settings(params.training() | {"evaluate": params.evaluate.model_dump()})))
+
+
+def _param_changes(summary: Summary, params: Params, now: Mapping[str, Any]) -> list[str]:
+    if "evaluate.path" not in summary.record.params:
+        now = {key: value for key, value in now.items() if not key.startswith("evaluate.")}
     changes = [line for line in differences(summary.record.params, now) if HIDDEN not in line]
     if not summary.record.params:
         changes = ["results/record.json is missing"]

@@ -35,14 +35,14 @@ def read_times(path: Path) -> list[tuple[int, float]]:
             step_text, seconds_text = line.split(",")
             step, seconds = int(step_text), float(seconds_text)
             if seconds == 0:
-                before = seconds_at(marks, step)
+                before = _seconds_at(marks, step)
             while marks and marks[-1][0] >= step:
                 marks.pop()
             marks.append((step, before + seconds))
     return marks
 
 
-def seconds_at(marks: list[tuple[int, float]], step: int) -> float:
+def _seconds_at(marks: list[tuple[int, float]], step: int) -> float:
     """Interpolate between the marks, and go on at their last pace after them."""
     if len(marks) < 2 or step <= marks[0][0]:
         return marks[0][1] if marks else 0.0

@@ -30,12 +30,25 @@ def test_seeds_side_by_side_match_dvc_and_one_failure_discards_nothing(tiny):
     failed = tiny.run(*REPRO, code=1, env={"ZOO_TRIP": "loss:3:raise", "ZOO_SEED": "0"})
     assert "Not finished: run 0" in failed.output
     assert recorded(tiny, "evaluate@1")
+    assert tiny.page_rows()["workspace"]["failures"] == [
+        {"stage": "train-wrapper", "seed": 0, "message": "project.zoo.Tripped: tripped at loss:3"}
+    ]
     fixed = tiny.run(*REPRO).output
+    assert tiny.page_rows()["workspace"]["status"] == "finished"
     assert "Starting run 0 (1 at a time)" in fixed
     assert "WARNING" not in fixed
     assert "Running stage" not in tiny.dvc("repro").output
     assert tiny.attempts() == []
     assert tiny.outcome() == tiny.uninterrupted()
+
+
+@pytest.mark.parametrize(("key", "value"), [("train.precision", "fp8"), ("data.path", "data/none.csv")])
+def test_a_mistake_before_any_run_is_one_message_here_and_on_the_page(tiny, key, value):
+    tiny.set({key: value})
+    assert "Traceback" not in tiny.expcore("repro", code=None).output
+    row = tiny.page_rows()["workspace"]
+    assert (row["status"], row["failures"][0]["stage"]) == ("failed", "prepare-run")
+    assert value in row["failures"][0]["message"]
 
 
 def test_one_job_outlives_a_killed_seed_and_carries_nothing_over_to_the_next(tiny):
@@ -44,6 +57,9 @@ def test_one_job_outlives_a_killed_seed_and_carries_nothing_over_to_the_next(tin
     assert "Not finished: run 2." in failed.output
     assert "killed by signal 9" in failed.output
     assert "[run 0] test: " in failed.output
+    (failure,) = tiny.page_rows()["workspace"]["failures"]
+    assert (failure["seed"], failure["stage"]) == (2, "train-wrapper")
+    assert failure["message"].endswith("was killed by signal 9.")
     provenance = tiny.json("runs/train/0/provenance.json")
     assert provenance["command"].endswith(" -m stages.train_wrapper --seed 0")
     tiny.dvc("repro")

@@ -129,7 +129,7 @@ def test_the_live_page_shows_axes_and_defaults():
     key = "model.params.width"
     plain = result("plain", "digits", "mlp", [1], defaults={key: 4})
     wide = result("wide", "digits", "wide", [1], params={key: 9, "model.target": "mlp"})
-    rows = table_json([Row.of(plain, None), Row.of(wide, None)])
+    rows = table_json([Row.of(plain, None), Row.of(wide, None)])["rows"]
     assert [row["params"] for row in rows] == [{"method": "mlp", key: 4}, {"method": "wide", key: 9}]
 
 

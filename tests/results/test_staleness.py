@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from expcore import Experiment, UserError
-from expcore.commands.ui.catalog import Catalog, comparison
+from expcore.commands.ui.catalog import Catalog
 from tests import zoo
 from tests.harness import Workspace, replace_unseen
 from tests.results.fakes import run_command
@@ -123,10 +123,9 @@ def test_the_page_withholds_a_stale_rows_numbers(space):
         stale, shown = workspace(Catalog(space.root)), workspace(Catalog(space.root, anyway=True))
         assert (current["status"], stale["status"], shown["status"]) == ("finished", "stale", "stale")
         assert (stale["metrics"], shown["metrics"]) == ({}, current["metrics"])
-        assert "project/zoo.py: edited" in stale["error"]
-        catalog = Catalog(space.root)
-        with pytest.raises(UserError, match="are stale"):
-            comparison(catalog, [catalog.row("HEAD"), catalog.row("workspace")])
+        assert "project/zoo.py: edited" in stale["note"]
+        compared = Catalog(space.root).answer("/api/compare", {"row": ["HEAD", "workspace"]})
+        assert (compared["compared"], compared["left_out"]) == (["HEAD"], {"workspace": stale["note"]})
         assert Experiment().stale == ["project/zoo.py: edited"]
 
 

@@ -25,12 +25,12 @@ from expcore.plan.attempts import all_attempts
 from expcore.plan.chain import require_prepared
 from expcore.plan.declaring import declare_inputs
 from expcore.plan.digests import digests
-from expcore.plan.failures import note_failure
+from expcore.plan.failures import note_failure, noting_failure
 from expcore.plan.health import edits_hidden_from_dvc
 from expcore.plan.inputs import Inputs, all_inputs, describe_changes, read_plan
 from expcore.plan.parents import forget_outdated
 from expcore.plan.project import Project
-from expcore.plan.run_id import PLAN, RunId
+from expcore.plan.run_id import PLAN, PREPARE, RunId
 from expcore.runs.stopping import Stopper
 
 log = logging.getLogger("expcore")
@@ -41,7 +41,8 @@ _RECORD_SECONDS, _RECORD_SHARE = 30, 0.05
 
 def reproduce(jobs: int, *, detach: bool = False) -> int:
     """Tell DVC of each input, reproduce the pipeline, and return the exit code."""
-    project = Project.here()
+    with noting_failure(PREPARE):
+        project = Project.here()
     if detach and not uses_slurm(project):
         raise UserError("--detach leaves the runs to SLURM. Set runtime.executor to expcore.executors.Slurm.")
     _declare_inputs(project)
@@ -81,7 +82,7 @@ def run_pipeline(
     while True:  # Another round is rare, as when a parent is trained again, to other weights.
         with open_stages(project.root) as stages:
             done = stages_before_runs(project, stages)
-            if not stages.reproduce(done):
+            if not stages.reproduce(done, lambda stage, why: note_failure(stage, None, why)):
                 return EXIT_FAILED_STAGE
             steps = list(survey(project, stages))
             done |= _record_without_work(project, stages, steps, stopper)

@@ -15,7 +15,7 @@ from expcore.plan.attempts import all_attempts
 from expcore.plan.trials import Sweep, Trial, Validation
 from expcore.runs.metadata import TaskRecord
 from expcore.util.atomic import writing
-from expcore.util.layout import HISTORY, LOCK, LOG
+from expcore.util.layout import HISTORY, LOCK, LOG, TASK, TIMES
 from expcore.util.locks import holding, try_lock
 
 
@@ -37,7 +37,7 @@ def archive_attempts(sweep: Sweep, trial: Trial) -> None:
     for attempt in all_attempts(f"*@{trial.name}"):
         with attempt.held():
             kept = sweep.trial_folder(trial.name) / "runs" / str(attempt.record.seed)
-            for name in (HISTORY, LOG) if trial.state != "complete" else ():
+            for name in (HISTORY, LOG, TASK, TIMES) if trial.state != "complete" else ():
                 if (attempt.folder / name).exists():
                     with writing(kept):
                         kept.mkdir(parents=True, exist_ok=True)

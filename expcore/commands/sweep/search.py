@@ -5,6 +5,7 @@ seeded by the trial's number, so the answer does not depend on when the sweep wa
 """
 
 import math
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any
@@ -74,6 +75,13 @@ def should_prune(spec: SweepFile, trials: Sequence[Trial], trial: Trial) -> bool
     """Tell whether a trial is worse than the median of the complete ones at the same validation number."""
     study = _study(spec, [trial for trial in trials if trial.state == "complete"])
     return optuna.pruners.MedianPruner(n_warmup_steps=2).prune(study, _frozen(spec, trial))
+
+
+def importances(spec: SweepFile, complete: Sequence[Trial]) -> dict[str, float]:
+    """Return each param's share of the effect on the metric, with the largest first."""
+    with warnings.catch_warnings(action="ignore"):  # Optuna 4 calls this measure experimental.
+        measure = optuna.importance.PedAnovaImportanceEvaluator()
+        return optuna.importance.get_param_importances(_study(spec, complete), evaluator=measure)
 
 
 def _study(spec: SweepFile, trials: Sequence[Trial]) -> optuna.Study:

@@ -8,32 +8,28 @@ import threading
 import webbrowser
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from importlib.util import find_spec
 from pathlib import Path
 from socketserver import TCPServer
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
+from expcore.commands.ui.access import Address, is_another_user, save_address, saved_address
+from expcore.commands.ui.catalog import Catalog
 from expcore.errors import UserError
-from expcore.util.records import plain
+from expcore.plan.project import state_folder
 from expcore.util.secrets import redact, safe_traceback
-
-if TYPE_CHECKING:
-    from expcore.commands.ui.catalog import Catalog
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html; charset=utf-8", ".css": "text/css", ".js": "text/javascript; charset=utf-8"}
 # The port is free, since an SSH tunnel may have another at its near end.
 _OWN_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
 _HEADERS = {
-    # Plotly styles its charts inline.
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; "
-    "img-src 'self' data: blob:; connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors "
-    "'none'",
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "img-src 'self' data:; connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "Cache-Control": "no-store",
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
@@ -42,21 +38,29 @@ _HEADERS = {
 class PageServer(ThreadingHTTPServer):
     """Listens on loopback. `reading` lets one request at a time use the catalog."""
 
+    request_queue_size = (
+        64  # A browser opens several connections at once, and waits a second after a refusal.
+    )
+
     def __init__(self, root: Path, port: int, *, anyway: bool = False) -> None:
-        if (plotly := find_spec("plotly")) is None:
-            raise UserError(
-                "The page draws with Plotly. Run `pip install plotly`, or install the extra `ui`."
-            )
-        self.root, self.token, self.reading = root, secrets.token_urlsafe(24), threading.Lock()
-        self.anyway = anyway
+        """Listen on `port`. With 0, take the last start's, or any free one if that is in use."""
+        saved = saved_address(state_folder())
+        self.token, self.reading, self.catalog = saved.token, threading.Lock(), Catalog(root, anyway=anyway)
         self.assets = {f"/{path.name}": path for path in _STATIC.iterdir()} | {"/": _STATIC / "index.html"}
-        self.assets["/plotly.js"] = Path(str(plotly.origin)).with_name("package_data") / "plotly.min.js"
         try:
-            super().__init__(("127.0.0.1", port), _Handler)
+            super().__init__(("127.0.0.1", port or saved.port), _Handler)
         except OSError as error:
-            raise UserError(
-                f"Cannot listen on port {port}: {error.strerror}. Give another --port."
-            ) from error
+            if port:
+                raise UserError(
+                    f"Cannot listen on port {port}: {error.strerror}. Give another --port."
+                ) from error
+            message = (
+                "Port %d is in use, perhaps by another `expcore ui`, so saved links do not lead to this one."
+            )
+            logging.getLogger("expcore").warning(message, saved.port)
+            super().__init__(("127.0.0.1", 0), _Handler)
+        else:
+            save_address(state_folder(), Address(self.server_address[1], self.token))
 
     def server_bind(self) -> None:
         TCPServer.server_bind(self)  # HTTPServer's own would ask DNS for this machine's name.
@@ -64,13 +68,6 @@ class PageServer(ThreadingHTTPServer):
     @property
     def url(self) -> str:
         return f"http://127.0.0.1:{self.server_address[1]}/?token={self.token}"
-
-    @cached_property
-    def catalog(self) -> "Catalog":
-        """The page's data. It is imported late, so that the browser loads the page meanwhile."""
-        from expcore.commands.ui.catalog import Catalog
-
-        return Catalog(self.root, anyway=self.anyway)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -82,13 +79,17 @@ class _Handler(BaseHTTPRequestHandler):
         query = parse_qs(url.query)
         if not _OWN_HOST.fullmatch(self.headers.get("Host", "")):
             self._send(HTTPStatus.FORBIDDEN, "text/plain", b"Open this page at localhost.\n")
+        elif is_another_user(self.connection):
+            self._send(
+                HTTPStatus.FORBIDDEN, "text/plain", b"Only the user who started this page may open it.\n"
+            )
         elif not secrets.compare_digest(query.get("token", [""])[0].encode(), self.server.token.encode()):
             self._send(HTTPStatus.FORBIDDEN, "text/plain", b"Open the whole URL that `expcore ui` printed.\n")
         elif asset := self.server.assets.get(url.path):
             content = asset.read_bytes()
             if asset.suffix == ".html":
                 content = content.replace(b"TOKEN", self.server.token.encode())
-            self._send(HTTPStatus.OK, _TYPES[asset.suffix], content, "private, max-age=86400")
+            self._send(HTTPStatus.OK, _TYPES[asset.suffix], content)
         else:
             self._answer(url.path, query)
 
@@ -109,10 +110,10 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(answer, bytes):
             self._send(status, "image/png", answer)
         else:
-            self._send(status, "application/json", json.dumps(plain(answer)).encode())
+            self._send(status, "application/json", json.dumps(answer).encode())
 
-    def _send(self, status: HTTPStatus, kind: str, content: bytes, caching: str = "no-store") -> None:
-        headers = {"Content-Type": kind, "Content-Length": str(len(content)), "Cache-Control": caching}
+    def _send(self, status: HTTPStatus, kind: str, content: bytes) -> None:
+        headers = {"Content-Type": kind, "Content-Length": str(len(content))}
         with suppress(ConnectionError):
             self.send_response(status)
             for name, value in (headers | _HEADERS).items():

@@ -94,6 +94,14 @@ def test_two_jobs_outlast_a_diverging_trial_and_confirm_the_winner(tiny):
         (1e38, "failed"),
     }
     assert {"lr-base", f"{found['best']}-confirm"} <= experiments(tiny)
+    (diverged,) = (row for row in tiny.page_rows().values() if row["status"] == "failed")
+    (failure,) = diverged["failures"]
+    assert (diverged["params"]["optimizer.params.lr"], failure["seed"], failure["stage"]) == (
+        1e38,
+        0,
+        "train-wrapper",
+    )
+    assert "Lower optimizer.params.lr" in failure["message"]
     base = tiny.git("for-each-ref", "--format=%(objectname)", "refs/exps/*/*/lr-base")
     assert tiny.git("show", f"{base}:results/seeds.csv").count("\n10") == 2
     assert "identical" in tiny.expcore("verify", found["best"], "--exact").stdout

@@ -2,23 +2,28 @@
 "use strict";
 
 const TABS = {
-  curves: { title: "Curves", show: showCurves, charts: true },
-  sweeps: { title: "Sweeps", show: showSweeps, charts: true },
-  run: { title: "Run", show: showRun },
-  compare: { title: "Compare", show: showComparison },
+  curves: { title: "Curves", show: showCurves, controls: ["metric", "x", "smooth", "log", "singly"] },
+  sweeps: { title: "Sweeps", show: showSweeps, controls: ["log"] },
+  study: { title: "Study", show: showStudy, controls: [] },
+  run: { title: "Run", show: showRun, controls: [] },
+  compare: { title: "Compare", show: showComparison, controls: [] },
 };
+const WEIGHTS = [0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995, 0.999];
 let table, isDrawing, isStale;
 
 function drawControls(name) {
   const names = Object.keys(TABS).filter((tab) => tab !== "sweeps" || table.sweeps.length);
   update(byId("tabs"), [names, name], () => names.map((tab) => (
     element("button", { ariaPressed: tab === name, onclick: () => view.set({ tab }) }, TABS[tab].title))));
-  byId("filter").value = view.get("filter") ?? "";
-  byId("smooth").value = view.get("smooth") ?? 0;
+  for (const id of ["filter", "metric"]) byId(id).value = view.get(id) ?? "";
   for (const id of ["log", "singly"]) byId(id).checked = Boolean(view.get(id));
-  for (const id of ["smooth", "singly"]) byId(id).parentElement.hidden = name !== "curves";
+  byId("x").value = view.get("x") ?? "step";
+  byId("smooth").value = WEIGHTS.findLastIndex((weight) => weight <= Number(view.get("smooth")));
+  byId("weight").textContent = Number(view.get("smooth"));
+  for (const id of TABS.curves.controls) byId(id).closest("label").hidden = !TABS[name].controls.includes(id);
   byId("unzoom").hidden = name !== "curves" || view.get("from") === null;
-  byId("controls").hidden = !TABS[name].charts;
+  const height = view.get("height") === null ? "" : `min(${Number(view.get("height"))}px, 80vh)`;
+  styled(byId("runs"), { height, maxHeight: height });
 }
 
 // One tab is drawn at a time, so that a slow answer never replaces a newer one.
@@ -28,16 +33,21 @@ async function draw() {
   byId("project").textContent = table.project;
   document.title = `${table.project} · expcore`;
   [byId("empty").hidden, byId("main").hidden] = [table.rows.length > 0, table.rows.length === 0];
-  drawTable(table.rows, chosen);
+  giveColours(chosen);
+  drawTable(table, chosen);
   drawControls(name);
   isStale = isDrawing;
   if (isDrawing || !table.rows.length) return;
   isDrawing = true;
-  const problem = await TABS[name].show(table, chosen).then(() => null, (error) => error.message ?? "The charts did not load.");
+  if (byId(name).hidden && byId("note").hidden) {
+    for (const tab of Object.keys(TABS)) byId(tab).hidden = tab !== name;
+    byId("tooltip").hidden = true;
+    byId("panel").scrollTop = 0;
+  }
+  const problem = await TABS[name].show(table, chosen).then(() => null, (error) => error.message);
   byId("note").textContent = problem;
   byId("note").hidden = problem === null;
-  byId("charts").hidden = problem !== null || !TABS[name].charts;
-  byId("details").hidden = problem !== null || Boolean(TABS[name].charts);
+  for (const tab of Object.keys(TABS)) byId(tab).hidden = tab !== name || problem !== null;
   isDrawing = false;
   if (isStale) draw();
 }
@@ -56,11 +66,20 @@ async function follow() {
   setTimeout(follow, 2000);
 }
 
-byId("filter").oninput = ({ target }) => view.set({ filter: target.value || null });
-byId("smooth").oninput = ({ target }) => view.set({ smooth: Number(target.value) || null });
+const resizeTable = (height) => view.set({ height: Math.max(60, Math.round(height)) });
+
+for (const id of ["filter", "metric"]) byId(id).oninput = ({ target }) => view.set({ [id]: target.value || null });
 for (const id of ["log", "singly"]) byId(id).onchange = ({ target }) => view.set({ [id]: target.checked && 1 });
+byId("x").onchange = ({ target }) => view.set({ x: target.value !== "step" && target.value, from: null, to: null });
+byId("smooth").oninput = ({ target }) => view.set({ smooth: WEIGHTS[target.value] || null });
 byId("unzoom").onclick = () => view.set({ from: null, to: null });
 byId("runs").onscroll = drawMoreNearTheEnd;
-matchMedia("(prefers-color-scheme: dark)").onchange = draw;
+Object.assign(byId("splitter"), {
+  onpointerdown: ({ target, pointerId }) => target.setPointerCapture(pointerId),
+  onpointermove: ({ target, pointerId, clientY }) => void (target.hasPointerCapture(pointerId) && resizeTable(clientY - byId("runs").offsetTop - 5)),
+  onkeydown: ({ key }) => void (["ArrowUp", "ArrowDown"].includes(key) && resizeTable(byId("runs").offsetHeight + (key === "ArrowUp" ? -30 : 30))),
+  ondblclick: () => view.set({ height: null }),
+});
+addEventListener("click", (event) => event.composedPath().includes(byId("chooser")) || byId("chooser").removeAttribute("open"));
 addEventListener("hashchange", draw);
 follow();

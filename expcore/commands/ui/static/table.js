@@ -26,45 +26,85 @@ function compareValues(one, other) {
   return shortValue(one).localeCompare(shortValue(other), undefined, { numeric: true });
 }
 
-function matching(rows) {
-  const words = (view.get("filter") ?? "").toLowerCase().split(/\s+/), status = view.get("status");
-  return rows.filter((row) => {
-    const params = Object.entries(row.params).map(([key, value]) => `${key}=${shortValue(value)}`);
-    const text = [row.name, row.status, ...params].join(" ").toLowerCase();
-    return (!status || row.status === status) && words.every((word) => text.includes(word));
-  });
+// This is what must have changed in these rows for the server to have anything new about them.
+const statesOf = ({ rows }, names) => rows.filter((row) => names.includes(row.name)).map((row) => [row.name, row.status, row.updated, row.runs]);
+
+const ORDERS = { "<": (sign) => sign < 0, "<=": (sign) => sign <= 0, ">": (sign) => sign > 0, ">=": (sign) => sign >= 0 };
+
+// A number equals what is typed if that is its value, or its value as the table shows it.
+function satisfies(value, operator, typed) {
+  if (operator === "!=") return !satisfies(value, "=", typed);
+  if (typeof value !== "number") return operator === "=" && shortValue(value).toLowerCase().includes(typed);
+  return operator === "=" ? [value, Number(shortNumber(value))].includes(Number(typed)) : ORDERS[operator](value - Number(typed));
 }
 
-function columnsOf(rows) {
+// A word such as `lr<1e-3` tests the params and metrics whose names end so, or else the common params.
+// Any other is looked for as text.
+function matches(row, word, common) {
+  const [, key, operator, typed] = word.match(/^([^<>=!]+)(<=|>=|!=|[<>=])(.*)$/) ?? [];
+  const named = (values) => Object.entries(values).filter(([name]) => key && name.toLowerCase().endsWith(key));
+  const values = [named({ ...row.params, ...row.metrics }), named(common)].find((found) => found.length);
+  if (values) return !typed || values.some(([, value]) => satisfies(value, operator, typed));
+  const texts = key ? [row.name] : [row.name, row.status, ...Object.entries(row.params).flat().map(shortValue)];
+  return texts.some((text) => text.toLowerCase().includes(word));
+}
+
+function matching({ rows, common }) {
+  const words = (view.get("filter") ?? "").toLowerCase().replace(/\s*([<>=]|!=)\s*/g, "$1").split(/\s+/).filter(Boolean), status = view.get("status");
+  return rows.filter((row) => (!status || row.status === status) && words.every((word) => matches(row, word, common)));
+}
+
+// This lists every column that the table can have. A param's is `usual` if it differs among the rows.
+function columnsOf(rows, common) {
   const keys = (field) => [...new Set(rows.flatMap((row) => Object.keys(row[field])))];
-  const differs = (key) => rows.length === 1 || new Set(rows.map((row) => JSON.stringify(row.params[key]))).size > 1;
+  const differs = (key) => !(key in common) && (rows.length === 1 || new Set(rows.map((row) => JSON.stringify(row.params[key]))).size > 1);
   const metrics = keys("metrics").sort((one, other) => other.startsWith("val/") - one.startsWith("val/"));
-  const split = (key, mark) => ({ above: key.slice(0, key.lastIndexOf(mark) + 1), title: key.slice(key.lastIndexOf(mark) + 1) });
+  const split = (key, mark) => ({ id: key, above: key.slice(0, key.lastIndexOf(mark) + 1), title: key.slice(key.lastIndexOf(mark) + 1) });
+  const param = (row, key) => (key in common ? common[key] : row.params[key]);
   return [
-    { id: "name", title: "name", value: (row) => row.name },
-    { id: "status", title: "status", value: (row) => STATUSES.indexOf(row.status), cell: statusCell },
-    { id: "updated", title: "progress", value: (row) => row.updated, cell: progressCell },
-    ...keys("params").filter(differs).map((key) => (
-      { id: key, ...split(key, "."), value: (row) => row.params[key], cell: (row) => shortValue(row.params[key]) })),
-    ...metrics.map((key) => (
-      { id: key, ...split(key, "/"), number: true, value: (row) => row.metrics[key], cell: (row) => metricCell(row, key) })),
+    { id: "name", title: "name", usual: true, value: (row) => row.name },
+    { id: "status", title: "status", usual: true, value: (row) => STATUSES.indexOf(row.status), cell: statusCell },
+    { id: "progress", title: "progress", usual: true, value: (row) => row.updated, cell: progressCell },
+    ...[...keys("params"), ...Object.keys(common)].map((key) => (
+      { ...split(key, "."), usual: differs(key), value: (row) => param(row, key), cell: (row) => shortValue(param(row, key)) })),
+    ...metrics.map((key) => ({ ...split(key, "/"), usual: true, number: true, value: (row) => row.metrics[key], cell: (row) => metricCell(row, key) })),
   ];
 }
 
-const statusCell = (row) => element("span", { className: `status ${row.status}`, title: row.error ?? "" }, row.status);
-const faint = (text) => element("span", { className: "faint" }, text);
+const isShown = ({ id, usual }) => id === "name" || view.all("show").includes(id) || (usual && !view.all("hide").includes(id));
+
+function drawChooser(columns) {
+  const listed = columns.slice(1).sort((one, other) => other.usual - one.usual), holder = byId("columns");
+  update(holder, listed.map((column) => column.id), () => listed.map(({ id }) => {
+    const others = (key) => view.all(key).filter((other) => other !== id);
+    const onchange = ({ target: { checked } }) => view.set({ show: [...others("show"), ...(checked ? [id] : [])], hide: [...others("hide"), ...(checked ? [] : [id])] });
+    return element("label", {}, element("input", { type: "checkbox", onchange }), id);
+  }));
+  holder.querySelectorAll("input").forEach((box, index) => (box.checked = isShown(listed[index])));
+}
+
+const seedStatus = (row, seed) => (row.failures.some((failure) => failure.seed === seed) ? "failed" : row.runs[seed]?.status);
+const failedWhere = ({ seed, stage }) => (stage ? `${seed === null ? "" : `seed ${seed} `}failed in ${stage}` : "failed");
+const statusCell = (row) => Object.assign(statusMark(row.status), { title: row.failures[0]?.message ?? row.note ?? "" });
 const age = (row) => row.updated && (Date.now() / 1000 - row.updated < 90 ? "just now" : `${duration(Date.now() / 1000 - row.updated)} ago`);
 
 function progressCell(row) {
-  if (row.progress === null || row.status === "trained") return faint(age(row) ?? "");
+  const [first, ...more] = row.failures;
+  const text = first && `${failedWhere(first)}${more.length ? `, and ${more.length} more` : ""}`;
+  const failed = first && element("button", { className: "error", title: first.message, onclick: () => openRun(row.name) }, text);
+  if (row.status === "failed") return failed;
+  if (row.status === "trained" && row.note) return element("span", { className: "warning", title: row.note }, "held up by a failure");
+  if (row.progress === null || row.status === "trained") return faint(row.status === "running" ? "starting" : age(row));
+  const training = Object.entries(row.runs).filter(([, run]) => run.status === "training" && run.total);
+  const steps = training.map(([seed, run]) => `, seed ${seed} at ${run.step}/${run.total}`);
   const left = row.seconds_left === null ? "" : `, ${duration(row.seconds_left)} left`;
-  return [element("progress", { value: row.progress }), `${Math.floor(100 * row.progress)}%`, faint(left)];
+  return [element("progress", { value: row.progress }), `${Math.floor(100 * row.progress)}%`, faint(steps.slice(0, 2), steps.length > 2 && ", …", left), failed && [", ", failed]];
 }
 
 function metricCell(row, key) {
   const [mean, deviation] = [row.metrics[key], row.deviations[key]];
   if (mean === undefined || mean === null) return "";
-  if (!row.comparable) return element("i", { title: "This is from validation during training." }, shortNumber(mean));
+  if (!row.comparable) return element("i", { title: `This is ${row.measured}.` }, shortNumber(mean));
   return [shortNumber(mean), typeof deviation === "number" && faint(` ± ${shortNumber(deviation, 2)}`)];
 }
 
@@ -84,8 +124,9 @@ function headCell(column, ...before) {
   return element("th", { className: column.number ? "number" : "" }, before, button);
 }
 
-function drawTable(all, chosen) {
-  const shown = matching(all), columns = columnsOf(shown), rows = sorted(shown, columns);
+function drawTable(table, chosen) {
+  const shown = matching(table), possible = columnsOf(shown, table.common), columns = possible.filter(isShown), rows = sorted(shown, possible);
+  drawChooser(possible);
   const names = rows.map((row) => row.name), ids = columns.map((column) => column.id);
   update(document.querySelector("#runs thead"), [ids, view.get("sort"), names, chosen], () => {
     const box = element("input", { type: "checkbox", ariaLabel: "Select all", checked: chosen.length > 0 });
@@ -102,12 +143,12 @@ function drawTable(all, chosen) {
     while (line.children.length > columns.length) line.lastChild.remove();
     columns.forEach((column, place) => {
       const cell = line.children[place] ?? line.appendChild(element("td", {}));
-      cell.className = column.number ? "number" : "";
-      if (place === 0) update(cell, [row.name, chosen], () => nameCell(row, chosen));
-      else update(cell, [column.id, row, age(row)], () => column.cell(row));
+      cell.className = column.number ? "number" : column.id === "progress" ? "long" : "";
+      if (place === 0) update(cell, [row.name, chosen, colourOf(row.name)], () => nameCell(row, chosen));
+      else update(cell, [column.id, column.value(row), row, age(row)], () => column.cell(row));
     });
   });
-  const counts = STATUSES.map((status) => [status, all.filter((row) => row.status === status).length]);
+  const counts = STATUSES.map((status) => [status, table.rows.filter((row) => row.status === status).length]);
   update(byId("statuses"), [counts, view.get("status")], () => counts.map(([status, count]) => {
     const isOn = view.get("status") === status, onclick = () => view.set({ status: !isOn && status });
     return (count > 0 || isOn) && element("button", { className: `status ${status}`, ariaPressed: isOn, onclick }, `${count} ${status}`);
@@ -118,7 +159,7 @@ function nameCell(row, chosen) {
   const place = chosen.indexOf(row.name);
   const box = element("input", { type: "checkbox", checked: place >= 0, ariaLabel: `Select ${row.name}` });
   box.onchange = () => select(place < 0 ? [...chosen, row.name] : chosen.filter((name) => name !== row.name));
-  box.style.accentColor = colourAt(Math.max(place, 0));
+  box.style.accentColor = colourOf(row.name) ?? "";
   return [box, element("button", { title: row.name, onclick: () => openRun(row.name) }, row.name)];
 }
 
