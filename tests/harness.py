@@ -187,7 +187,7 @@ class Workspace:
         from expcore.commands.ui.catalog import Catalog
 
         with chdir(self.root):
-            return {row["name"]: row for row in Catalog(self.root).table()["rows"]}
+            return {row["name"]: row for row in Catalog(self.root).answer("/api/table", {})["rows"]}
 
     def starts(self, seed=0):
         """The step at which each start of the finished run began."""

@@ -17,7 +17,7 @@ from expcore.config.yaml12 import read_yaml
 from expcore.dvc.internals import EXPERIMENT, dvc_root, main_root
 from expcore.errors import EXIT_STOPPED, ChildFailed, UserError
 from expcore.plan.project import state_folder
-from expcore.plan.run_id import PREPARE, SUMMARIZE, RunId
+from expcore.plan.run_id import RunId
 from expcore.util.atomic import keep_out_of_git, remove
 from expcore.util.processes import Reported
 from expcore.util.records import RecordFile, plain
@@ -43,10 +43,13 @@ class Failure(RecordFile):
 def noting_failure(stage: str, run: RunId | None = None) -> Iterator[None]:
     """Note an error that ends the block. Blocks may be nested, also across processes: the innermost counts.
 
-    prepare-run outdates all earlier notes of its experiment, as does a summarize that has begun.
+    Its start outdates the run's note, or with no run all of the experiment's. An experiment that runs in the
+    workspace outdates the workspace's too.
     """
-    with suppress(OSError):
-        remove(_notes() if stage in (PREPARE, SUMMARIZE) else _notes() / str(run))
+    is_in_workspace = main_root(Path.cwd()).resolve() == dvc_root(Path.cwd()).resolve()
+    for notes in (_notes(), *[_notes("")] * is_in_workspace):
+        with suppress(OSError):
+            remove(notes / str(run) if run else notes)
     try:
         yield
     except (Reported, SystemExit) as end:
@@ -108,8 +111,9 @@ def _project_notes() -> Path:
     return state_folder() / "failures" / _short(main_root(here).resolve() / here.relative_to(dvc_root(here)))
 
 
-def _notes() -> Path:
-    return _project_notes() / _short(os.environ.get(EXPERIMENT, ""))
+def _notes(experiment: str | None = None) -> Path:
+    """Return the folder of an experiment's notes, by default this process's. The workspace is named ""."""
+    return _project_notes() / _short(os.environ.get(EXPERIMENT, "") if experiment is None else experiment)
 
 
 def _short(name: str | Path) -> str:

@@ -251,9 +251,11 @@ def test_a_kill_during_an_evaluation_leaves_no_process(tiny, tmp_path, edit):
     process = tiny.start(*REPRO, env={"FLAGS": str(tmp_path)})
     wait_for((tmp_path / "evaluating-1").exists)
     family = process.children(recursive=True)
+    assert tiny.page_rows()["workspace"]["runs"][1]["status"] == "evaluating"
     process.kill()
     wait_for(lambda: all(map(is_gone, family)))
     assert [row["status"] for row in tiny.attempts()] == ["finished"]
+    assert tiny.page_rows()["workspace"]["failures"][0]["stage"] == "evaluate"
 
 
 FETCH = """stages:

@@ -73,6 +73,7 @@ def test_a_stop_saves_the_runs_and_a_failure_shows_its_log(tiny, cluster, flag):
     waiting_trainer(flag)
     wait_for(lambda: "Run broken-0 failed. Its log is" in command.log.read_text())
     assert "[run broken-0] TypeError" in command.log.read_text()
+    assert tiny.page_rows()["workspace:broken"]["failures"][0]["message"].startswith("TypeError")
     command.terminate()
     wait_for(lambda: "Asked to stop" in log_of(tiny, "slow-0"))
     flag.unlink()

@@ -1,5 +1,6 @@
 """Joins the rows of git and of the disk into one table, and answers the live page's requests from it."""
 
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,7 +19,7 @@ from expcore.errors import UserError
 from expcore.plan.failures import all_failures
 from expcore.plan.project import state_folder
 from expcore.plan.run_id import RUNS
-from expcore.results.revisions import RunFiles
+from expcore.results.revisions import WORKSPACE, RunFiles
 from expcore.runs.folder import Files, files_in
 from expcore.util.history import HistoryTail
 from expcore.util.layout import CHECKPOINTS, HISTORY
@@ -26,6 +27,7 @@ from expcore.util.records import plain
 
 _MOST_HISTORIES = 512
 _MOST_ROWS = 50
+_COMMIT_SECONDS = 15
 
 
 class Catalog:
@@ -35,6 +37,7 @@ class Catalog:
         self._stored = StoredRows(root, anyway=anyway)
         self._live = LiveRows(root, self._history, anyway=anyway)
         self._rows: dict[str, Row] = {}
+        self._awaited: dict[str, tuple[Row, float]] = {}
         self._found: dict[tuple[str, int, bool], Files] = {}
 
     def answer(self, path: str, query: Mapping[str, list[str]]) -> Any:
@@ -86,8 +89,20 @@ class Catalog:
             if row.status == "failed":
                 failing.add_queue_failure(rows, row)
         failing.stop_the_rest(rows)
+        self._keep_vanished(rows)
         self._rows = rows
         return {"project": self._root.name, **table_json(list(rows.values())), "sweeps": listed}
+
+    def _keep_vanished(self, rows: dict[str, Row]) -> None:
+        """Keep an experiment's row for the seconds between the end of its attempts and DVC's commit."""
+        now = time.monotonic()
+        self._awaited = {name: kept for name, kept in self._awaited.items() if now < kept[1]} | {
+            name: (row, now + _COMMIT_SECONDS)
+            for name, row in rows.items()
+            if row.status in ("running", "trained") and not name.startswith(WORKSPACE) and "@" not in name
+        }
+        for name, (row, _) in self._awaited.items():
+            rows.setdefault(name, row)
 
     def _curves(self, names: Sequence[str], view: curves.View) -> dict[str, Any]:
         """Map each metric to the rows' lines, and name the rows that the axis leaves out."""

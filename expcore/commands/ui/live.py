@@ -13,10 +13,11 @@ from expcore.commands.ui.rows import Row, SeedProgress, SeedState, State, modifi
 from expcore.config.params import load_params
 from expcore.config.values import flatten
 from expcore.errors import UserError
-from expcore.plan.attempts import Attempt, AttemptRecord, all_attempts
+from expcore.plan.attempts import EVALUATED, Attempt, AttemptRecord, all_attempts
+from expcore.plan.chain import EvaluationRecord
 from expcore.plan.failures import Failure
 from expcore.plan.inputs import read_plan
-from expcore.plan.run_id import TRAIN, RunId, result_path
+from expcore.plan.run_id import EVALUATE, RUNS, TRAIN, RunId, result_path
 from expcore.results.revisions import WORKSPACE, Result, Revision, load_all, with_variants
 from expcore.results.staleness import with_staleness
 from expcore.results.summary import SEEDS
@@ -29,7 +30,7 @@ _BETWEEN_SEEDS = 30  # For this many seconds after one seed has finished, the ne
 _QUEUE_SECONDS = 10
 _RATE_WINDOW = 60
 _QUICK_CHECK = 0.5
-_DIED = "Its process ended without a word: it was killed, ran out of memory, or its machine went down."
+_DIED = "Its process ended without a word: it was interrupted, killed or out of memory."
 
 _Groups = dict[tuple[str, str], dict[Attempt, AttemptRecord]]
 """The attempts that train the seeds of one result, by its name and its plan's fingerprint."""
@@ -81,7 +82,15 @@ class LiveRows:
                 )
                 trained = self._trained(variant, seeds, plan)
                 is_unrecorded = not (_is_summarized(trained, result) or plan.fingerprint in is_experiment)
-                if attempts or is_unrecorded or any(self._is_queued(variant, seed, plan) for seed in seeds):
+                is_reevaluated = (
+                    result and result.stale and any(_is_held(variant, seed, plan) for seed in trained)
+                )
+                if (
+                    attempts
+                    or is_unrecorded
+                    or is_reevaluated
+                    or any(self._is_queued(variant, seed, plan) for seed in seeds)
+                ):
                     folders = trained | {record.seed: attempt.folder for attempt, record in attempts.items()}
                     rows.append(self._in_progress(name, variant, plan, seeds, folders))
                     continue
@@ -127,12 +136,16 @@ class LiveRows:
         for seed, folder in sorted(folders.items()):
             with suppress(UserError):
                 status, error = _seed_state(folder, is_queued=seed in runs)
+                if status == "trained" and folder.is_relative_to(self._root / RUNS):
+                    status = "evaluating" if _is_held(variant, seed, plan) else status
                 task, step = TaskRecord.find(folder), self._history(folder / HISTORY).step
-                runs[seed] = SeedProgress(status, step, task.total_steps if task else None)
+                is_trained = Attempt(folder).finished
+                runs[seed] = SeedProgress(status, step, task.total_steps if task else None, is_trained)
                 rate += self._rate(folder, step) if status == "training" else 0.0
                 note = error if status == "stopped" else note
                 if status == "failed":
-                    failures.append(Failure(stage=TRAIN.name, seed=seed, message=error or _DIED))
+                    stage = EVALUATE if is_trained else TRAIN
+                    failures.append(Failure(stage=stage.name, seed=seed, message=error or _DIED))
         row = Row(name, _status(runs, len(seeds), updated), flatten(plan.config), seeds, updated)
         row.runs, row.folders, row.failures, row.note = runs, folders, failures, note
         if folders:
@@ -193,11 +206,21 @@ def _is_summarized(trained: Mapping[int, Path], result: Result | None) -> bool:
     return False
 
 
+def _is_held(variant: str, seed: int, plan: Plan) -> bool:
+    """Tell whether a process works on a run. One that only evaluates it leaves no attempt to list."""
+    return Attempt.of(plan, RunId(variant=variant, seed=seed)).live
+
+
 def _seed_state(folder: Path, *, is_queued: bool) -> tuple[SeedState, str | None]:
     """Return what a run is doing, and its error. It is read after the lock, which outlasts its last write."""
     was_live, stored = Attempt(folder).live, RunStatus.read(folder)
     if stored.status == "finished":
-        return "evaluating" if was_live else "trained", None
+        is_cut_short = (folder / EVALUATED).exists() and not (
+            folder / EVALUATED / EvaluationRecord.FILE
+        ).exists()
+        if was_live or (is_cut_short and Attempt(folder).live):
+            return "evaluating", None
+        return "failed" if is_cut_short and not is_queued else "trained", None
     if stored.status == "running" and (was_live or Attempt(folder).live):
         return "training", None
     if is_queued:

@@ -29,6 +29,7 @@ class SeedProgress:
     status: SeedState
     step: int = 0
     total: int | None = None
+    is_trained: bool = False
 
 
 @dataclass
@@ -66,7 +67,7 @@ class Row:
 
     def is_trained(self, seed: int) -> bool:
         run = self.runs.get(seed)
-        return self.result is not None or (run is not None and run.status in ("evaluating", "trained"))
+        return self.result is not None or (run is not None and run.is_trained)
 
     @staticmethod
     def of(result: Result, updated: float | None, *, anyway: bool = False) -> "Row":
@@ -116,7 +117,8 @@ def table_json(rows: Sequence[Row]) -> dict[str, Any]:
         return {name: value for name, value in vars(row).items() if name not in _NOT_SERVED} | {
             "params": {key: values[key] for key in differing if key in values},
             "failures": [
-                failure.model_dump(include={"stage", "seed", "message"}) for failure in row.failures
+                {"stage": failure.stage, "seed": failure.seed, "message": failure.message}
+                for failure in row.failures
             ],
             "comparable": row.result is not None,
         }

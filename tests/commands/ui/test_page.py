@@ -18,7 +18,7 @@ from expcore.commands.attempts import clean
 from expcore.commands.ui.catalog import Catalog
 from expcore.pipeline.prepare import prepare_run
 from expcore.pipeline.run import planned_run
-from expcore.plan.run_id import TRAIN, RunId
+from expcore.plan.run_id import EVALUATE, TRAIN, RunId
 from expcore.results.report import write_report
 from tests.harness import wait_for
 from tests.results.fakes import run_command
@@ -67,7 +67,7 @@ def test_a_failure_in_the_queue_opens_on_its_reason_and_has_its_params(
     page.goto(f"{site.url}#")
     expect(row_of(page, name).locator(".status")).to_have_text("failed")
     expect(row_of(page, name).locator("td").filter(has_text=setting).last).to_have_text(setting)
-    row_of(page, name).get_by_role("button", name=where).click()
+    row_of(page, name).get_by_role("button", name=where, exact=True).click()
     expect(page.locator("#heading .error")).to_contain_text(where)
     expect(page.locator("#logs pre").first).to_contain_text(reason)
     expect(page.locator("#logs pre").last).to_contain_text("ERROR: failed to reproduce")
@@ -146,7 +146,12 @@ def test_a_studys_graph_follows_a_failed_evaluation_and_its_repair(tiny):
     tiny.set({"task.target": "project.zoo.Classifier"})
     tiny.stages()
     assert graph() == ["finished"] * 3
-    tiny.set({"train.epochs": 2})
+    tiny.set({"evaluate.batch_size": 5})
+    with tiny.entered():
+        prepare_run()
+        with planned_run(RunId(seed=0), EVALUATE).attempt.held():
+            assert graph() == ["running", "waiting", "waiting"]
+    tiny.set({"evaluate.batch_size": 256, "train.epochs": 2})
     assert graph() == ["stale", "stale", "finished"]
 
     with tiny.entered():

@@ -39,15 +39,14 @@ async function draw() {
   isStale = isDrawing;
   if (isDrawing || !table.rows.length) return;
   isDrawing = true;
-  if (byId(name).hidden && byId("note").hidden) {
+  if (byId(name).hidden) {
     for (const tab of Object.keys(TABS)) byId(tab).hidden = tab !== name;
-    byId("tooltip").hidden = true;
+    byId("tooltip").hidden = byId("note").hidden = true;
     byId("panel").scrollTop = 0;
   }
   const problem = await TABS[name].show(table, chosen).then(() => null, (error) => error.message);
   byId("note").textContent = problem;
   byId("note").hidden = problem === null;
-  for (const tab of Object.keys(TABS)) byId(tab).hidden = tab !== name || problem !== null;
   isDrawing = false;
   if (isStale) draw();
 }
