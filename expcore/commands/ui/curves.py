@@ -50,7 +50,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Run:
+class SeedCurves:
     """One seed's curves, or the mean curves that git has."""
 
     label: str
@@ -59,7 +59,7 @@ class Run:
     marks: Marks
 
 
-def row_lines(runs: Sequence[Run], view: View) -> dict[str, list[dict[str, Any]]]:
+def row_lines(runs: Sequence[SeedCurves], view: View) -> dict[str, list[dict[str, Any]]]:
     """Map each metric to its lines. Only trained seeds are averaged, and each other has a line of its own."""
     merged = [run for run in runs if run.is_trained and not view.each_seed]
     groups = [merged, *([run] for run in runs if view.each_seed or not run.is_trained)]
@@ -73,7 +73,7 @@ def row_lines(runs: Sequence[Run], view: View) -> dict[str, list[dict[str, Any]]
     return lines
 
 
-def stored_run(root: Path, row: Row, axis: str) -> Run:
+def stored_run(root: Path, row: Row, axis: str) -> SeedCurves:
     """Return the mean curves in git, for a result whose runs this machine lacks."""
     assert row.result is not None
     curves = {
@@ -84,16 +84,18 @@ def stored_run(root: Path, row: Row, axis: str) -> Run:
         for metric, points in load_curves(root, row.result.revision).items()
     }
     sizes = row.result.summary.record.sizes
-    return Run("mean", True, curves, {"step": _STEPS, "epoch": _epochs_by_size(row, sizes)}.get(axis, []))
+    return SeedCurves(
+        "mean", True, curves, {"step": _STEPS, "epoch": _epochs_by_size(row, sizes)}.get(axis, [])
+    )
 
 
-def seed_run(row: Row, seed: int, files: Files, tail: HistoryTail, axis: str) -> Run:
+def seed_run(row: Row, seed: int, files: Files, tail: HistoryTail, axis: str) -> SeedCurves:
     marks = _STEPS
     if axis != "step":
         marks = []
         with suppress(KeyError, OSError, UserError):  # A trial that was pruned keeps few of its files.
             marks = _times(files, tail.step) if axis == "time" else _epochs(row, files, tail)
-    return Run(
+    return SeedCurves(
         f"seed {seed}", row.is_trained(seed), {name: tail.series(name) for name in tail.columns}, marks
     )
 
@@ -141,7 +143,7 @@ def _placed(steps: Values, marks: Marks) -> Values:
     return np.asarray(np.interp(steps, *np.array(marks).T) + beyond)
 
 
-def _line(runs: Sequence[Run], metric: str, view: View) -> dict[str, Any]:
+def _line(runs: Sequence[SeedCurves], metric: str, view: View) -> dict[str, Any]:
     """Average the runs at each step that any of them has."""
     steps = np.unique(np.concatenate([run.curves[metric][0] for run in runs]))
     count, x, raw, y = np.zeros((4, len(steps)))

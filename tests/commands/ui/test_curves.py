@@ -2,11 +2,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from expcore.commands.ui.curves import Run, View, row_lines, smoothed
+from expcore.commands.ui.curves import SeedCurves, View, row_lines, smoothed
 
 
 def line(values, **view):
-    run = Run("seed 0", True, {"loss": (np.arange(1.0, len(values) + 1), values)}, [(0, 0), (1, 1)])
+    run = SeedCurves("seed 0", True, {"loss": (np.arange(1.0, len(values) + 1), values)}, [(0, 0), (1, 1)])
     return row_lines([run], View(**view))["loss"][0]
 
 
