@@ -2,8 +2,8 @@
 
 Both sides get the same project files, with the release's own stages. Their weights, history, runs/eval and
 results/ must have the same bytes, and their last.pt the same states. The working tree may add files to
-runs/eval, fields to its records and what `as_released` takes out, and may drop the RETIRED fields.
-`ARGS="adopt fp16"` picks configurations by parts of their names.
+runs/eval, columns to its examples, fields to its records and what `as_released` takes out, and may drop the
+RETIRED fields. `ARGS="adopt fp16"` picks configurations by parts of their names.
 """
 
 import argparse
@@ -23,8 +23,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pyarrow import parquet
 
 from benchmarks import crash_drill
+from expcore.config.params import load_params
 from tests import zoo
 from tests.harness import REPOSITORY, Workspace
 from tests.release.checkout import COMMIT, export_release, init_project
@@ -106,6 +108,11 @@ def train(trial: Trial, seeds: tuple[int, ...] = (0,)) -> None:
     trial.run("stages.summarize")
 
 
+def score_in_trainings_batches(space: Workspace) -> None:
+    """The working tree always scores val so, and the release only with this evaluate.batch_size."""
+    space.set({"evaluate.batch_size": load_params(space / "params.yaml").train.micro_batch_size})
+
+
 def stop(space: Workspace, side: Side) -> None:
     side.run(space, "stages.prepare_run")
     cue = f"loss:{STOP_STEP - 1}:SIGTERM"  # The zoo counts the steps that are finished.
@@ -121,6 +128,7 @@ def resume(trial: Trial, *, from_release: bool = False) -> None:
 def adopt(trial: Trial, changes: dict[str, Any]) -> None:
     stop(trial.space, trial.side)
     trial.space.set(changes)
+    score_in_trainings_batches(trial.space)
     trial.run("expcore adopt")
     train(trial)
     trial.require_starts("runs/train/0", [0, STOP_STEP, STOP_STEP])
@@ -217,9 +225,12 @@ def leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
 
 
 def changed_states(old: Path, new: Path) -> list[str]:
-    before, after = (
-        dict(leaves(torch.load(path, weights_only=True)["states"], "states")) for path in (old, new)
-    )
+    checkpoints = [torch.load(path, weights_only=True) for path in (old, new)]
+    last = checkpoints[1]
+    if last["states"].get("selection", {}).get("validated") not in (None, last["step"]):
+        for checkpoint in checkpoints:  # last.pt now precedes a last validation that was not due.
+            del checkpoint["states"]["selection"]
+    before, after = (dict(leaves(checkpoint["states"], "states")) for checkpoint in checkpoints)
     return [key for key in before | after if before.get(key) != after.get(key)]
 
 
@@ -264,6 +275,13 @@ def compare(old_root: Path, new_root: Path) -> tuple[list[str], list[str]]:
             if keys := changed_states(old[name], new[name]):
                 more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
                 differences.append(f"{name} ({keys[0]}{more})")
+        elif name.endswith(".parquet"):
+            theirs, ours = (parquet.read_table(side[name]) for side in (old, new))
+            additions += [
+                f"{column} in {name}" for column in ours.column_names if column not in theirs.column_names
+            ]
+            if not ours.select(theirs.column_names).equals(theirs, check_metadata=True):
+                differences.append(name)
         else:
             before, after = old[name].read_bytes(), new[name].read_bytes()
             after = as_released(name, after)
@@ -282,6 +300,7 @@ def run_both(name: str, template: Workspace, folder: Path, release: Side, tree: 
     configuration = CONFIGURATIONS[name]
     old = template.copy(folder / "release")
     old.set(configuration.params | {"train.track_code": "imports"})  # The default has changed.
+    score_in_trainings_batches(old)
     old.commit()
     new = old.copy(folder / "tree")
     try:
