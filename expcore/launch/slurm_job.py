@@ -31,7 +31,9 @@ def run_in_job(submission: str, code: str, variables: dict[str, str], content: s
     try:
         sent.set_outcome(task, None)
         if outcome := _run_and_requeue(sent, task, save_time):
-            sent.set_outcome(task, outcome)
+            # On a node that SLURM has given up, a job may save after a command has reported its end.
+            if outcome.code == 0 or sent.outcome(task) is None:
+                sent.set_outcome(task, outcome)
             if outcome.code:
                 raise SystemExit(outcome.code)
     finally:
