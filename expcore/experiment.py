@@ -17,7 +17,7 @@ from expcore.config.variants import BASE
 from expcore.dvc.checkout import folder_until_exit
 from expcore.errors import UserError, suggestion
 from expcore.evaluation.mistakes import class_name, rank_mistakes, read_columns, read_shown
-from expcore.results.revisions import WORKSPACE, RunFiles, load_all, variant_names
+from expcore.results.revisions import WORKSPACE, RunFiles, load_all, resolve_run, split_name, variant_names
 from expcore.results.settings import filled_params
 from expcore.results.staleness import load_current, require_current, stale_notes, with_staleness
 from expcore.results.verdicts import all_metrics
@@ -44,8 +44,9 @@ class _Params(dict[str, Any]):
 
 
 class Experiment:
-    """The results of a DVC experiment, a git revision or `workspace`. `NAME:variant` picks a variant.
+    """The results of a DVC experiment, a git revision or `workspace`.
 
+    It takes the names that the commands do: `wide` or `HEAD:wide` is a variant, and `wide-0` one seed of it.
     It looks for the project in the working directory and above. Only `load` and `data` import torch.
     With `current`, stale results are refused.
 
@@ -58,12 +59,15 @@ class Experiment:
         root = next((folder for folder in (here, *here.parents) if (folder / "dvc.yaml").exists()), None)
         if root is None:
             raise UserError("There is no dvc.yaml in this folder or above it. Go to the project's folder.")
-        self._root, self.result = root, load_current(root, [name], anyway=not current)[0]
+        revision, seed = resolve_run(root, name)
+        self._root, self.result = root, load_current(root, [revision.name], anyway=not current)[0]
         self._files, self._current = RunFiles(root, self.result), current
         self.name, self.seeds = name, list(self.result.summary.seeds)
+        if seed is not None:
+            self.seeds = [self._seed(seed)]
         self.variants = variant_names(root, self.result.revision)
         """The names of the revision's variants, without the base."""
-        self.params: dict[str, Any] = _Params(seeds=list(self.seeds))
+        self.params: dict[str, Any] = _Params(seeds=list(self.result.summary.seeds))
         """The params that made the results, with defaults filled in and secrets hidden."""
         for key, value in self.result.summary.record.params.items():
             *sections, last = key.split(".")
@@ -164,7 +168,8 @@ class Experiment:
         from expcore.evaluation.loading import RunSource
 
         revision = self.result.revision
-        how = f"`dvc exp apply {self.name}`" if revision.baseline else "`git checkout` and `dvc checkout`"
+        apply = f"`dvc exp apply {split_name(revision.name)[0]}`"
+        how = apply if revision.baseline else "`git checkout` and `dvc checkout`"
         rerun = "Run `dvc repro`, or name a commit or an experiment."
         fix = f"Restore it with {how}." if revision.commit else rerun
         return RunSource(self._root, self.name, revision.commit, fix)
@@ -179,16 +184,19 @@ class Experiment:
         wanted = {name: path for name, path in files.items() if name in names or name.startswith(PARENTS)}
         return copy_files(wanted, folder_until_exit())
 
-    def _trained(self, seed: int | None) -> Files:
-        seed = self.seeds[0] if seed is None else seed
-        if seed not in self.seeds:
+    def _seed(self, seed: int | None) -> int:
+        if seed is not None and seed not in self.seeds:
             raise UserError(f"{self.name} has no seed {seed}. It has {seed_list(self.seeds)}.")
+        return self.seeds[0] if seed is None else seed
+
+    def _trained(self, seed: int | None) -> Files:
+        seed = self._seed(seed)
         return self._found(self._files.trained(seed), seed)
 
     def _found(self, files: Files, seed: int) -> Files:
         if not files:
             is_experiment = self.result.revision.baseline
-            fetch = "`dvc exp pull`" if is_experiment else "`dvc pull`, or `dvc fetch --all-commits`"
+            fetch = "`expcore pull`" if is_experiment else "`dvc pull`, or `dvc fetch --all-commits`"
             raise UserError(f"Seed {seed} of {self.name} is not on this machine. Fetch its run with {fetch}.")
         return files
 

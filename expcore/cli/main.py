@@ -16,12 +16,13 @@ from expcore.errors import EXIT_MISTAKE, ChildFailed, UserError
 from expcore.util.secrets import redact, safe_traceback
 
 GROUPS = {
-    "Set up": ("init", "doctor", "check"),
-    "Train": ("repro", "sweep", "ui", "cancel", "join"),
-    "Keep work in progress": ("attempts", "adopt", "clean"),
+    "Train": ("check", "repro", "sweep", "ui"),
     "Read the results": ("compare", "table", "report"),
-    "Reproduce": ("verify", "requirements"),
-    "Use a model": ("export", "predict"),
+    "Use a model": ("predict", "export"),
+    "Share and reproduce": ("verify", "requirements", "push", "pull"),
+    "Keep work in progress": ("attempts", "adopt", "clean"),
+    "Use a cluster": ("cancel", "join"),
+    "Set up": ("init", "doctor"),
 }
 
 
@@ -55,6 +56,9 @@ def _options(
     ] = False,
 ) -> None:
     """expcore adds what DVC lacks for PyTorch experiments. Run the pipeline itself with `dvc repro`.
+
+    Every command takes the same names: `wide` is a variant, `wide-0` its run of seed 0, and `0` the base's.
+    `HEAD:wide-0` is that run in a commit, and `lower-lr:wide-0` in a DVC experiment.
 
     Example: expcore init my-project
     """
@@ -125,10 +129,11 @@ def doctor(
 
 @app.command()
 def check(
+    name: Annotated[str | None, typer.Argument(help="Check only this variant, or `base`.")] = None,
     pdb: Annotated[bool, typer.Option("--pdb", help="Open the debugger at a failure.")] = False,
     steps: Annotated[int, typer.Option(min=2, help="Steps in each trial.")] = 4,
     batch_size: Annotated[int, typer.Option(min=1, help="The most examples in one forward pass.")] = 4,
-    variant: Annotated[str | None, typer.Option(help="Check only this variant, or `base`.")] = None,
+    variant: Annotated[str | None, typer.Option(help="The same as NAME.")] = None,
 ) -> None:
     """Run a few tiny batches through training, evaluation and artifacts, and touch no result.
 
@@ -142,8 +147,10 @@ def check(
 
     from expcore.commands.check import command as checking
 
+    if name and variant:
+        raise UserError("Give NAME or --variant, not both.")
     try:
-        verdict = checking.check(steps, batch_size, variant=variant, say=typer.echo)
+        verdict = checking.check(steps, batch_size, variant=name or variant, say=typer.echo)
     except BdbQuit:
         raise typer.Exit(1) from None
     except Exception as error:
@@ -192,7 +199,7 @@ def repro(
 @app.command()
 def cancel(
     names: Annotated[
-        list[str] | None, typer.Argument(metavar="[RUN]...", help="Runs, such as wide-0, or variants.")
+        list[str] | None, typer.Argument(help="Runs such as wide-0, or variants. By default, all.")
     ] = None,
     outdated: Annotated[
         bool, typer.Option("--outdated", help="Only those whose inputs have changed since.")
@@ -259,12 +266,14 @@ def join(
 
 @app.command()
 def attempts(
-    name: Annotated[str | None, typer.Argument(help="An attempt whose log and traceback to show.")] = None,
+    name: Annotated[
+        str | None, typer.Argument(help="A run such as wide-0, or an attempt, whose log to show.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the list as JSON.")] = False,
 ) -> None:
-    """List running, stopped, killed and failed training, or show one attempt's log.
+    """List running, stopped, killed and failed training, or show a run's log and traceback.
 
-    Example: expcore attempts 3fa1c9e07b52-0
+    Example: expcore attempts wide-0
     """
     from expcore.commands.attempts import list_attempts
 
@@ -276,7 +285,7 @@ def adopt(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Attempts, experiments, or folders such as runs/train/0. By default, the workspace's own."
+            help="Runs such as wide-0, variants, experiments, attempts or folders. By default, every run."
         ),
     ] = None,
     anyway: Annotated[
@@ -294,7 +303,10 @@ def adopt(
 
 @app.command()
 def clean(
-    names: Annotated[list[str] | None, typer.Argument(help="Attempts to remove. By default, all.")] = None,
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(help="Runs such as wide-0, variants, experiments or attempts. By default, all."),
+    ] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Remove without asking.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
 ) -> None:
@@ -310,6 +322,35 @@ def clean(
         return False
 
     housekeeping.clean(names or [], dry_run=dry_run, confirm=confirm, say=typer.echo)
+
+
+GitRemote = Annotated[str, typer.Option(metavar="NAME", help="The git remote that has the experiments.")]
+
+
+@app.command()
+def push(
+    names: Annotated[list[str], typer.Argument(help="DVC experiments.")], git_remote: GitRemote = "origin"
+) -> None:
+    """Upload experiments with their weights. Unlike `dvc exp push`, it uses the current DVC remote.
+
+    Example: expcore push lr-7
+    """
+    from expcore.commands import share
+
+    typer.echo(share.push(results.project_folder(), names, git_remote))
+
+
+@app.command()
+def pull(
+    names: Annotated[list[str], typer.Argument(help="DVC experiments.")], git_remote: GitRemote = "origin"
+) -> None:
+    """Download experiments with their weights. Unlike `dvc exp pull`, it uses the current DVC remote.
+
+    Example: expcore pull lr-7
+    """
+    from expcore.commands import share
+
+    typer.echo(share.pull(results.project_folder(), names, git_remote))
 
 
 for _command in (

@@ -13,7 +13,8 @@ import typer
 from expcore.errors import EXIT_MISTAKE, UserError, suggestion
 from expcore.util import text
 
-_NAME = "A DVC experiment, a git revision or `workspace`. NAME:variant picks a variant."
+_RUN = "A run such as wide-0 or HEAD:wide-0, a variant, a DVC experiment or a git revision."
+_RESULTS = "Variants such as wide or HEAD:wide, DVC experiments, git revisions or `workspace`."
 Seed = Annotated[int | None, typer.Option(help="By default, the first.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 AsMarkdown = Annotated[bool, typer.Option("--md", help="Print Markdown.")]
@@ -27,7 +28,7 @@ Anyway = Annotated[
 
 def verify(
     revision: Annotated[
-        str, typer.Argument(metavar="REV", help="A commit or a DVC experiment. REV:NAME picks one variant.")
+        str, typer.Argument(metavar="NAME", help=f"{_RUN} A bare run or variant is HEAD's.")
     ] = "HEAD",
     exact: Annotated[
         bool, typer.Option("--exact", help="Accept only identical results and a current dvc.lock.")
@@ -95,7 +96,7 @@ def verify(
 def compare(
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[BASE OTHER...]", help="DVC experiments, git revisions or `workspace`."),
+        typer.Argument(metavar="[BASE OTHER...]", help=_RESULTS),
     ] = None,
     every_commit: Annotated[
         bool, typer.Option("--all", help="Rank the experiments of every commit, not only of HEAD.")
@@ -129,9 +130,7 @@ def compare(
 def report(
     names: Annotated[
         list[str] | None,
-        typer.Argument(
-            help="DVC experiments, git revisions or `workspace`. By default, the workspace and its variants."
-        ),
+        typer.Argument(help=f"{_RESULTS} By default, the workspace and its variants."),
     ] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("report.html"),
     metric: Annotated[
@@ -164,7 +163,7 @@ def report(
 def table(
     names: Annotated[
         list[str] | None,
-        typer.Argument(help="Results such as HEAD:wide. By default, the workspace and its variants."),
+        typer.Argument(help=f"{_RESULTS} By default, the workspace and its variants."),
     ] = None,
     rows: Annotated[
         str,
@@ -220,7 +219,7 @@ def table(
 
 def requirements(
     name: Annotated[
-        str, typer.Argument(help="A DVC experiment, a git revision or `workspace`.")
+        str, typer.Argument(help="A variant, a DVC experiment, a git revision or `workspace`.")
     ] = "workspace",
 ) -> None:
     """Print the package versions that a result was made with, for `pip install -r`.
@@ -235,7 +234,7 @@ def requirements(
 
 
 def export(
-    name: Annotated[str, typer.Argument(help=_NAME)] = "workspace",
+    name: Annotated[str, typer.Argument(help=_RUN)] = "workspace",
     seed: Seed = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")] = Path("export"),
     onnx: Annotated[bool, typer.Option("--onnx", help="Write model.onnx too.")] = False,
@@ -256,7 +255,7 @@ def predict(
     output: Annotated[Path, typer.Option("--output", "-o", help="The CSV to write.")] = Path(
         "predictions.csv"
     ),
-    name: Annotated[str, typer.Option(help=_NAME)] = "workspace",
+    name: Annotated[str, typer.Option(help=_RUN)] = "workspace",
     seed: Seed = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Examples to read at a time.")] = 256,
     device: Annotated[str, typer.Option(metavar="auto|cpu|cuda|mps")] = "auto",

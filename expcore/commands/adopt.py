@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -27,8 +27,8 @@ from expcore.plan.graph import parent_runs
 from expcore.plan.inputs import Inputs, all_inputs, describe_changes
 from expcore.plan.parents import describe_parent, find_trained, link_parents
 from expcore.plan.project import Project
-from expcore.plan.run_id import TRAIN, RunId
-from expcore.results.revisions import Revision, read_file, resolve, split_name
+from expcore.plan.run_id import TRAIN, WORKSPACE, RunId, RunName
+from expcore.results.revisions import Revision, read_file, resolve
 from expcore.runs.folder import copy_files, is_run
 from expcore.runs.metadata import Adoption, Plan, Provenance, TaskRecord
 from expcore.runs.stopping import Stopper
@@ -79,11 +79,7 @@ def adopt(names: Sequence[str], *, anyway: bool = False) -> None:
         for name in inputs.project.runs:
             planned[name] = PlannedRun(name, inputs.project, inputs, Attempt.of(inputs.plan, name))
     with tempfile.TemporaryDirectory() as scratch:
-        if names:
-            chosen = [work for name in names for work in _named_work(name, list(planned), Path(scratch))]
-        else:
-            found = (_latest_work(run.inputs.plan, run.id, Path(scratch)) for run in planned.values())
-            chosen = [work for work in found if work]
+        chosen = [work for name in names or [WORKSPACE] for work in _named_work(name, planned, Path(scratch))]
         for work in chosen:
             if work.run not in planned:
                 key = "seeds" if work.run.seed not in project.params.seeds else "variants"
@@ -201,27 +197,31 @@ def _fit(run: PlannedRun, work: SavedWork, adoption: Adoption, anyway: bool) -> 
     return steps
 
 
-def _named_work(name: str, runs: Sequence[RunId], scratch: Path) -> list[SavedWork]:
-    """Find a run's folder, an attempt, or every seed of a DVC experiment, whether it finished or not."""
-    if is_run(Path(name)):
+def _named_work(name: str, planned: Mapping[RunId, PlannedRun], scratch: Path) -> list[SavedWork]:
+    """Find the work, finished or not, in a folder or an attempt, or of an experiment, a variant or a run."""
+    if name != WORKSPACE and is_run(Path(name)):
         return [SavedWork.at(Path(name), name)]
-    name, variant = split_name(name)
+    attempts, saved = all_attempts(), {experiment for experiment, _, _ in experiment_refs(Path.cwd())}
+    named = RunName.parse(name, {run.variant for run in planned})
+    if name != WORKSPACE and name in {*saved, *(attempt.record.experiment for attempt in attempts)}:
+        named = RunName(name)
+    wanted, experiment = [run for run in planned if named.includes(run)], named.revision or WORKSPACE
+    if experiment == WORKSPACE and wanted:
+        return [work for run in wanted if (work := _latest_work(planned[run].inputs.plan, run, scratch))]
     newest = {
         attempt.record.run: attempt
-        for attempt in all_attempts()
-        if attempt.record.experiment == name
-        and attempt.has_work
-        and variant in (None, attempt.record.run.variant)
+        for attempt in attempts
+        if attempt.record.experiment == experiment and attempt.has_work and named.includes(attempt.record.run)
     }
     if newest:
         return [SavedWork.at(attempt.folder, attempt.name) for attempt in newest.values()]
-    if any(name == experiment for experiment, _, _ in experiment_refs(Path.cwd())):
-        revision, wanted = resolve(Path.cwd(), name), [run for run in runs if variant in (None, run.variant)]
+    if experiment in saved:
+        revision = resolve(Path.cwd(), experiment)
         if found := [work for run in wanted if (work := _cached(run, revision, scratch))]:
             return found
         raise UserError(
             f"DVC's cache has no run of the experiment {name} for the seeds in params.yaml. "
-            "Check seeds, or fetch its runs with `dvc exp pull`."
+            "Check seeds, or fetch its runs with `expcore pull`."
         )
     attempt = find_attempt(name)
     return [SavedWork.at(attempt.folder, attempt.name)]

@@ -9,7 +9,7 @@ from typing import Any
 from expcore.commands.cancel import queued_attempts
 from expcore.errors import UserError, listing
 from expcore.launch.slurm_queue import tidy
-from expcore.plan.attempts import Attempt, Busy, all_attempts, find_attempt, remove_leftovers
+from expcore.plan.attempts import Attempt, Busy, all_attempts, find_attempt, named_attempts, remove_leftovers
 from expcore.plan.failures import forget_failures
 from expcore.plan.run_id import RunId
 from expcore.runs.metadata import Provenance, RunStatus
@@ -21,8 +21,8 @@ Row = dict[str, Any]
 
 
 def list_attempts(name: str | None, *, as_json: bool) -> str:
-    """Describe every attempt, or the one with this name and its log."""
-    rows = _rows([find_attempt(name)] if name else all_attempts())
+    """Describe every attempt, or those with this name and their logs."""
+    rows = _rows(_find(name) if name else all_attempts())
     if as_json:
         return to_json(list(rows.values()))
     text = _table(rows.values()) if rows else "There are no attempts."
@@ -33,13 +33,16 @@ def list_attempts(name: str | None, *, as_json: bool) -> str:
 def clean(
     names: Sequence[str], *, dry_run: bool, confirm: Callable[[], bool], say: Callable[[str], None]
 ) -> None:
-    """Remove the named attempts, or all that are neither running nor finished and unrecorded."""
-    rows = _rows(map(find_attempt, names) if names else all_attempts())
+    """Remove the named idle attempts, or all. One that is finished and unrecorded needs its own name."""
+    rows = _rows([attempt for name in names for attempt in _find(name)] if names else all_attempts())
+    singled_out = [find_attempt(name) for name in names if not named_attempts(name)]
     idle = {}
     for attempt, row in rows.items():
         if row["status"] in ("running", "queued"):
             say(f"Leaving {attempt.name}, which is {row['status']}.")
-        elif row["status"] == "finished" and not names and not attempt.is_recorded(Path.cwd()):
+        elif (
+            row["status"] == "finished" and attempt not in singled_out and not attempt.is_recorded(Path.cwd())
+        ):
             say(f"Leaving {attempt.name}, which is finished and not yet recorded. Name it to remove it.")
         else:
             idle[attempt] = row
@@ -71,6 +74,10 @@ def clean(
             say(f"Leaving {attempt.name}, which has been used since it was listed.")
         else:
             say(f"Removed {attempt.name}.")
+
+
+def _find(name: str) -> list[Attempt]:
+    return named_attempts(name) or [find_attempt(name)]
 
 
 def _children(parent: Attempt, without: Container[Attempt]) -> list[str]:
@@ -113,11 +120,11 @@ def _rows(attempts: Iterable[Attempt]) -> dict[Attempt, Row]:
 def _table(rows: Iterable[Row]) -> str:
     cells = []
     for row in rows:
-        seed = str(RunId.from_record(row["variant"], row["seed"]))
+        run = str(RunId.from_record(row["variant"], row["seed"]))
         age = format_duration(max(0, round(time.time() - row["updated"])))
-        plain = [row["name"], row["experiment"] or "-", seed, row["status"], str(row["step"])]
+        plain = [row["name"], row["experiment"] or "-", run, row["status"], str(row["step"])]
         cells.append([*plain, age, _size(row["size"]), row["error"] or ""])
-    header = ["attempt", "experiment", "seed", "status", "step", "age", "size", "error"]
+    header = ["attempt", "experiment", "run", "status", "step", "age", "size", "error"]
     return as_text([Table(header, cells)])
 
 

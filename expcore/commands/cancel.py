@@ -6,9 +6,10 @@ from contextlib import suppress
 from expcore.errors import UserError, listing, suggestion
 from expcore.launch.slurm_queue import cancel, read_queue, sent_tasks
 from expcore.launch.submissions import own_submissions
-from expcore.plan.attempts import Attempt
+from expcore.plan.attempts import Attempt, known_variants
 from expcore.plan.inputs import all_inputs
 from expcore.plan.project import Project
+from expcore.plan.run_id import WORKSPACE, RunName
 
 
 def cancel_jobs(names: Sequence[str], *, outdated: bool) -> str:
@@ -16,10 +17,17 @@ def cancel_jobs(names: Sequence[str], *, outdated: bool) -> str:
     tasks = sent_tasks(own_submissions())
     if not tasks:
         return "This project has no jobs under SLURM."
-    known = {name for sent in tasks for name in (sent.task.run, sent.task.run_id.variant)}
-    if unknown := [name for name in names if name not in known]:
-        raise UserError(f"No job is for {unknown[0]!r}.{suggestion(unknown[0], sorted(known))}")
-    tasks = [sent for sent in tasks if not names or {sent.task.run, sent.task.run_id.variant} & set(names)]
+    variants, chosen = known_variants(sent.task.run_id for sent in tasks), set[str]()
+    for name in names:
+        named = RunName.parse(name, variants)
+        own = [
+            sent for sent in tasks if named.revision in (None, WORKSPACE) and named.includes(sent.task.run_id)
+        ]
+        if not own:
+            known = {text for sent in tasks for text in (sent.task.run, sent.task.run_id.variant)}
+            raise UserError(f"No job is for {name!r}.{suggestion(name, sorted(known))}")
+        chosen |= {sent.task.run for sent in own}
+    tasks = [sent for sent in tasks if not names or sent.task.run in chosen]
     if outdated:
         inputs = all_inputs(Project.here()).values()
         current = {Attempt.of(own.plan, run).name for own in inputs for run in own.project.runs}

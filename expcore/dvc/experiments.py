@@ -1,10 +1,12 @@
-"""Saves a copy of the workspace as a DVC experiment of the repository that it was copied from."""
+"""Saves, uploads and downloads DVC experiments."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from expcore.dvc.checkout import rev_parse
-from expcore.dvc.internals import experiment_ref, experiment_refs
+from expcore.dvc.internals import experiment_ref, experiment_refs, read_settings
 from expcore.errors import UserError
 from expcore.util.git import git_names, require_git
 
@@ -34,3 +36,30 @@ def save_experiment(copy: Path, root: Path, name: str, stage: str) -> None:
     (root / rev_parse(root, "--git-path", f"{ref}.lock")).unlink(missing_ok=True)
     options = ["--quiet", "--no-tags", "--no-auto-gc", "--no-write-fetch-head", "--no-recurse-submodules"]
     require_git(root, "fetch", *options, rev_parse(copy, "--show-toplevel"), f"+{ref}:{ref}")
+
+
+def transfer(root: Path, way: Literal["push", "pull"], git_remote: str, names: Sequence[str]) -> None:
+    """Run `dvc exp push` or `dvc exp pull` with the workspace's remotes.
+
+    DVC itself takes the remotes from the experiment's own .dvc/config. If that has none, it moves no file and
+    reports success.
+    """
+    from dvc.exceptions import DvcException
+    from dvc.repo import Repo
+
+    settings = read_settings(root) or {}
+    if not (default := settings.get("core", {}).get("remote")):
+        raise UserError(
+            "DVC has no default remote for the weights. Run `dvc remote add -d storage URL`, or `dvc remote "
+            "default NAME`, and commit and push .dvc/config."
+        )
+    config = {"core": {"remote": default}, "remote": settings.get("remote", {})}
+    try:
+        with Repo(str(root), config=config) as repo:
+            if way == "push":
+                repo.experiments.push(git_remote, list(names), push_cache=True)
+            else:
+                repo.experiments.pull(git_remote, list(names), pull_cache=True)
+    except DvcException as error:
+        cause = f": {error.__cause__}" if error.__cause__ else ""
+        raise UserError(f"`dvc exp {way}` failed: {error}{cause}") from error

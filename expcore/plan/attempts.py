@@ -12,7 +12,7 @@ from expcore.dvc.internals import EXPERIMENT, dvc_root, locked_output, main_root
 from expcore.errors import UserError, suggestion
 from expcore.plan.inputs import Inputs
 from expcore.plan.project import Project, state_folder
-from expcore.plan.run_id import TRAIN, UNUSED, RunId, Stage
+from expcore.plan.run_id import TRAIN, UNUSED, WORKSPACE, RunId, RunName, Stage
 from expcore.plan.stage_watch import new_watch
 from expcore.plan.trials import current_trial
 from expcore.runs.folder import LOCK_WAIT, Files, files_in, is_run, write_status
@@ -307,13 +307,40 @@ def _stored_attempts(pattern: str = "[!.]*") -> list[Attempt]:
     return [Attempt(path.parent) for path in records]
 
 
+def named_attempts(name: str) -> list[Attempt]:
+    """List the attempts of an experiment, a variant or a run. A bare `wide-0` is the workspace's own."""
+    records = {}
+    for attempt in all_attempts():
+        with suppress(UserError):  # Another process may be removing it.
+            records[attempt] = attempt.record
+    named = RunName.parse(name, known_variants(record.run for record in records.values()))
+    if any(record.experiment == name for record in records.values()):
+        named = RunName(name)
+    is_own = named.revision in (None, WORKSPACE)
+    return [
+        attempt
+        for attempt, record in records.items()
+        if named.includes(record.run)
+        and (not record.ran_in_copy if is_own else record.experiment == named.revision)
+    ]
+
+
+def known_variants(runs: Iterable[RunId]) -> set[str]:
+    """Name the variants of `runs` and of params.yaml, so that `size-0` is read alike with or without work."""
+    found = {run.variant for run in runs}
+    with suppress(UserError):
+        found |= set(Project.here().params.variants)
+    return found
+
+
 def find_attempt(name: str) -> Attempt:
+    """Find an attempt by its own name, or by a start of that which is too long to be taken for a seed."""
     attempts = all_attempts()
-    matches = [attempt for attempt in attempts if attempt.name.startswith(name)]
+    matches = [attempt for attempt in attempts if len(name) >= 4 and attempt.name.startswith(name)]
     matches = [attempt for attempt in matches if attempt.name == name] or matches
     if len(matches) != 1:
         names = [attempt.name for attempt in matches or attempts]
-        problem = "names several attempts" if matches else "is no attempt"
+        problem = "names several attempts" if matches else "is no attempt, and no run that has one"
         raise UserError(f"{name} {problem}.{suggestion(name, names)} `expcore attempts` lists them.")
     return matches[0]
 

@@ -1,10 +1,11 @@
 """Names each run of a project, and every path under runs/ and results/."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from expcore.config.variants import BASE
+from expcore.config.variants import BASE, NAME
 
 RUNS = Path("runs")
 PLAN = RUNS / "plan.json"
@@ -18,6 +19,7 @@ OUTPUTS = ("runs/plan.json", "runs/plans", *RUN_FOLDERS, "results")
 UNUSED = "unused.txt"
 """The only output of a stage whose seed its variant leaves out. DVC makes a stage for every seed."""
 
+WORKSPACE = "workspace"
 PREPARE, SUMMARIZE = "prepare-run", "summarize"
 
 
@@ -86,6 +88,41 @@ class RunId:
     @property
     def _top(self) -> Path:
         return RUNS if self.variant == BASE else VARIANT_RUNS / self.variant
+
+
+@dataclass(frozen=True)
+class RunName:
+    """The runs that a user names in a command: `wide`, `wide-0` or `0`, a revision, or `REVISION:wide-0`."""
+
+    revision: str | None = None
+    """A DVC experiment, a git revision or `workspace`, if the name has one."""
+    variant: str | None = None
+    """None for every configuration."""
+    seed: int | None = None
+    """None for every seed."""
+
+    @staticmethod
+    def parse(text: str, variants: Container[str]) -> "RunName":
+        """Read a name. One of the `variants` that ends in a number, such as `size-64`, is taken whole."""
+        if text == WORKSPACE:
+            return RunName(WORKSPACE)
+        revision, own = split_name(text)
+        last = own or text
+        if last == BASE or last in variants:
+            return RunName(revision if own else None, last)
+        variant, dash, seed = last.rpartition("-")
+        if seed.isdecimal() and (not dash or variant == BASE or variant in variants):
+            return RunName(revision if own else None, variant or BASE, int(seed))
+        return RunName(revision, own)
+
+    def includes(self, run: RunId) -> bool:
+        return self.variant in (None, run.variant) and self.seed in (None, run.seed)
+
+
+def split_name(name: str) -> tuple[str, str | None]:
+    """Split `REVISION:variant`. Neither a branch nor an experiment can have a colon in its name."""
+    revision, _, variant = name.rpartition(":")
+    return (revision, variant) if revision and NAME.fullmatch(variant) else (name, None)
 
 
 def training_plan_folder(variant: str) -> Path:

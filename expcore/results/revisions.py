@@ -5,6 +5,7 @@ Results are read straight from git, which is faster than DVC.
 
 import io
 import json
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -18,13 +19,13 @@ from expcore.config.yaml12 import parse_yaml
 from expcore.dvc.internals import LOCK, experiment_refs, files_in_cache
 from expcore.errors import UserError, listing, suggestion
 from expcore.plan.chain import METRICS, EvaluationRecord, file_sha256
-from expcore.plan.run_id import VARIANT_RESULTS, RunId, result_path
+from expcore.plan.run_id import VARIANT_RESULTS, RunId, RunName, result_path
+from expcore.plan.run_id import WORKSPACE as WORKSPACE
+from expcore.plan.run_id import split_name as split_name
 from expcore.results.summary import RECORD, SEEDS, Summary, parse_summary
 from expcore.runs.folder import Files, files_in
 from expcore.util.git import git, git_bytes
 from expcore.util.layout import PROVENANCE, WEIGHTS
-
-WORKSPACE = "workspace"
 
 
 @dataclass(frozen=True)
@@ -59,16 +60,28 @@ def commit_of(root: Path, name: str) -> str | None:
     return git("rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}", cwd=root)
 
 
-def split_name(name: str) -> tuple[str, str | None]:
-    """Split `NAME:variant`. Neither a branch nor an experiment can have a colon in its name."""
-    revision, _, variant = name.rpartition(":")
-    return (revision, variant) if revision and NAME.fullmatch(variant) else (name, None)
-
-
 def resolve(root: Path, name: str) -> Revision:
-    """Find the revision and the variant that a name such as `HEAD:wide` stands for."""
-    revision, variant = split_name(name)
-    return replace(_resolve(root, revision), name=name, variant=variant or BASE)
+    """Find the revision and the variant that a name such as `wide` or `HEAD:wide` stands for."""
+    revision, seed = resolve_run(root, name)
+    if seed is not None:
+        raise UserError(f"{name} is one run, and this takes all the seeds of a result. Name {revision.name}.")
+    return revision
+
+
+def resolve_run(root: Path, name: str, home: str = WORKSPACE) -> tuple[Revision, int | None]:
+    """Find what a name stands for, and its seed if it has one. A bare `wide` or `wide-0` is in `home`."""
+    if RunName.parse(name, variant_names(root, Revision(WORKSPACE))).revision is None:
+        if commit_of(root, name) or any(name == known for known, _, _ in experiment_refs(root)):
+            message = "Taking %s for a commit or an experiment. For the variant or run, write %s:%s."
+            logging.getLogger("expcore").warning(message, name, home, name)
+        else:
+            name = f"{home}:{name}"
+    where, own = split_name(name)
+    revision = _resolve(root, where)
+    if own is None:
+        return revision, None
+    named = RunName.parse(name, variant_names(root, revision))
+    return replace(revision, name=f"{where}:{named.variant}", variant=named.variant or BASE), named.seed
 
 
 def variant_names(root: Path, revision: Revision) -> list[str]:
@@ -126,15 +139,12 @@ def _resolve(root: Path, name: str) -> Revision:
         raise UserError("This repository has no commit yet. Run `dvc repro` and commit the project.")
     known = [Revision(*ref) for ref in experiment_refs(root)]
     named = [found for found in known if found.name == name]
-    if not named and name in variant_names(root, Revision(WORKSPACE)):
-        raise UserError(
-            f"{name} is a variant. Name it with its revision: {WORKSPACE}:{name}, or HEAD:{name}."
-        )
     if not named:
+        others = [*(found.name for found in known), *variant_names(root, Revision(WORKSPACE))]
         raise UserError(
-            f"No commit or DVC experiment is named {name!r}. An experiment that failed or is still queued "
-            "has no results, and `dvc exp pull REMOTE NAME` fetches one that was made elsewhere."
-            f"{suggestion(name, dict.fromkeys(found.name for found in known))}"
+            f"No commit or DVC experiment is named {name!r}, and no variant. An experiment that failed or is "
+            "still queued has no results, and `expcore pull NAME` fetches one that was made elsewhere."
+            f"{suggestion(name, dict.fromkeys(others))}"
         )
     if len(named) > 1:
         head = commit_of(root, "HEAD")
@@ -190,7 +200,7 @@ def _workspace_file(path: Path) -> bytes | None:
 
 def load_named(root: Path, names: Sequence[str]) -> list[Result]:
     """Load the results of each name, whether they are current or not."""
-    found, problems = load_all(root, [resolve(root, name) for name in dict.fromkeys(names)])
+    found, problems = load_all(root, list(dict.fromkeys(resolve(root, name) for name in names)))
     if problems:
         raise UserError(problems[0])
     return found

@@ -82,4 +82,5 @@ def test_the_stages_need_nothing_that_only_posix_has(project):
 
 def test_the_help_puts_each_command_in_one_group(command):
     assert sorted(name for names in GROUPS.values() for name in names) == sorted(COMMANDS)
-    assert "Use a model:\n  export" in command("--help")
+    assert "Use a model:\n  predict" in command("--help")
+    assert command("--help").index("Train:\n  check") < command("--help").index("Set up:\n  init")

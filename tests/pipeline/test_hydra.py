@@ -61,7 +61,7 @@ def test_dvc_composes_config_groups_and_a_pushed_experiment_outlasts_gc(project,
     project.dvc("exp", "push", "origin", "mlp")
     project.git("clone", "-q", tmp_path / "origin", tmp_path / "clone")
     clone = type(project)(tmp_path / "clone")
-    assert "dvc exp pull" in clone.expcore("export", "mlp", code=2).stderr
+    assert "expcore pull" in clone.expcore("export", "mlp", code=2).stderr
     clone.dvc("exp", "pull", "origin", "mlp")
     clone.expcore("export", "mlp")
     assert json.loads((clone / "export/info.json").read_text())["not_exported"] == {}

@@ -1,6 +1,6 @@
 import pytest
 
-from expcore.plan.run_id import EVALUATE, TRAIN, RunId
+from expcore.plan.run_id import EVALUATE, TRAIN, RunId, RunName
 
 
 @pytest.mark.parametrize(
@@ -21,3 +21,24 @@ def test_a_run_gives_its_paths_stage_names_and_attempt(variant, names):
     attempt = run.attempt_name("0123456789abcdef")
     assert [str(run), *folders, *stages, attempt, *run.stage_arguments()] == names.split()
     assert RunId.parse(str(run)) == run
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        ("wide", (None, "wide", None)),
+        ("wide-3", (None, "wide", 3)),
+        ("3", (None, "base", 3)),
+        ("base-3", (None, "base", 3)),
+        ("wide-64", (None, "wide-64", None)),
+        ("wide-64-3", (None, "wide-64", 3)),
+        ("lr-7", ("lr-7", None, None)),
+        ("HEAD~1", ("HEAD~1", None, None)),
+        ("workspace", ("workspace", None, None)),
+        ("lr-7:3", ("lr-7", "base", 3)),
+        ("HEAD:wide-3", ("HEAD", "wide", 3)),
+        ("HEAD:other-3", ("HEAD", "other-3", None)),
+    ],
+)
+def test_a_name_gives_its_revision_variant_and_seed(text, parts):
+    assert RunName.parse(text, {"wide", "wide-64", "workspace"}) == RunName(*parts)

@@ -205,6 +205,7 @@ def _report(
         )
     settings = overrides(read_yaml(root / "params.yaml"), spec.keyed(best.params))
     command = shlex.join(["dvc", "exp", "run", *(word for setting in settings for word in ("-S", setting))])
+    blocks.append(f"`expcore push {best.name}` shares it with its weights.")
     blocks += ["To keep it, with your own seeds and variants:", command]
     listed = [trial.model_dump(include={"name", "state", "params", "value", "error"}) for trial in trials]
     content = {"format": FORMAT, "metric": spec.metric, "best": best.name}

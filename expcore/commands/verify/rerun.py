@@ -26,7 +26,7 @@ from expcore.plan.graph import parents_of
 from expcore.plan.packages import PIN, Release, installed_release, other_release, read_pin
 from expcore.plan.project import Project
 from expcore.plan.run_id import EVALUATE, TRAIN, VARIANT_RESULTS, result_path, stored_runs
-from expcore.results.revisions import Result, Revision, read_file, resolve, split_name, variant_names
+from expcore.results.revisions import Result, Revision, read_file, resolve_run, split_name, variant_names
 from expcore.results.staleness import ancestor_results, changed_defaults, package_changes
 from expcore.results.summary import (
     METRICS,
@@ -140,16 +140,20 @@ class Rerun:
 @contextmanager
 def open_rerun(root: Path, name: str, options: Options) -> Iterator[Rerun]:
     """Check the options against the results of `name`, and check it out for the length of the block."""
-    revision = resolve(root, name)
+    revision, seed = resolve_run(root, name, "HEAD")
+    if seed is not None:
+        if options.seeds:
+            raise UserError(f"{name} has its seed in its name. Leave out --seeds, or name {revision.name}.")
+        options = options._replace(seeds=[seed])
     if revision.commit is None:
         raise UserError("verify needs a commit or an experiment. Commit the workspace, or `dvc exp save` it.")
     results = [read_result(root, revision, "Run `dvc repro`, and commit results/.")]
-    _check_options(results[0].summary, name, options)
+    _check_options(results[0].summary, revision.name, options)
     with TemporaryDirectory(prefix="expcore-verify-", ignore_cleanup_errors=True) as folder:
         scratch = Path(folder).resolve()
         project, environment = check_out(root, revision.commit, scratch)
         limits = Tolerances(options.tolerances, _tolerances_in_params(root, project, options.show))
-        if split_name(name)[1] is None:  # A variant that has only params, or only results, counts too.
+        if not split_name(revision.name)[1]:  # A variant that has only params, or only results, counts too.
             stored = sorted(path.parent.name for path in (project / VARIANT_RESULTS).glob("*/seeds.csv"))
             variants = dict.fromkeys([*variant_names(root, revision), *stored])
             results += [read_result(root, revision.select(variant), None) for variant in variants]

@@ -73,7 +73,7 @@ async function showRun(table, chosen) {
     row.note && element("p", { className: "warning" }, withWholeNumbers(row.note)),
   ]);
   update(byId("logs"), query, () => ["Log", "Output of the whole experiment"].map((title) => card(title, element("pre", {}))));
-  const absent = row.comparable ? "This machine lacks the run's files. `dvc pull` or `dvc exp pull` fetches them." : "This seed has no log yet.";
+  const absent = row.comparable ? "This machine lacks the run's files. `dvc pull` or `expcore pull` fetches them." : "This seed has no log yet.";
   showLog(byId("logs").firstChild, run.log ?? (run.output ? null : absent));
   showLog(byId("logs").lastChild, run.output);
   update(byId("mistakes"), run.mistakes, () => Object.entries(run.mistakes).map((entry) => mistakesCard(...entry)));
