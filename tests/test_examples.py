@@ -98,7 +98,7 @@ def images(space):
 
 def test_every_example_is_tested_and_listed():
     folders = {path.parent.name for path in EXAMPLES.glob("*/*.yaml")}
-    assert folders == {*SMALLER, "script", "study", "transfer"}  # tests/test_studies.py runs the last two.
+    assert folders == {*SMALLER, "script", "study", "transfer", "paper"}  # Other files run the last three.
     assert all(f"[{name}]({name})" in (EXAMPLES / "README.md").read_text() for name in folders)
 
 

@@ -17,7 +17,7 @@ from expcore.util.secrets import redact, safe_traceback
 
 GROUPS = {
     "Train": ("check", "repro", "sweep", "ui"),
-    "Read the results": ("compare", "table", "report"),
+    "Read the results": ("compare", "table", "report", "paper"),
     "Use a model": ("predict", "export"),
     "Share and reproduce": ("verify", "requirements", "push", "pull"),
     "Keep work in progress": ("attempts", "adopt", "clean"),
@@ -359,6 +359,7 @@ for _command in (
     results.compare,
     results.table,
     results.report,
+    results.paper,
     results.export,
     results.predict,
 ):

@@ -202,12 +202,9 @@ def table(
         raise UserError(f"--format: there is no format {form!r}.{suggestion(form, FORMATS)}")
     if output and output.is_dir():
         raise UserError(f"--output: {output} is a folder. Name a file, such as {output / 'table.tex'}.")
-    if not all("=" in option for option in label or ()):
-        raise UserError("--label takes the old text and the new, as in project.models.ConvNet=CNN.")
-    labels = {old: new for old, _, new in (option.rpartition("=") for option in label or ())}
     row_keys, column_keys = (option.replace(",", " ").split() for option in (rows, columns))
     found = load_current(project_folder(), names or [], anyway=anyway)
-    grid = make_grid(found, row_keys, column_keys, metric, labels, anyway=anyway, named=bool(names))
+    grid = make_grid(found, row_keys, column_keys, metric, label or [], anyway=anyway, named=bool(names))
     for warning in grid.warnings:
         print(f"WARNING: {text.printable(warning)}", file=sys.stderr)
     if output is None:
@@ -215,6 +212,31 @@ def table(
     else:
         write_text(output, FORMATS[form](grid))
         print(f"Wrote {output}")
+
+
+def paper(
+    files: Annotated[
+        list[Path],
+        typer.Argument(metavar="FILE.tex...", help="The paper's main file, and any others in its folder."),
+    ],
+    anyway: Anyway = False,
+) -> None:
+    """Give a LaTeX paper its numbers, and check that its claims hold.
+
+    It writes expcore.tex beside the paper, with the values of \\result, \\param and \\claim. Exits with 1 if
+    a claim fails.
+
+    Example: expcore paper paper/main.tex
+    """
+    from expcore.commands.paper.command import write_paper
+
+    outcome = write_paper(project_folder(), files, anyway=anyway)
+    for warning in outcome.warnings:
+        print(f"WARNING: {text.printable(warning)}", file=sys.stderr)
+    print(outcome.summary, flush=True)
+    if outcome.failures:
+        print("\n".join(outcome.failures), file=sys.stderr)
+        raise typer.Exit(1)
 
 
 def requirements(

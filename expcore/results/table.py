@@ -1,11 +1,11 @@
 """Does `expcore table`: fills the cells, and marks the best on each dataset with its ties."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from expcore.errors import UserError
+from expcore.errors import UserError, suggestion
 from expcore.results.comparability import obstacle
 from expcore.results.placing import NAME, Label, contests, place, short_name
 from expcore.results.revisions import Result
@@ -32,7 +32,7 @@ def make_grid(
     rows: Sequence[str],
     columns: Sequence[str],
     metric: str | None,
-    labels: Mapping[str, str],
+    labels: Sequence[str],
     *,
     anyway: bool = False,
     named: bool = True,
@@ -40,6 +40,7 @@ def make_grid(
     """Place the results by the axes or params `rows` and `columns`. Without `columns`, each metric has one.
 
     Unless the user has `named` the results, a table by axes leaves out those that lie outside the grid.
+    Each of `labels` is `OLD=NEW`.
     """
     rows = rows or [NAME]
     if not all_metrics(results):
@@ -69,27 +70,41 @@ def make_grid(
     def cell(row: Label, column: Label, name: str) -> Cell | None:
         if (result := layout.cells.get((row, column))) is None:
             return None
-        return replace(_cell(result.summary.estimate(name)), mark=marks[name].get(result.name))
+        return replace(rounded(result.summary.estimate(name)), mark=marks[name].get(result.name))
 
     headers = list(dict.fromkeys(column for _, column in layout.cells))
     cells = {
         row: [cell(row, column, name) for column in headers for name in metrics] for row, _ in layout.cells
     }
     titles = headers if columns else [(name,) for name in metrics]
-    if unused := labels.keys() - {*rows, *(part for label in (*cells, *titles) for part in label)}:
-        raise UserError(f"--label: nothing in the table reads {min(unused)!r}.")
+    parts = {*rows, *(part for label in (*cells, *titles) for part in label)}
+    texts = dict(_split_label(option, parts) for option in labels)
 
     def renamed(label: Sequence[str]) -> Label:
-        return tuple(labels.get(part, part) for part in label)
+        return tuple(texts.get(part, part) for part in label)
 
     shown = {renamed(row): line for row, line in cells.items()}
     if len(shown) < len(cells):
         raise UserError("--label gives two rows the same label. Give each its own.")
+    keys, headings = renamed(rows), [", ".join(renamed(title)) for title in titles]
+    header = [*filter(None, keys), *headings]  # The keys' headings may all be blank.
+    for new in texts.values():
+        if twice := [text for text in header if new in text and header.count(text) > 1]:
+            raise UserError(f"--label gives two columns the same label, {twice[0]!r}. Give each its own.")
     caption = _caption(results, only if columns else None, tested, competing.within, layout.notes)
     warnings, notes = list(dict.fromkeys([*warnings, *layout.notes])), list(dict.fromkeys(notes))
-    return Grid(
-        renamed(rows), [", ".join(renamed(title)) for title in titles], shown, caption, warnings, notes
-    )
+    return Grid(keys, headings, shown, caption, warnings, notes)
+
+
+def _split_label(option: str, parts: Collection[str]) -> tuple[str, str]:
+    """Split `OLD=NEW`, either of which may contain `=`, after the longest text that the table has."""
+    if "=" not in option:
+        raise UserError("--label takes the old text and the new, as in project.models.ConvNet=CNN.")
+    if not (fitting := [part for part in parts if option.startswith(f"{part}=")]):
+        old = option.partition("=")[0]
+        raise UserError(f"--label: nothing in the table reads {old!r}.{suggestion(old, sorted(parts))}")
+    old = max(fitting, key=len)
+    return old, option[len(old) + 1 :]
 
 
 def _default_metric(results: Sequence[Result]) -> str:
@@ -126,7 +141,7 @@ def _judged(rivals: Sequence[Result], metric: str, anyway: bool) -> _Judged:
     return _Judged(marks, None, list(compared.values()), overridden)
 
 
-def _cell(estimate: Estimate) -> Cell:
+def rounded(estimate: Estimate) -> Cell:
     """Round the standard deviation to two significant digits, and the mean to the same place."""
     mean, std = estimate.mean, estimate.std
     if mean is None:

@@ -1,26 +1,14 @@
 """Formats the grid of `expcore table` as text, Markdown, LaTeX or CSV."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from expcore.results.placing import Label
 from expcore.results.summary import to_csv
+from expcore.util.latex import escape_latex
 from expcore.util.text import Table, as_text, escape_markdown, printable
 
-_LATEX = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    '"': r"\texttt{\char34}",
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    # After a line break, LaTeX would take these for its arguments.
-    **{character: f"{{{character}}}" for character in "[]*"},
-}
 _TIED = "marks those that the test cannot tell from it."
 
 
@@ -74,7 +62,7 @@ def _latex(grid: Grid) -> str:
         return {"best": rf"\textbf{{{text}}}", "tied": rf"{text}$^\dagger$"}.get(cell.mark or "", text)
 
     def line(labels: list[str], cells: list[str]) -> str:
-        return " & ".join([*map(_escape_latex, labels), *cells]) + r" \\"
+        return " & ".join([*map(escape_latex, labels), *cells]) + r" \\"
 
     width = len(grid.keys) + len(grid.columns)
     caption = printable(grid.caption + _legend(grid, "The best is bold, and a dagger"))
@@ -89,7 +77,7 @@ def _latex(grid: Grid) -> str:
             *(line(list(label), [shown(cell) for cell in cells]) for label, cells in grid.rows.items()),
             r"\bottomrule",
             *(
-                rf"\multicolumn{{{width}}}{{p{{0.8\linewidth}}}}{{\textbf{{{_escape_latex(mark)}}}}} \\"
+                rf"\multicolumn{{{width}}}{{p{{0.8\linewidth}}}}{{\textbf{{{escape_latex(mark)}}}}} \\"
                 for mark in grid.marks
             ),
             r"\end{tabular}",
@@ -99,11 +87,6 @@ def _latex(grid: Grid) -> str:
 
 
 FORMATS: dict[str, Callable[[Grid], str]] = {"text": _text, "md": _markdown, "latex": _latex, "csv": _csv}
-
-
-def _escape_latex(text: str) -> str:
-    escaped = "".join(_LATEX.get(character, character) for character in printable(text))
-    return re.sub("-(?=-)", "-{}", escaped)
 
 
 def _plain_table(grid: Grid) -> Table:

@@ -1,10 +1,10 @@
 """Tells a real difference between results from the luck of their seeds and their held-out examples.
 
-Every verdict and every mark in a table comes from `compare`, which reads nothing but results/.
+Every verdict, every mark in a table and every claim of a paper is judged here, from results/ alone.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -26,6 +26,8 @@ from expcore.results.summary import in_order, training_caveats
 from expcore.util.text import number, seed_list
 
 Verdict = Literal["better", "worse", "inconclusive"]
+Pair = tuple[Result, Result, str]
+"""A base, the result that is compared with it, and the metric."""
 
 
 @dataclass(frozen=True)
@@ -76,27 +78,52 @@ def compare(
     pairs. With `anyway`, results from different environments get a verdict too.
     """
     rows: dict[str, list[MetricComparison]] = {other.name: [] for other in others}
-    splits = [incomparable_splits(base, other) for other in others]
-    reasons = [None if anyway else obstacle(base, other) for other in others]
-    obstacles = [reason and f"{reason}, or give --anyway" for reason in reasons]
+    refusals = [_refusals(base, other, anyway) for other in others]
     for metric in metrics or all_metrics([base, *others]):
-        refusals = [
-            own.get(metric.partition("/")[0]) or other_loss(base, other, metric) or reason
-            for other, own, reason in zip(others, splits, obstacles, strict=True)
-        ]
-        gaps = [_difference(base, other, metric) for other in others]
-        p_values = [
-            gap.p if gap and not refusal else None for gap, refusal in zip(gaps, refusals, strict=True)
-        ]
-        tests = sum(p is not None for p in p_values)
-        tests = math.comb(tests + 1, 2) if base_is_best else tests
-        for other, gap, p, refusal in zip(others, gaps, holm(p_values, tests), refusals, strict=True):
-            if gap and refusal:
-                note, goal = f"There is no verdict, since {refusal}.", base.summary.goal(metric)
-                row = MetricComparison(other.name, metric, gap.value, goal=goal, note=note, comparable=False)
+        pairs = [(base, other, metric) for other in others]
+        judged = _judge_together(pairs, [refusal(metric) for refusal in refusals], every_pair=base_is_best)
+        for other, row in zip(others, judged, strict=True):
+            if metric in base.summary.scores or metric in other.summary.scores:
                 rows[other.name].append(row)
-            elif metric in base.summary.scores or metric in other.summary.scores:
-                rows[other.name].append(_judge(base, other, metric, gap, p, tests))
+    return rows
+
+
+def compare_pairs(pairs: Sequence[Pair], *, anyway: bool = False) -> list[MetricComparison]:
+    """Compare the results of each pair on its metric, with Holm's correction over all the pairs.
+
+    A pair that is given twice, in either order, is one test.
+    """
+    return _judge_together(pairs, [_refusals(base, other, anyway)(metric) for base, other, metric in pairs])
+
+
+def _refusals(base: Result, other: Result, anyway: bool) -> Callable[[str], str | None]:
+    """Return a function that says why two results get no verdict on a metric, or None if they get one."""
+    splits, reason = incomparable_splits(base, other), None if anyway else obstacle(base, other)
+    reason = reason and f"{reason}, or give --anyway"
+    return lambda metric: splits.get(metric.partition("/")[0]) or other_loss(base, other, metric) or reason
+
+
+def _judge_together(
+    pairs: Sequence[Pair], refusals: Sequence[str | None], *, every_pair: bool = False
+) -> list[MetricComparison]:
+    gaps = [_difference(*pair) for pair in pairs]
+    keys = [(frozenset((base.name, other.name)), metric) for base, other, metric in pairs]
+    p_values = {
+        key: gap.p if gap and not refusal else None
+        for key, gap, refusal in zip(keys, gaps, refusals, strict=True)
+    }
+    tests = sum(p is not None for p in p_values.values())
+    tests = math.comb(tests + 1, 2) if every_pair else tests
+    adjusted = dict(zip(p_values, holm(list(p_values.values()), tests), strict=True))
+    rows = []
+    for (base, other, metric), key, gap, refusal in zip(pairs, keys, gaps, refusals, strict=True):
+        if gap and refusal:
+            note, goal = f"There is no verdict, since {refusal}.", base.summary.goal(metric)
+            rows.append(
+                MetricComparison(other.name, metric, gap.value, goal=goal, note=note, comparable=False)
+            )
+        else:
+            rows.append(_judge(base, other, metric, gap, adjusted[key], tests))
     return rows
 
 

@@ -54,7 +54,7 @@ OUTSIDE = [
 
 
 def grid(results, rows, columns="", named=False):
-    return make_grid(results, rows.split(), columns.split(), None, {}, named=named)
+    return make_grid(results, rows.split(), columns.split(), None, [], named=named)
 
 
 def marks(table):

@@ -1,12 +1,12 @@
 import csv
 import json
-import shutil
 import subprocess
 
 import pytest
 
 from expcore import UserError
 from tests.results.fakes import CONFIG, commit, new_repository, run_command, save_experiment, write_results
+from tests.tex import HAS_TEX, document, needs_tex, typeset
 
 GRID = ("--rows", "data.path", "--columns", "model.target", "--metric", "val/accuracy")
 ODD = r'=50%_{a}&b^~\#$<[x]>--"|*'
@@ -59,9 +59,22 @@ def test_latex_is_escaped(root, tmp_path):
         in text
     )
     assert r"=50\%\_\{a\}\&b\textasciicircum{}\textasciitilde{}\textbackslash{}\#\$\textless{}" in text
-    if shutil.which("pdflatex"):
+    if HAS_TEX:
         paper = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{table}\end{document}"
         subprocess.run(["pdflatex", "-halt-on-error", paper], cwd=tmp_path / "paper", check=True, input=b"")
+
+
+def test_both_sides_of_a_label_may_contain_an_equals_sign(root):
+    labels = ["--label", "Deep=β=0.9", "--label", f"{ODD}=a=b"]
+    assert table(root, "--format", "csv", *labels).startswith("data.path,Linear,β=0.9,a=b\n")
+
+
+@needs_tex
+def test_every_greek_letter_compiles(root, tmp_path):
+    greek = "".join(chr(code) for code in range(0x386, 0x3CF) if chr(code).isalpha())
+    table(root, "--label", f"Deep={greek}ϑϒϕϵ", "--label", "Linear=é λ≤ℓ₂", "-o", str(tmp_path / "table.tex"))
+    (tmp_path / "main.tex").write_text(document(r"\usepackage{booktabs}", r"\tiny\input{table}"))
+    assert "αβγδ" in typeset(tmp_path)
 
 
 def test_without_keys_each_name_has_a_row_and_each_metric_a_column(root):
@@ -82,6 +95,9 @@ def test_without_keys_each_name_has_a_row_and_each_metric_a_column(root):
         (["--format", "tex"], "Did you mean 'text'"),
         (["--label", "three.csv=3"], "nothing in the table reads 'three.csv'"),
         (["--label", "one.csv=two.csv"], "two rows the same label"),
+        (["--label", "Deep=Linear"], "two columns the same label, 'Linear'"),
+        (["--label", "Deep=data.path"], "two columns the same label, 'data.path'"),
+        (["--label", "Deep"], "takes the old text and the new"),
     ],
 )
 def test_mistakes(root, args, message):

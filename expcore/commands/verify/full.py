@@ -14,7 +14,7 @@ from expcore.dvc.internals import locked_outputs, read_lock
 from expcore.dvc.pipeline import PARAMS
 from expcore.errors import UserError, listing
 from expcore.plan.graph import own_seeds
-from expcore.plan.run_id import EVALUATE, TRAIN, VARIANT_RESULTS, VARIANT_RUNS, result_path
+from expcore.plan.run_id import EVALUATE, SUMMARIZE, TRAIN, VARIANT_RESULTS, VARIANT_RUNS, result_path
 from expcore.results.revisions import Revision, RunFiles, split_name
 from expcore.results.summary import METRICS, RECORD, SEEDS, Summary, training_caveats
 from expcore.results.writing import collect, write_results
@@ -41,7 +41,9 @@ def verify_fully(rerun: Rerun, *, exact: bool) -> Outcome:
     else:
         if seeds is not None:  # The plan has no seed list, so this changes nothing about the seeds that stay.
             write_text(project / PARAMS, to_yaml({**read_yaml(project / PARAMS), "seeds": list(seeds)}))
-        _reproduce(rerun, [])
+        # A stage that builds the paper would need TeX, and its claims would fail on fewer seeds.
+        ends_early = rerun.papers and SUMMARIZE in rerun.project().pipeline.content["stages"]
+        _reproduce(rerun, [SUMMARIZE] if ends_early else [])
 
     def judge(committed: StoredResult, fix: str | None) -> Outcome:
         variant = committed.revision.variant
@@ -50,6 +52,8 @@ def verify_fully(rerun: Rerun, *, exact: bool) -> Outcome:
 
     outcome = judge(named, "Is the summarize stage frozen or missing?")
     parts = {result.revision.variant: judge(result, None) for result in variants}
+    is_whole = not (seeds or split_name(named.name)[1])
+    outcome.papers = [paper.against_rerun(project, is_whole=is_whole) for paper in rerun.papers]
     return replace(outcome, stale=stale, borrowed=local, variants=parts, packages=rerun.changed_packages())
 
 

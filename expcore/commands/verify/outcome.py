@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from expcore.commands.verify.findings import Causes, Departure, MetricChange, SettingChange
+from expcore.commands.verify.papers import PaperCheck
 from expcore.config.variants import BASE
 from expcore.dvc.fetching import LocalInput
 from expcore.errors import listing
@@ -53,6 +54,7 @@ class Outcome:
     other_draw: str | None = None
     """Why the rerun sampled other random numbers, if it did."""
     is_judged: bool = True
+    papers: Sequence[PaperCheck] = ()
     quick: bool = False
     checked: list[str] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
@@ -63,7 +65,8 @@ class Outcome:
     @property
     def verdict(self) -> str:
         """The verdict in the manual's words: the worst of the base's and the variants'."""
-        if self.problems or not all(change.within for change in self.differences):
+        has_problems = self.problems or any(paper.problems for paper in self.papers)
+        if has_problems or not all(change.within for change in self.differences):
             return "differs"
         if self.quick:
             return "consistent" if self.replayed or self.rescored else "records only"
@@ -90,7 +93,11 @@ class Outcome:
 
     def to_blocks(self) -> list[Block]:
         blocks: list[Block] = [Heading(f"{self.revision} ({self.commit[:7]}): {self.verdict}")]
-        blocks += _checklist(self) if self.quick else _comparison(self)
+        results = replace(self, papers=())
+        blocks += _checklist(results) if self.quick else _comparison(results)
+        for paper in self.papers:
+            title = f"The paper in {paper.folder}/{': differs' if paper.problems else ''}"
+            blocks += [Heading(title), *paper.problems, *paper.notes]
         if self.stale:
             blocks.append(f"dvc.lock is stale ({'; '.join(self.stale)}). Run `dvc repro`, and commit.")
         for local in self.borrowed:

@@ -49,6 +49,7 @@ def verify_quickly(rerun: Rerun, steps: int) -> Outcome:
     seeds = rerun.options.seeds or named.summary.seeds[:1]
     outcome = Outcome(named.name, str(named.revision.commit), seeds, quick=True)
     outcome.packages, lock = rerun.changed_packages(), internals.read_lock(project)
+    outcome.papers = [paper.check for paper in rerun.papers]
     show("Checking the records")
     has_data = _check_records(rerun, outcome)
     if outcome.problems:

@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from expcore.commands.verify.findings import Aggregates, SettingChange, Tolerances, flat_aggregates, unmatched
+from expcore.commands.verify.papers import CommittedPaper, committed_papers
 from expcore.config.params import load_params
 from expcore.config.schema import TrainParams
 from expcore.config.values import flatten
@@ -90,6 +91,7 @@ class Rerun:
     """The named configuration's result, and then its variants' unless the name picked one."""
     options: Options
     limits: Tolerances
+    papers: Sequence[CommittedPaper] = ()
 
     def project(self) -> Project:
         return Project(self.checkout.project, load_params(self.checkout.project / PARAMS))
@@ -160,7 +162,8 @@ def open_rerun(root: Path, name: str, options: Options) -> Iterator[Rerun]:
         summaries = [result.summary for result in results]
         _require_runnable(project, summaries)
         environment |= _kernel_variables(summaries) | {NO_LOGGERS: "1"}
-        yield Rerun(Checkout(root.resolve(), project, scratch, environment), results, options, limits)
+        checkout = Checkout(root.resolve(), project, scratch, environment)
+        yield Rerun(checkout, results, options, limits, committed_papers(project))
 
 
 def read_result(root: Path, revision: Revision, fix: str | None) -> StoredResult:

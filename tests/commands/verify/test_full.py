@@ -77,6 +77,24 @@ def edit(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
+def test_a_rerun_lists_the_numbers_of_a_paper_that_move_and_an_edited_number_fails(root, monkeypatch):
+    (root / "main.tex").write_text(r"\input{expcore} \result{base}{val/accuracy}")
+    (root / "params.yaml").unlink()  # The toy's results record other params, and would be stale.
+    run_command(root, "paper", "main.tex")
+    git(root, "checkout", "params.yaml")
+    commit(root)
+    monkeypatch.setenv("SHIFT", "0.003")
+    code, answer = verified(root)
+    assert (code, answer["verdict"]) == (0, "within tolerance")
+    assert "is 0.910 ± 0.010, and 0.911 ± 0.010 in the rerun" in answer["papers"][0]["notes"][1]
+
+    edit(root / "expcore.tex", "0.910", "0.950")
+    commit(root)
+    done = run_command(root, "verify")
+    assert done.exit_code == 1
+    assert "is 0.910 ± 0.010 by the results, but not in expcore.tex" in done.stdout
+
+
 def test_reruns_the_commit_and_neither_reads_nor_changes_the_workspace(root, tmp_path, monkeypatch):
     for name in ("toy_stage.py", "data/value.txt", "params.yaml"):
         (root / name).write_text("broken")

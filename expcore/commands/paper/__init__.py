@@ -1,0 +1,1 @@
+"""Does `expcore paper`: gives a LaTeX paper its numbers, and checks its claims."""
