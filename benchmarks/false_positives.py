@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from expcore.evaluation.scoring import shuffled_units
+from expcore.evaluation.blocks import shuffled_units
 from expcore.results.revisions import Result, Revision
 from expcore.results.summary import NO_RECORD, SeedRecord, Summary
 from expcore.results.table import make_grid

@@ -149,7 +149,7 @@ def packed(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(packed, value))
     is_array = type(value) is np.ndarray and value.dtype.kind in "biufc"
-    if is_array or value is None or type(value) in (bool, int, float, str, bytes):
+    if is_array or value is None or type(value) in (bool, int, float, str, bytes, torch.dtype):
         return value
     raise TypeError(type(value).__name__)
 

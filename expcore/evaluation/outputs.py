@@ -5,7 +5,7 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path, PurePath
 from tempfile import TemporaryDirectory
@@ -26,19 +26,22 @@ from expcore.data.tables.arrays import array_of, text_of
 from expcore.devices import set_deterministic, set_tf32, use_channels_last
 from expcore.errors import UserError
 from expcore.evaluation.added_sets import read_test_sets
-from expcore.evaluation.scoring import CONFUSION, Scorer, Scores, as_floats, block_deviations, groups_of
+from expcore.evaluation.blocks import block_deviations, groups_of
+from expcore.evaluation.progress import SavedProgress
+from expcore.evaluation.scoring import CONFUSION, Scorer, Scores, Unshareable, as_floats
 from expcore.evaluation.showing import origin_columns, write_mistakes
+from expcore.evaluation.task_state import attributes
 from expcore.plan.chain import METRICS
 from expcore.runs.context import RunContext
 from expcore.runs.factories import build_data, offers, recorded_info, require_same_data
 from expcore.runs.images import save_images
 from expcore.runs.metadata import TaskRecord
 from expcore.runs.recorder import file_name, save_stats
-from expcore.runs.run import Run, run_handle
+from expcore.runs.run import run_handle
 from expcore.runs.trained import restore_task, using_parents
 from expcore.task import Task, evaluating
 from expcore.tasks import example_columns
-from expcore.util.atomic import replacing, writing
+from expcore.util.atomic import remove, replacing, writing
 from expcore.util.layout import examples_file, stored_parents
 from expcore.util.randomness import random_state, reseed, set_random_state
 from expcore.util.ranks import Ranks
@@ -55,8 +58,10 @@ class _ArtifactRecorder:
     """Sends what a task logs to `folder`, and not into the trained run, which is DVC's output."""
 
     folder: Path
+    written: list[object] = field(default_factory=list)
 
     def path(self, name: str | os.PathLike[str]) -> Path:
+        self.written.append(name)
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         return self.folder / name
 
@@ -64,9 +69,11 @@ class _ArtifactRecorder:
         """Drop the scalars, since the history is complete."""
 
     def log_images(self, name: str, images: Any, step: int, **options: Any) -> None:
+        self.written.append(name)
         save_images(self.folder / f"{file_name(name)}.png", images, **options)
 
     def save_stats(self, key: int | str, values: Any) -> None:
+        self.written.append(key)
         save_stats(self.folder, key, values)
 
 
@@ -87,94 +94,150 @@ def write_evaluation(
     parents: Mapping[str, Path] | None = None,
     max_batches: int | None = None,
     on_loaded: Callable[[], None] = lambda: None,
+    ranks: Ranks | None = None,
+    progress: SavedProgress | None = None,
 ) -> Evaluation:
     """Write metrics.json, confusion.json, examples/, mistakes/ and artifacts/ under `output`.
 
-    `parents` are the runs that the evaluate section names.
+    `parents` are the runs that the evaluate section names. All `ranks` call this and share the batches. Only
+    rank 0 writes, and only its result counts.
     """
-    with using_parents({**stored_parents(trained), **(parents or {})}, device):
-        return _evaluate(trained, output, params, device, max_batches, on_loaded)
-
-
-def _evaluate(
-    trained: Path,
-    output: Path,
-    params: Params,
-    device: torch.device,
-    max_batches: int | None,
-    on_loaded: Callable[[], None],
-) -> Evaluation:
-    train, artifacts = params.train, output / ARTIFACTS
+    ranks, train = ranks or Ranks(), params.train
     set_deterministic(train.deterministic, device)
     set_tf32(train.tf32)
-    context = RunContext(trained, "read", device, params.runtime, Ranks())
-    run = run_handle(context, train, recorder=_ArtifactRecorder(artifacts))
-    record = TaskRecord.read(trained)
-    data = build_data(params, run.seed)
-    require_same_data(data, record, params)
-    splits = data.held_out() | read_test_sets(params, data, recorded_info(record))
+    with (
+        using_parents({**stored_parents(trained), **(parents or {})}, device),
+        TemporaryDirectory() as scratch,
+    ):
+        context = RunContext(trained, "read", device, params.runtime, ranks)
+        record = TaskRecord.read(trained)
+        data = build_data(params, context.seed)
+        require_same_data(data, record, params)
+        splits = data.held_out() | read_test_sets(params, data, recorded_info(record))
+        output = output if ranks.rank == 0 else Path(scratch, "output")
+        work = _Work(context, params, data, splits, output, Path(scratch, "discarded"))
+        scorer = work.scorer(max_batches, progress)
+        on_loaded()
+        if hasattr(scorer.task, "score_split"):  # Its own loop takes all the batches.
+            return work.write_unshared(scorer)
+        try:
+            return work.write(scorer)
+        except Unshareable as change:
+            log.info("The processes cannot share the batches, since Task.evaluate changes %s.", change)
+        del scorer  # The device may have room for only one task.
+        return work.write_unshared(work.scorer(max_batches, None))
 
-    def trained_task(handle: Run) -> Task:
-        task = restore_task(handle, params)
-        task.data = data
-        if train.memory_format == "channels_last":
+
+@dataclass(frozen=True)
+class _Work:
+    """One rank's part of an evaluation."""
+
+    context: RunContext
+    params: Params
+    data: Data
+    splits: dict[str, Split]
+    output: Path
+    discarded: Path
+
+    def load_task(self, recorder: _ArtifactRecorder) -> Task:
+        """Load this rank's task. Every rank that scores comes here at the same points."""
+        task = restore_task(run_handle(self.context, self.params.train, recorder=recorder), self.params)
+        task.data = self.data
+        if self.params.train.memory_format == "channels_last":
             use_channels_last(task)
         return task
 
-    task = trained_task(run)
-    on_loaded()
-    with writing(artifacts):
-        artifacts.mkdir(parents=True, exist_ok=True)
+    def scorer(self, max_batches: int | None, progress: SavedProgress | None) -> Scorer:
+        """Make a scorer with a newly loaded task."""
+        context, train, recorder = self.context, self.params.train, _ArtifactRecorder(self.output / ARTIFACTS)
+        lockstep = False
 
-    options, batch_size = context.loader_options(train), params.evaluate.batch_size
-    scorer = Scorer(
-        task, run.seed, batch_size, train.precision, options, Ranks(), max_batches, keeps_examples=True
-    )
-    # Noise is drawn by the batch, so only training's own batches give val the metrics that training saw.
-    scorers = dict.fromkeys(splits, scorer) | {"val": replace(scorer, batch_size=train.micro_batch_size)}
-    metrics, scores = {}, {}
-    for split, examples in splits.items():
-        scores[split] = scorers[split].score(split, examples)
-        metrics[split] = dict(scores[split].metrics)
-        if max_batches is None:
-            write_examples(output / examples_file(split), task, examples, scores[split])
-    for split in ("val", "test"):
-        if own := scorer.with_own(split, metrics.get(split, {})):
-            metrics[split] = own
-    reseed(run.seed, "artifacts", device=device)
-    with evaluating(task, "test"):
-        task.artifacts(artifacts)
-    if params.evaluate.target is not None:
-        reseed(run.seed, "evaluate.target", device=device)
-        spec, given = params.evaluate, offers(data.info, record.total_steps)
-        more = call(params.evaluate.target, spec.params, "evaluate", task, data, artifacts, offers=given)
-        _add(metrics, {} if more is None else more, params.evaluate.target)
-    if matrices := _take_confusions(metrics, data):
-        write_json(output / "confusion.json", matrices)
-    write_json(output / METRICS, dict(sorted(metrics.items(), key=lambda item: item[0] != "val")))
-    # DVC's cache keeps no empty folder, so a restored output would differ from a fresh one.
-    for folder in sorted([artifacts, *artifacts.rglob("*")], reverse=True):
-        if folder.is_dir() and not any(folder.iterdir()):
-            folder.rmdir()
-    if max_batches is not None:
-        return Evaluation(metrics, {}, {})
-    # The rest comes last, so that no state in a dataset or the task changes a result.
-    blocks: dict[str, list[float]] = {}
-    with TemporaryDirectory() as discarded:
-        task.run = run_handle(context, train, recorder=_ArtifactRecorder(Path(discarded)))
+        def memory(task: Task) -> dict[str, Any]:
+            # A sharded model swaps its parameters as it runs.
+            return attributes(task, with_parameters=not lockstep) | {"the run's files": len(recorder.written)}
+
+        return Scorer(
+            self.load_task(recorder),
+            context.seed,
+            self.params.evaluate.batch_size,
+            train.precision,
+            context.loader_options(train),
+            context.ranks,
+            max_batches,
+            keeps_examples=True,
+            lockstep=lockstep,
+            progress=progress,
+            memory=memory,
+        )
+
+    def write_unshared(self, scorer: Scorer) -> Evaluation:
+        """Let rank 0 score every batch, and the others too if they must keep in step with it."""
+        if scorer.ranks.rank > 0 and not scorer.lockstep:
+            return Evaluation({}, {}, {})
+        with writing(self.output):
+            remove(self.output / ARTIFACTS)
+        return self.write(replace(scorer, ranks=Ranks(), progress=None))
+
+    def write(self, scorer: Scorer) -> Evaluation:
+        task, splits, is_first = scorer.task, self.splits, self.context.ranks.rank == 0
+        with writing(self.output):
+            (self.output / ARTIFACTS).mkdir(parents=True, exist_ok=True)
+        # Noise is drawn by the batch, so only training's own batches give val the metrics that training saw.
+        of_val = replace(scorer, batch_size=self.params.train.micro_batch_size)
+        scorers, scores, metrics = dict.fromkeys(splits, scorer) | {"val": of_val}, {}, {}
+        for split, examples in splits.items():
+            scores[split] = scorers[split].score(split, examples)
+            metrics[split] = dict(scores[split].metrics)
+            if is_first and scorer.max_batches is None:
+                write_examples(self.output / examples_file(split), task, examples, scores[split])
+        if is_first or scorer.lockstep:
+            self._call_hooks(replace(scorer, ranks=Ranks()), metrics)
+            self._write_metrics(metrics)
+        if scorer.max_batches is not None:
+            return Evaluation(metrics, {}, {})
+        # The rest comes last, so that no state in a dataset or the task changes a result.
+        blocks: dict[str, list[float]] = {}
+        task.run = run_handle(self.context, self.params.train, recorder=_ArtifactRecorder(self.discarded))
 
         @cache
         def fresh_task() -> Task:
             task.to("cpu")  # The device may have room for only one.
-            return trained_task(task.run)
+            return self.load_task(_ArtifactRecorder(self.discarded))
 
         for split, examples in splits.items():
             blocks |= block_deviations(scorers[split], split, examples, scores[split], fresh_task)
-    digests = example_digests(splits)
-    for split, examples in splits.items():
-        reseed(run.seed, f"mistakes/{split}")
-        write_mistakes(output, split, examples)
-    return Evaluation(metrics, digests, blocks)
+        if not is_first:
+            return Evaluation(metrics, {}, blocks)
+        digests = example_digests(splits)
+        for split, examples in splits.items():
+            reseed(scorer.seed, f"mistakes/{split}")
+            write_mistakes(self.output, split, examples)
+        return Evaluation(metrics, digests, blocks)
+
+    def _call_hooks(self, scorer: Scorer, metrics: dict[str, dict[str, Any]]) -> None:
+        """Call `Task.validate`, `Task.artifacts` and `evaluate.target`, and add their metrics."""
+        task, spec, artifacts = scorer.task, self.params.evaluate, self.output / ARTIFACTS
+        for split in ("val", "test"):
+            if own := scorer.with_own(split, metrics.get(split, {})):
+                metrics[split] = own
+        reseed(scorer.seed, "artifacts", device=self.context.device)
+        with evaluating(task, "test"):
+            task.artifacts(artifacts)
+        if spec.target is not None:
+            reseed(scorer.seed, "evaluate.target", device=self.context.device)
+            given = offers(self.data.info, TaskRecord.read(self.context.folder).total_steps)
+            more = call(spec.target, spec.params, "evaluate", task, self.data, artifacts, offers=given)
+            _add(metrics, {} if more is None else more, spec.target)
+
+    def _write_metrics(self, metrics: dict[str, dict[str, Any]]) -> None:
+        if matrices := _take_confusions(metrics, self.data):
+            write_json(self.output / "confusion.json", matrices)
+        write_json(self.output / METRICS, dict(sorted(metrics.items(), key=lambda item: item[0] != "val")))
+        # DVC's cache keeps no empty folder, so a restored output would differ from a fresh one.
+        artifacts = self.output / ARTIFACTS
+        for folder in sorted([artifacts, *artifacts.rglob("*")], reverse=True):
+            if folder.is_dir() and not any(folder.iterdir()):
+                folder.rmdir()
 
 
 def _add(metrics: dict[str, dict[str, Any]], more: object, source: str) -> None:

@@ -1,20 +1,14 @@
-"""Scores a task on a split, counting each example once, and measures how each metric varies over it."""
+"""Scores a task on a split, counting each example once."""
 
-import logging
-import math
-import sys
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor, nn
-from torch.utils.data import IterableDataset, Subset
+from torch import Tensor
+from torch.utils.data import IterableDataset
 
 from expcore.data.datasets import Split
 from expcore.data.loader import BatchReader, LoaderOptions, MicroBatch, load_batches, moved
@@ -22,16 +16,14 @@ from expcore.data.streams import chunks
 from expcore.data.workers import KeptWorkers
 from expcore.devices import autocast
 from expcore.errors import UserError
+from expcore.evaluation.progress import SavedProgress, ScoredBatch
+from expcore.evaluation.task_state import StatefulMetrics
 from expcore.task import Task, defines, evaluating
 from expcore.util.kernels import HeapTrimmer
 from expcore.util.randomness import reseed
 from expcore.util.ranks import Ranks
 
-log = logging.getLogger("expcore")
-
 CONFUSION = "confusion"
-_JACKKNIFE_BLOCKS = 100
-_SCORED_BLOCKS = 20  # This divides the other, so that the finer blocks can be joined into these.
 
 
 @dataclass(frozen=True)
@@ -45,11 +37,8 @@ class Scores:
     examples: int
 
 
-class _Batch(NamedTuple):
-    start: int
-    examples: int
-    outputs: dict[str, Any]
-    not_per_example: set[str]
+class Unshareable(Exception):
+    """Raised on every rank if `Task.evaluate` has changed the task, so its batches must stay together."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +55,14 @@ class Scorer:
     """The batches after which `score` stops, if the metrics can be computed from so few."""
     keeps_examples: bool = False
     workers: KeptWorkers | None = None
+    lockstep: bool = False
+    """Whether every rank must call the task equally often, as the ranks of a sharded model must."""
+    progress: SavedProgress | None = None
+    """Where the scored batches are saved, and found again after a kill."""
+    memory: Callable[[Task], dict[str, Any]] | None = None
+    """Summarizes what the task could remember of a batch. Once that changes, nothing is saved or shared."""
+    block: int | None = None
+    """The number of the split's block that is scored, if it is not the whole split."""
 
     def score(self, split: str, examples: Split) -> Scores:
         if self.max_batches is not None:
@@ -88,7 +85,7 @@ class Scorer:
                 stateful.keep_local()
                 ranks = Ranks()
             # Whole batches go to the ranks, with randomness keyed by the batch, so their number is no matter.
-            by_rank = ranks.gather(self._outputs(split, self._batches(split, examples, most, ranks)))
+            by_rank = ranks.gather(self._own_outputs(split, examples, most, ranks, stateful))
             batches = sorted((batch for own in by_rank for batch in own), key=lambda batch: batch.start)
             if not (total := sum(batch.examples for batch in batches)):
                 raise _empty_stream(split)
@@ -99,7 +96,8 @@ class Scorer:
             del by_rank, batches
             stateful.release_unused()
             reseed(self.seed, f"metrics/{split}", device=self.options.device)
-            with torch.enable_grad():
+            # torchmetrics joins the ranks' states through the default group.
+            with torch.enable_grad(), ranks.exposed() if stateful else nullcontext():
                 metrics = self.task.metrics(dict(outputs))
         # Every rank must come to the same decisions.
         agreed = self.ranks.gather(as_floats(metrics, f"{type(self.task).__name__}.metrics"))[0]
@@ -145,43 +143,87 @@ class Scorer:
         return {**metrics, **own}
 
     def _batches(
-        self, split: str, examples: Split, most: int | None, ranks: Ranks
+        self, split: str, examples: Split, most: int | None, ranks: Ranks, skipped: int = 0
     ) -> Generator[tuple[int, list[MicroBatch]]]:
-        """Yield this rank's batches, each with the position of its first example."""
+        """Yield this rank's batches but the first `skipped`, each with the position of its first example."""
+        first = ranks.rank + skipped * ranks.size
         data = self.task.data
         size, collate, name = self.batch_size, data.collates.get(split, data.collate), f"data/{split}"
         if isinstance(examples, IterableDataset):
             with closing(chunks(examples, size, self.seed, f"stream/{split}")) as found:
-                for start, chunk in islice(found, ranks.rank, most, ranks.size):
+                for start, chunk in islice(found, first, most, ranks.size):
                     reader, job = (
                         BatchReader(chunk, collate, self.seed, name),
                         (start, list(range(len(chunk)))),
                     )
                     yield start, moved(reader.read(job, self.options.device), self.options)
             return
-        starts = range(0, len(examples), size)[:most][ranks.rank :: ranks.size]
+        starts = range(0, len(examples), size)[:most][first :: ranks.size]
         jobs = ((start, torch.arange(start, min(start + size, len(examples)))) for start in starts)
         reader = BatchReader(examples, collate, self.seed, name)
         with closing(load_batches(reader, jobs, self.options, self.workers)) as batches:
             yield from zip(starts, batches, strict=False)
 
-    def _outputs(self, split: str, batches: Generator[tuple[int, list[MicroBatch]]]) -> list[_Batch]:
-        outputs, heap = [], HeapTrimmer()
-        with closing(batches), torch.no_grad():
-            for start, [(batch, count)] in batches:
-                reseed(self.seed, f"evaluate/{split}", start, device=self.options.device)
-                with autocast(self.precision, self.options.device)():
-                    result = self.task.evaluate(batch)
-                if not isinstance(result, Mapping):
-                    raise UserError(
-                        f"{type(self.task).__name__}.evaluate returned a {type(result).__name__}. "
-                        'Return a dict of tensors, such as {"loss": losses}.'
-                    )
-                rows = {name: _rows(name, value, count) for name, value in result.items()}
-                others = {name for name in rows if not _has_one_each(rows[name], count)}
-                outputs.append(_Batch(start, count, rows, others))
+    def _own_outputs(
+        self, split: str, examples: Split, most: int | None, ranks: Ranks, stateful: StatefulMetrics
+    ) -> list[ScoredBatch]:
+        """Score this rank's batches, continuing after those that were saved."""
+        progress, name, heap = self.progress, f"{split}/{self.block}", HeapTrimmer()
+        outputs = progress.begin(name, stateful) if progress else []
+        is_watched = self.ranks.size > 1 or (progress and progress.is_on)
+        before, handed = self.memory(self.task) if self.memory and is_watched else None, len(outputs)
+
+        def hand_over(*, is_last: bool) -> str | None:
+            """Give `progress` the new batches. If they have changed the task, name the change instead."""
+            nonlocal handed
+            now = self.memory(self.task) if self.memory and before is not None else None
+            change = _first_change(before or {}, now or {})
+            if progress and change:
+                progress.end(f"Task.evaluate changes {change}")
+            elif progress and progress.is_on:
+                progress.add(name, outputs[handed:], stateful, is_last=is_last)
+            handed = len(outputs)
+            return change
+
+        in_step = self.lockstep and ranks.size > 1
+        with closing(self._batches(split, examples, most, ranks, len(outputs))) as batches, torch.no_grad():
+            for start, [batch] in batches:
+                if in_step:
+                    ranks.any(True)
+                outputs.append(self._evaluate(split, start, batch))
                 heap.trim_if_grown()
+                if progress and progress.is_due:
+                    hand_over(is_last=False)
+            change = hand_over(is_last=True)
+            while in_step and ranks.any(False)[0]:
+                self._keep_step(split, examples)
+        if self.memory and (changes := list(filter(None, self.ranks.gather(change)))) and self.ranks.size > 1:
+            raise Unshareable(changes[0])
         return outputs
+
+    def _keep_step(self, split: str, examples: Split) -> None:
+        """Score the split's first batch for nothing, while another rank still has a batch of its own."""
+        alone = replace(self, options=replace(self.options, workers=0))
+        with closing(alone._batches(split, examples, 1, Ranks())) as batches, StatefulMetrics(self.task):
+            for start, [batch] in batches:
+                self._evaluate(split, start, batch)
+
+    def _evaluate(self, split: str, start: int, batch: MicroBatch) -> ScoredBatch:
+        reseed(self.seed, f"evaluate/{split}", start, device=self.options.device)
+        with autocast(self.precision, self.options.device)():
+            result = self.task.evaluate(batch.batch)
+        if not isinstance(result, Mapping):
+            raise UserError(
+                f"{type(self.task).__name__}.evaluate returned a {type(result).__name__}. "
+                'Return a dict of tensors, such as {"loss": losses}.'
+            )
+        rows = {name: _rows(name, value, batch.examples) for name, value in result.items()}
+        others = [name for name in rows if not _has_one_each(rows[name], batch.examples)]
+        return ScoredBatch(start, batch.examples, rows, others)
+
+
+def _first_change(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+    return next((name for name in [*before, *now] if before.get(name) != now.get(name)), None)
 
 
 def _empty_stream(split: str) -> UserError:
@@ -236,7 +278,7 @@ def _has_one_each(rows: Any, count: int) -> bool:
     return len(rows) == rows.numel() == count and (count == 1 or rows.stride(0) != 0)
 
 
-def _per_example(batches: list[_Batch], joined: Mapping[str, Any]) -> dict[str, Any]:
+def _per_example(batches: list[ScoredBatch], joined: Mapping[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, values in joined.items():
         if not all(name in batch.outputs and name not in batch.not_per_example for batch in batches):
@@ -269,115 +311,3 @@ def _joined(batches: list[dict[str, Any]]) -> dict[str, Any]:
         else:
             joined[name] = torch.cat(parts)
     return joined
-
-
-class StatefulMetrics:
-    """Empties a task's torchmetrics for a `with` block, since they add up whatever they are shown."""
-
-    def __init__(self, task: nn.Module) -> None:
-        kind = getattr(sys.modules.get("torchmetrics"), "Metric", ())
-        self._metrics: list[Any] = [module for module in task.modules() if isinstance(module, kind)]
-        self._saved: dict[Any, tuple[Any, dict[str, Any]]] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._metrics)
-
-    def __enter__(self) -> "StatefulMetrics":
-        for metric in self._metrics:  # `reset` empties a list in place.
-            state = {key: list(part) if type(part) is list else part for key, part in vars(metric).items()}
-            self._saved[id(metric)] = metric, state
-        for metric in self._metrics:
-            metric.reset()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for metric, state in self._saved.values():
-            vars(metric).update(state)
-
-    def keep_local(self) -> None:
-        """Stop `compute` from adding up the states of all ranks."""
-        for metric in self._metrics:
-            metric.distributed_available_fn = lambda: False
-
-    def release_unused(self) -> None:
-        """Give its state back for good to each metric that saw no batch, such as the best value so far."""
-        for metric in self._metrics:
-            if not any(getattr(part, "update_called", False) for part in metric.modules()):
-                vars(metric).update(self._saved.pop(id(metric))[1])
-
-
-def block_deviations(
-    scorer: Scorer, split: str, examples: Split, scores: Scores, fresh_task: Callable[[], Task]
-) -> dict[str, list[float]]:
-    """Measure how much each metric owes to the choice of examples, as a deviation for each block of them.
-
-    The blocks are the same for every run, and a group stays in one. The deviations are scaled so that the
-    variance of their mean is the metric's. Where the task gives one number for each example, they are
-    jackknife pseudo-values over 100 blocks. Other metrics may be slow, so each of 20 blocks is scored by
-    itself: from its outputs if they are per example, and otherwise by one more pass with `fresh_task()`,
-    which gives the task as it was when it was scored.
-    """
-    if (
-        scores.examples < 2
-        or (units := shuffled_units(scores.examples, groups_of(examples, scores.examples))).max() == 0
-    ):
-        return {}
-    outputs, from_outputs = scores.per_example.values(), partial(_metrics_of, scorer.task, split, scores)
-    try:
-        if scores.row_shapes is not None and all(isinstance(values, Tensor) for values in outputs):
-            blocks = units % _JACKKNIFE_BLOCKS
-            rows = [from_outputs(np.flatnonzero(blocks != block)) for block in np.unique(blocks)]
-            weights = np.full(len(rows), 1.0 - len(rows))
-        else:
-            blocks = units % _SCORED_BLOCKS
-            parts = [np.flatnonzero(blocks == block) for block in np.unique(blocks)]
-            if scores.row_shapes is not None:
-                rows, sizes = list(map(from_outputs, parts)), list(map(len, parts))
-            else:
-                alone = replace(scorer, task=fresh_task(), options=replace(scorer.options, workers=0))
-                scored = [alone.score(split, part) for part in _splits(examples, parts, scorer.seed, split)]
-                rows, sizes = [part.metrics for part in scored], [part.examples for part in scored]
-            weights = np.array(sizes) / np.mean(sizes)
-    except Exception as error:  # A metric may be undefined on a part of the split, as an AUC on one class is.
-        log.info("The metrics of %s cannot be computed on a part of its examples: %r", split, error)
-        return {}
-    found = {}
-    for name, whole in scores.metrics.items():
-        values = [row.get(name) for row in rows]
-        if all(isinstance(value, float) and math.isfinite(value) for value in (whole, *values)):
-            deviations = weights * (np.array(values) - np.average(np.array(values), weights=weights))
-            found[f"{split}/{name}"] = [float(f"{value + 0.0:.3g}") for value in deviations]
-    return found
-
-
-def groups_of(examples: Split, size: int) -> list[Any] | None:
-    """Return each example's group, where the split has a list of them in `groups`."""
-    groups = getattr(examples, "groups", None)
-    return groups if isinstance(groups, list) and len(groups) == size else None
-
-
-def shuffled_units(size: int, groups: list[Any] | None = None) -> NDArray[np.int64]:
-    """Number the examples, or their groups, in a fixed random order. A split's own may follow its labels."""
-    units = np.unique(groups, return_inverse=True)[1] if groups else np.arange(size)
-    return np.asarray(np.random.RandomState(0).permutation(units.max() + 1)[units])
-
-
-def _metrics_of(task: Task, split: str, scores: Scores, chosen: NDArray[np.int64]) -> dict[str, Any]:
-    """Compute the metrics from the outputs of some of the examples."""
-    shapes = scores.row_shapes or {}
-    outputs: dict[str, Any] = {
-        name: values[chosen].view(-1, *shapes[name]) if name in shapes else [values[row] for row in chosen]
-        for name, values in scores.per_example.items()
-    }
-    with evaluating(task, split), torch.enable_grad():
-        metrics = task.metrics(outputs)
-    return as_floats({name: metrics[name] for name in metrics if name != CONFUSION}, "Task.metrics")
-
-
-def _splits(examples: Any, parts: Sequence[NDArray[np.int64]], seed: int, split: str) -> Iterator[Any]:
-    """Yield each block as a split. A stream cannot skip, so its blocks are runs of examples."""
-    if isinstance(examples, IterableDataset):
-        with closing(chunks(examples, max(map(len, parts)), seed, f"stream/{split}")) as found:
-            yield from (chunk for _, chunk in found)
-    else:
-        yield from (Subset(examples, part.tolist()) for part in parts)

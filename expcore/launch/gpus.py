@@ -17,7 +17,8 @@ from expcore.util.ranks import Ranks
 
 
 @contextmanager
-def claim_device(params: Params, ranks: Ranks) -> Iterator[torch.device]:
+def claim_device(params: Params, ranks: Ranks, nodes: int | None = None) -> Iterator[torch.device]:
+    """Yield this rank's device. The ranks are spread over `nodes` machines, by default runtime.nodes."""
     kind = device_kind(params.train.device)
     if kind == "mps" and ranks.size > 1:
         if params.train.device == "mps":
@@ -29,7 +30,7 @@ def claim_device(params: Params, ranks: Ranks) -> Iterator[torch.device]:
         yield torch.device(kind)
         return
     free = allowed_gpus(params.runtime.gpus)
-    here = max(1, ranks.size // params.runtime.nodes)
+    here = max(1, ranks.size // (nodes or params.runtime.nodes))
     if here > len(free):
         raise UserError(
             f"params.yaml: train.processes needs {here} GPUs on this machine, which has {len(free)}. "

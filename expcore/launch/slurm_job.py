@@ -10,6 +10,7 @@ from expcore.errors import EXIT_STOPPED, UserError
 from expcore.launch import torchrun
 from expcore.launch.slurm_commands import slurm
 from expcore.launch.submissions import ClusterTask, Submission, TaskOutcome, run_process
+from expcore.plan.attempts import Attempt
 from expcore.util.atomic import write_text
 
 MOST_IDLE_STARTS = 3
@@ -44,7 +45,7 @@ def run_in_job(submission: str, code: str, variables: dict[str, str], content: s
 def _run_and_requeue(sent: Submission, task: ClusterTask, save_time: float) -> TaskOutcome | None:
     """Return how the task has ended, or None if the job is requeued."""
     attempt, began = task.own_attempt, time.monotonic()
-    before, signals = (attempt.step, attempt.finished), dict[int, float]()
+    before, signals = _progress(attempt), dict[int, float]()
 
     def seconds_to_save() -> float | None:
         if _TIME_LIMIT in signals:
@@ -57,14 +58,11 @@ def _run_and_requeue(sent: Submission, task: ClusterTask, save_time: float) -> T
     is_out_of_time = _TIME_LIMIT in signals or time.monotonic() - began >= (task.time_limit or math.inf)
     if outcome.code != EXIT_STOPPED or not (signals or is_out_of_time):
         return outcome
-    if (
-        is_out_of_time
-        and _idle_starts(sent, task, before == (attempt.step, attempt.finished)) >= MOST_IDLE_STARTS
-    ):
+    if is_out_of_time and _idle_starts(sent, task, before == _progress(attempt)) >= MOST_IDLE_STARTS:
         return TaskOutcome(
             code=1,
             reason=f"got no further in {MOST_IDLE_STARTS} jobs in a row. Its start, a step with its "
-            "checkpoint, and its whole evaluation must each fit into the time limit",
+            "checkpoint, and each part of its evaluation that saves nothing must fit into the time limit",
         )
     job = os.environ["SLURM_JOB_ID"]
     if index := os.environ.get("SLURM_ARRAY_TASK_ID"):  # One task has the id of its whole array.
@@ -79,6 +77,10 @@ def _run_and_requeue(sent: Submission, task: ClusterTask, save_time: float) -> T
         reason = f"is saved, but could not be requeued: {error}".rstrip(".")
         return TaskOutcome(code=EXIT_STOPPED, reason=reason, can_continue=is_out_of_time)
     return None
+
+
+def _progress(attempt: Attempt) -> tuple[int, bool, int]:
+    return attempt.step, attempt.finished, attempt.evaluation_saves
 
 
 def _idle_starts(sent: Submission, task: ClusterTask, is_idle: bool) -> int:

@@ -1,4 +1,4 @@
-"""Trains on several processes through torchrun. They meet in a folder, which other machines can share.
+"""Runs a stage on several processes through torchrun. They meet in a folder, which machines can share.
 
 The launcher is the process that has locked the attempt. It leaves STOP in the folder to end the ranks.
 """
@@ -11,8 +11,8 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -28,7 +28,7 @@ from expcore.runs.stopping import StepLimit, Stopper
 from expcore.util.atomic import remove, write_text
 from expcore.util.locks import supports_flock
 from expcore.util.processes import is_alive, kill_trees
-from expcore.util.records import RecordFile
+from expcore.util.records import Record, RecordFile
 
 log = logging.getLogger("expcore")
 
@@ -36,10 +36,21 @@ STOP, STARTED = "stop", "started"
 GRACE = 5  # The other ranks get this many seconds after one has failed.
 _HEARTBEAT = 0.2
 _JOIN_SECONDS = 24 * 3600  # By default, torchrun gives the other machines ten minutes.
+_OFFER_SECONDS = 10  # Outside a cluster's job, an evaluation waits this long for the other machines.
+
+
+class EvaluationOrder(Record):
+    """Tells the ranks which weights to evaluate."""
+
+    trained: str
+    parents: dict[str, str]
+    batches: int | None
+    ahead: bool
+    """Whether the launcher has not run the evaluate stage's script."""
 
 
 class Launch(RecordFile):
-    """Tells each machine and rank what to train. The launcher touches its file for as long as it lives."""
+    """Tells each machine and rank what to do. The launcher touches its file for as long as it lives."""
 
     FILE = "launch.json"
     module: str
@@ -56,6 +67,8 @@ class Launch(RecordFile):
     environment: dict[str, str]
     job: str | None = None
     """The SLURM job whose other nodes are to join."""
+    evaluation: EvaluationOrder | None = None
+    """What to evaluate. Without it, the ranks train."""
 
 
 class RankFailure(RecordFile):
@@ -74,44 +87,102 @@ def train_with_torchrun(run: PlannedRun, stopper: Stopper, module: str, limit: S
             "flock, which torchrun needs. Set EXPCORE_STATE_DIR to a folder on a disk with flock, or set "
             "train.processes to 1."
         )
-    folder = state_folder() / "launches" / uuid.uuid4().hex[:12]
-    launch = Launch(
-        module=module,
-        run=str(run.id),
-        limit=limit,
-        workspace=str(run.project.root),
-        attempt=str(attempt.folder),
-        threads=attempt.record.threads,
-        nodes=params.runtime.nodes,
-        per_node=params.train.processes // params.runtime.nodes,
-        host=platform.node(),
-        pid=os.getpid(),
-        environment={name: os.environ[name] for name in (ROOT, EXPERIMENT) if name in os.environ},
-        job=os.environ.get("SLURM_JOB_ID"),
-    )
-    launch.write(folder)
-    if launch.nodes > 1 and not run.project.base.frozen_from:
+    nodes = params.runtime.nodes
+    launch = _launch(run, module, attempt.record.threads, nodes, params.train.processes // nodes, limit=limit)
+    if nodes > 1 and not run.project.base.frozen_from:
         log.info(
-            "Waiting for %d more machines. On each, run `expcore join` in the project's folder.",
-            launch.nodes - 1,
+            "Waiting for %d more machines. On each, run `expcore join` in the project's folder.", nodes - 1
         )
-    try:
-        code = _run_agent(folder, launch, stopper, heartbeat=True)
-        failure = RankFailure.find(folder)
-    finally:
-        with suppress(OSError):
-            remove(folder)
+    with _announced(launch) as folder:
+        code, failure = _run_agent(folder, launch, stopper, heartbeat=True), RankFailure.find(folder)
     status = RunStatus.read(attempt.folder)
     if status.status == "finished":
         return
     if failure is None and (status.status == "stopped" or stopper.reason):
         raise Stopped(status.error or f"Stopped by {stopper.reason} before the first step.")
-    died = f"A training process died, and torchrun ended with {code}: see its report above.\n" if code else ""
-    error: Exception = ChildFailed(died + (f"Rank {failure.rank} failed:\n{failure.text}" if failure else ""))
-    if failure is not None and failure.mistake:
-        error = UserError(failure.text)
+    error = _error("A training process", code, failure)
     record_failure(attempt.folder, error)
     raise error
+
+
+def evaluate_with_torchrun(
+    run: PlannedRun, module: str, order: EvaluationOrder, threads: int, devices: int, done: Path
+) -> None:
+    """Run `module` as each rank, on at most `devices` here. Raise unless the ranks have written `done`.
+
+    A finished run may be evaluated anywhere, so this does without any other machines that do not come.
+    """
+    processes, nodes = run.project.params.train.processes, run.project.params.runtime.nodes
+    shapes = [(nodes, processes // nodes)] * (nodes > 1 and devices >= processes // nodes) + [(1, devices)]
+    with Stopper() as stopper:
+        for machines, per_node in shapes:
+            launch = _launch(run, module, threads, machines, per_node, evaluation=order)
+            with _announced(launch) as folder:
+                if machines > 1 and not (run.project.base.frozen_from or _is_joined(folder, launch)):
+                    log.info("The other machines have not joined, so this one evaluates run %s.", run.id)
+                    continue
+                code, failure = _run_agent(folder, launch, stopper, heartbeat=True), RankFailure.find(folder)
+                reason = stopper.reason or ((folder / STOP).exists() and (folder / STOP).read_text())
+                break
+    if not done.exists():
+        if failure is None and reason:
+            raise Stopped(f"Stopped by {reason} during the evaluation of run {run.id}.")
+        raise _error("An evaluating process", code, failure)
+
+
+def _launch(
+    run: PlannedRun,
+    module: str,
+    threads: int,
+    nodes: int,
+    per_node: int,
+    limit: StepLimit | None = None,
+    evaluation: EvaluationOrder | None = None,
+) -> Launch:
+    return Launch(
+        module=module,
+        run=str(run.id),
+        limit=limit,
+        workspace=str(run.project.root),
+        attempt=str(run.attempt.folder),
+        threads=threads,
+        nodes=nodes,
+        per_node=per_node,
+        host=platform.node(),
+        pid=os.getpid(),
+        environment={name: os.environ[name] for name in (ROOT, EXPERIMENT) if name in os.environ},
+        job=os.environ.get("SLURM_JOB_ID"),
+        evaluation=evaluation,
+    )
+
+
+@contextmanager
+def _announced(launch: Launch) -> Iterator[Path]:
+    """Write a launch into a new folder for the length of the block."""
+    launch.write(folder := state_folder() / "launches" / uuid.uuid4().hex[:12])
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            remove(folder)
+
+
+def _is_joined(folder: Path, launch: Launch) -> bool:
+    """Wait briefly for the other machines, and tell whether all have come."""
+    deadline = time.monotonic() + _OFFER_SECONDS
+    while not (folder / f"node-{launch.nodes - 1}").exists():
+        if time.monotonic() > deadline:
+            return False
+        (folder / Launch.FILE).touch()
+        time.sleep(_HEARTBEAT / 2)
+    return True
+
+
+def _error(who: str, code: int, failure: RankFailure | None) -> Exception:
+    if failure is not None and failure.mistake:
+        return UserError(failure.text)
+    died = f"{who} died, and torchrun ended with {code}: see its report above.\n" if code else ""
+    return ChildFailed(died + (f"Rank {failure.rank} failed:\n{failure.text}" if failure else ""))
 
 
 def join(wait: float, until: Callable[[], bool] = lambda: False) -> int:
@@ -132,7 +203,8 @@ def join(wait: float, until: Callable[[], bool] = lambda: False) -> int:
                 # A killed launcher's file stays, but is touched no more. Projects may share the folder.
                 is_own = launch.job == job if job else Path(launch.workspace).is_relative_to(top)
                 if seen.setdefault(path, beat) != beat and is_own and _claim_node(path.parent, launch):
-                    log.info("Joining the training of run %s.", launch.run)
+                    work = "evaluation" if launch.evaluation else "training"
+                    log.info("Joining the %s of run %s.", work, launch.run)
                     served.add(path)
                     _run_agent(path.parent, launch, stopper, heartbeat=False)
                     deadline = time.monotonic() + wait

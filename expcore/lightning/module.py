@@ -11,7 +11,7 @@ from torch import nn
 from expcore.checkpoint.weights import plain_state
 from expcore.data.loader import MicroBatch
 from expcore.errors import UserError, listing
-from expcore.evaluation.scoring import StatefulMetrics
+from expcore.evaluation.task_state import StatefulMetrics
 from expcore.lightning.attributes import Attributes
 from expcore.lightning.hooks import TRANSFER, lightning_base, overrides, require_supported
 from expcore.lightning.logs import EpochLog, renamed, scalar

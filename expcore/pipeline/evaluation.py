@@ -1,29 +1,30 @@
-"""Evaluates a run's weights into its attempt, and records what the evaluation used."""
+"""Has a run's weights evaluated into its attempt, by this process or by several."""
 
 import logging
 import math
 import time
-from contextlib import ExitStack
+from collections.abc import Mapping
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import Any
 
-from expcore.errors import UserError, listing
-from expcore.launch.process import collecting_rarely, import_torch
-from expcore.pipeline.scripts import is_shipped
+from expcore.config.schema import Params
+from expcore.launch.process import import_torch, usable_cores
+from expcore.launch.torchrun import EvaluationOrder, evaluate_with_torchrun
+from expcore.pipeline import rank
+from expcore.pipeline.evaluating import evaluate_in_process
 from expcore.plan import chain
-from expcore.plan.attempts import EVALUATED, START, PlannedRun
-from expcore.plan.declaring import refuse_unplanned
-from expcore.plan.graph import rebuilt_sections
-from expcore.plan.packages import used_packages
-from expcore.plan.parents import changed_parent, describe_parent, link_parents
+from expcore.plan.attempts import EVALUATED, PROGRESS, START, PlannedRun
+from expcore.plan.parents import changed_parent, link_parents
+from expcore.plan.project import state_folder
 from expcore.plan.run_id import EVALUATE, RunId
-from expcore.plan.stage_watch import require_same_variables, watching
 from expcore.runs.metadata import Provenance
 from expcore.util.atomic import keep_out_of_git, remove, writing
+from expcore.util.locks import supports_flock
 from expcore.util.records import read_json, write_json
-from expcore.util.written import WrittenFiles, loading
 
 log = logging.getLogger("expcore")
+
+_FEWEST_PROCESSES = 4  # Allow at least four processes on any CPU.
 
 
 def evaluate_attempt(run: PlannedRun, *, deliver: bool, ahead: bool, batches: int | None) -> None:
@@ -36,7 +37,7 @@ def evaluate_attempt(run: PlannedRun, *, deliver: bool, ahead: bool, batches: in
     trained = attempt.folder if attempt.finished and not deliver else root / run.id.train_folder
     if not has_evaluation(run, trained):
         began = time.monotonic()
-        _evaluate(run, trained, attempt.folder / EVALUATED, ahead, batches)
+        _evaluate(run, trained, ahead, batches)
         if batches is None:
             keep_out_of_git(root / ".expcore")
             write_json(_time_file(root, run.id), time.monotonic() - began, sync=False)
@@ -69,59 +70,41 @@ def _time_file(root: Path, run: RunId) -> Path:
     return root / ".expcore/evaluation-seconds" / f"{run}.json"
 
 
-def _evaluate(run: PlannedRun, trained: Path, output: Path, ahead: bool, batches: int | None) -> None:
-    project, inputs, provenance = run.project, run.inputs, Provenance.read(trained)
-    (files, changed), plan = chain.watch_evaluation(inputs), chain.evaluation_plan(inputs)
-    if ahead and not is_shipped(project, EVALUATE):  # Any later edit to the script is among the changes.
-        raise UserError(f"The evaluate stage or its script changed while run {run.id} trained. Run it again.")
-    record = chain.expected_evaluation(plan, inputs.plan.fingerprint, chain.weights_digest(trained))
-    chain.require_weights(run.id, provenance, record.weights)
-    import_torch(provenance.environment["threads"], project.params.train)
-    from expcore.evaluation.outputs import write_evaluation
-    from expcore.launch.gpus import claim_device
-    from expcore.util.ranks import Ranks
-
+def _evaluate(run: PlannedRun, trained: Path, ahead: bool, batches: int | None) -> None:
+    output, environment = run.attempt.folder / EVALUATED, Provenance.read(trained).environment
     with writing(output):
         remove(output)
-    with (
-        TemporaryDirectory(prefix="expcore-evaluate-") as notes,
-        claim_device(project.params, Ranks()) as device,
-    ):
-        watch = run.new_watch(Path(notes), plan.inputs, [trained, output])
-        if parents := link_parents(run, EVALUATE, run.attempt.folder / START):
-            record.parents = {name: describe_parent(folder) for name, folder in parents.items()}
+        output.mkdir(parents=True)
+    parents = link_parents(run, EVALUATE, run.attempt.folder / START)
+    order = EvaluationOrder(
+        trained=str(trained),
+        parents={name: str(folder) for name, folder in parents.items()},
+        batches=batches,
+        ahead=ahead,
+    )
+    if (devices := _usable_devices(run.project.params, environment)) > 1 or _has_other_machines(run, devices):
+        done = output / chain.EvaluationRecord.FILE
+        evaluate_with_torchrun(run, rank.__name__, order, environment["threads"], devices, done)
+    else:
+        evaluate_in_process(run, order)
+    with writing(output):
+        remove(run.attempt.folder / PROGRESS)
 
-        def require_planned() -> None:
-            if unplanned := watch.unplanned():
-                problem = refuse_unplanned(inputs, unplanned, "The evaluation", evaluating=True)
-                raise UserError(f"{problem} The trained weights stay.")
-            require_same_variables(provenance.variables, watch.variables(), run.id)
 
-        def on_loaded() -> None:
-            loads.close()
-            inputs.mark_loaded()
-            require_planned()
+def _usable_devices(params: Params, environment: Mapping[str, Any]) -> int:
+    """Count how many of the run's processes this machine has room for. 0 rules torchrun out."""
+    if params.train.processes == 1 or not supports_flock(state_folder()):
+        return 0
+    if params.train.device != "cpu":
+        import_torch(environment["threads"], params.train)
+        from expcore.devices import allowed_gpus, device_kind
 
-        with watching(watch, project, EVALUATE), collecting_rarely(), ExitStack() as loads:
-            loads.enter_context(loading(project.root))
-            try:
-                evaluation = write_evaluation(
-                    trained, output, project.params, device, parents, batches, on_loaded
-                )
-            except Exception:  # A variable may be why the weights do not fit.
-                require_same_variables(provenance.variables, watch.variables(), run.id)
-                raise
-        require_planned()
-        record.variables = watch.variables()
-    inputs.require_unchanged()
-    changed = changed.union(*files.changes())
-    if changed := changed - WrittenFiles(project.root).among(changed):
-        raise UserError(
-            f"{listing(sorted(changed))} changed while this stage ran, so nothing is recorded. Run the "
-            "command again. If your own code writes there, take its line out of dvc.yaml, and list it in "
-            ".dvcignore."
-        )
-    record.examples, record.blocks = evaluation.examples, evaluation.blocks
-    sections = project.params.evaluate.model_dump() | rebuilt_sections(project, EVALUATE)
-    record.packages = used_packages(inputs.used.evaluation_sources, sections)
-    chain.seal_evaluation(output, record)
+        if device_kind(params.train.device) == "cuda":
+            return min(params.train.processes, len(allowed_gpus(params.runtime.gpus)))
+        if environment.get("device", "cpu") != "cpu":  # Each process would hold a model made for a GPU.
+            return 0
+    return min(params.train.processes, max(len(usable_cores()), _FEWEST_PROCESSES))
+
+
+def _has_other_machines(run: PlannedRun, devices: int) -> bool:
+    return devices > 0 and run.project.params.runtime.nodes > 1

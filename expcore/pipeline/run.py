@@ -83,8 +83,8 @@ def run_threads(run: PlannedRun) -> int:
 def execute_run(run: PlannedRun, options: RunOptions, stopper: Stopper | None = None) -> None:
     """Train a run in its attempt, or continue it there, and then evaluate it there.
 
-    Work that the attempt already has is not repeated. The stopper catches signals only during training,
-    since an evaluation has nothing to save.
+    Work that the attempt already has is not repeated. The stopper catches signals only during training.
+    An evaluation ends at once, and continues from what it last saved.
     """
     if TRAIN in options.stages:
         with stopper or Stopper(run.project.params.runtime.time_limit) as stopper:

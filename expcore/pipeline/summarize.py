@@ -42,7 +42,7 @@ def summarize_seeds() -> str:
             "Run `dvc repro` again."
         )
     for run in project.all_runs:
-        Attempt.of(inputs[run.variant].plan, run).release()
+        Attempt.of(inputs[run.variant].plan, run).release(keep_progress=False)
     return table
 
 

@@ -25,6 +25,8 @@ from expcore.util.written import read_lines
 
 EVALUATED = "evaluated"
 """The folder of an attempt into which its run is evaluated."""
+PROGRESS = "scored"
+"""The folder of an attempt with the batches that an unfinished evaluation has scored."""
 START = "start"
 """The folder of an attempt with the parents that it needs only to begin."""
 NOTES = (executed.FILES, executed.VARIABLES)
@@ -62,7 +64,10 @@ class AttemptRecord(RecordFile):
         return "lock_at_delivery" in self.model_fields_set
 
 
-_NOT_OUTPUTS = (AttemptRecord.FILE, EVALUATED, START, *NOTES, layout.CHECKPOINTS, layout.LOCK, layout.LOGGED)
+_NOT_OUTPUTS = (
+    *(AttemptRecord.FILE, EVALUATED, PROGRESS, START, *NOTES),
+    *(layout.CHECKPOINTS, layout.LOCK, layout.LOGGED),
+)
 
 
 @dataclass(frozen=True)
@@ -105,6 +110,11 @@ class Attempt:
     @property
     def has_work(self) -> bool:
         return self.finished or bool(layout.saved_checkpoints(self.folder))
+
+    @property
+    def evaluation_saves(self) -> int:
+        """Count the files that an unfinished evaluation has saved."""
+        return len(list(self.folder.glob(f"{PROGRESS}/*/[!.]*")))
 
     @property
     def has_notes(self) -> bool:
@@ -210,9 +220,9 @@ class Attempt:
     def deliver_evaluation(self, destination: Path) -> None:
         _link_files(files_in(self.folder / EVALUATED), destination)
 
-    def release(self, *, keep_training: bool = False) -> None:
+    def release(self, *, keep_training: bool = False, keep_progress: bool = True) -> None:
         """Remove what DVC has recorded, so that `dvc repro -f` does the work again."""
-        if self.folder.exists():
+        if self.folder.exists() and not (keep_progress and self.evaluation_saves):
             with suppress(Busy), self.held(0), writing(self.folder):
                 remove(self.folder / EVALUATED)
                 record = AttemptRecord.find(self.folder)
@@ -387,9 +397,12 @@ def mark_unused(root: Path, run: RunId, stage: Stage) -> None:
 
 
 def remove_leftovers() -> None:
-    """Remove what a kill left of an attempt that was being removed or adopted, or of a launch."""
+    """Remove what a kill left of an attempt's removal or adoption, of a launch, or of a re-evaluation."""
     for path in (state_folder() / "attempts").glob(".*.*"):
         with suppress(Busy), Attempt(path.with_name(path.stem[1:])).held(0), writing(path):
             remove(path)
     if not any(attempt.live for attempt in _stored_attempts()):
         remove(state_folder() / "launches")
+    for progress in list((state_folder() / "attempts").glob(f"[!.]*/{PROGRESS}")):
+        if not (progress.parent / AttemptRecord.FILE).exists():  # Such an attempt is in no list.
+            Attempt(progress.parent).release(keep_progress=False)

@@ -1,8 +1,9 @@
 """Communicates among the processes of one run."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -16,6 +17,10 @@ T = TypeVar("T")
 SLOW_START = timedelta(days=1)
 """The time that a machine may take to join a run, or to load its data and its model."""
 _BUCKET_BYTES = 32 * 2**20
+_OF_TORCHRUN = (
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"),
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,8 @@ class Ranks:
     size: int = 1
     control: Any = None
     """A gloo group through which the ranks agree on a flag without waiting for a GPU."""
+    hidden: Any = None
+    """torch's default group, while `hide` keeps it from all other code."""
 
     @staticmethod
     def current() -> "Ranks":
@@ -38,18 +45,42 @@ class Ranks:
             )
         return Ranks()
 
+    def hide(self) -> "Ranks":
+        """Make this process look alone from now on. Only `gather` and `any` of the result reach the others.
+
+        Code that finds a default group, as torchmetrics does, expects every rank to make the same calls.
+        """
+        group, dist.group.WORLD = dist.group.WORLD, None
+        for name in _OF_TORCHRUN:
+            os.environ.pop(name, None)
+        return replace(self, control=self.control or group, hidden=group)
+
+    @contextmanager
+    def exposed(self) -> Iterator[None]:
+        """Give torch its default group back for the block, if it is hidden."""
+        if self.hidden is None:
+            yield
+            return
+        before, dist.group.WORLD = dist.group.WORLD, self.hidden
+        try:
+            yield
+        finally:
+            dist.group.WORLD = before
+
     def gather(self, value: T) -> list[T]:
         """Return the values of all ranks, in rank order."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.control)
+        with self.exposed():
+            dist.all_gather_object(values, value, group=self.control)
         return values
 
     def any(self, *flags: bool) -> list[bool]:
         """Tell for each flag whether some rank has set it."""
         votes = torch.tensor(flags, dtype=torch.int32)
-        dist.all_reduce(votes, group=self.control)
+        with self.exposed():
+            dist.all_reduce(votes, group=self.control)
         return [count > 0 for count in votes.tolist()]
 
     def all_reduce(self, tensors: Iterable[torch.Tensor]) -> None:

@@ -7,8 +7,9 @@ from torch.utils.data import IterableDataset, TensorDataset
 
 from expcore import Data, Task
 from expcore.data.loader import LoaderOptions
+from expcore.evaluation.blocks import block_deviations
 from expcore.evaluation.outputs import example_digests
-from expcore.evaluation.scoring import Scorer, block_deviations
+from expcore.evaluation.scoring import Scorer
 from expcore.tasks import Classification
 from expcore.util.ranks import Ranks
 
@@ -26,8 +27,8 @@ class Slicing(Task):
 
 def test_only_the_values_are_kept_and_not_the_tensors_behind_them():
     slicing = scorer(Slicing())
-    batches = slicing._batches("val", TensorDataset(torch.arange(4.0)), None, Ranks())
-    [(_, _, outputs, _)] = slicing._outputs("val", batches)
+    [(start, [batch])] = slicing._batches("val", TensorDataset(torch.arange(4.0)), None, Ranks())
+    outputs = slicing._evaluate("val", start, batch).outputs
     tensors = [outputs["rows"], outputs["mean"], outputs["ragged"][0]]
     assert [each.untyped_storage().nbytes() for each in tensors] == [16, 4, 8]
 

@@ -69,7 +69,7 @@ def uses_slurm(project: Project) -> bool:
 def _request(project: Project, job: Job) -> Request:
     train, runtime = project.params.train, project.params.runtime
     assert runtime.executor is not None
-    nodes, processes = (runtime.nodes, train.processes) if TRAIN in job.stages else (1, 1)
+    nodes, processes = runtime.nodes, train.processes
     there = replace(job, folder=Path(), trains_parents=False)
     task = ClusterTask(
         run=str(job.run),
