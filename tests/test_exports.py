@@ -22,7 +22,7 @@ PAGES = [
 def documented_names():
     """The dotted names below expcore that the manual and the examples use, except the stage scripts' own."""
     text = "\n".join(path.read_text(encoding="utf-8") for path in PAGES)
-    names = set(re.findall(r"(?<![\w/.])(?<!from )expcore\.(\w+(?:\.\w+)*)", text)) - {"txt"}
+    names = set(re.findall(r"(?<![\w/.])(?<!from )expcore\.(\w+(?:\.\w+)*)", text)) - {"txt", "tex"}
     for module, imported in re.findall(r"from expcore\.?([\w.]*) import (\w+(?:, \w+)*)", text):
         names |= {f"{module}.{name}".lstrip(".") for name in imported.split(", ")}
     return sorted(name for name in names if not name.startswith(("cli.", "pipeline.")))

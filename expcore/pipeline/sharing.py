@@ -1,4 +1,8 @@
-"""Fills an attempt with an equal run that is already trained, in place of training it again."""
+"""Fills an attempt with an equal run that is already trained, in place of training it again.
+
+A variant's own seeds are in its plan.json, outside the fingerprint. A change to them thus reruns every seed's
+stage, which takes an unchanged run from the cache here.
+"""
 
 import logging
 import os

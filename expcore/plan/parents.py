@@ -2,6 +2,10 @@
 
 A plan has its parents' fingerprints, and a run's record the digests of their weights. The two differ in
 that a parent can be trained again, under one plan, to other bytes.
+
+If DVC has not reached a parent, the child's stage trains it first. DVC cannot see a parent with its old plan
+and other bytes, so the parent's stage, summarize or `expcore repro` takes the child out of dvc.lock and the
+run cache.
 """
 
 import logging

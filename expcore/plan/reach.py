@@ -2,6 +2,16 @@
 
 This is the one rule under `train.track_code: imports`, and the audit hook of util/executed.py checks it as
 the run goes. When in doubt, a file counts.
+
+A reached file leads to:
+- each module that it imports, also inside a function, and each `__init__.py` above that.
+- each module whose dotted name is in one of its strings, or in a YAML, JSON or TOML file under `code`.
+- each Python file or note whose name is in one of its strings.
+- every module under `models`, for `import_module(f"models.{name}")`.
+- every Python file, for any other computed import, `sys.path`, `exec`, `runpy` or a load by location.
+
+A Python file counts by its syntax tree, which is the same under Python 3.11 to 3.13. Other files under `code`
+count byte for byte, except notes and notebooks.
 """
 
 import json

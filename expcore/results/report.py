@@ -1,6 +1,9 @@
 """Does `expcore report`: fills in report.html, or draws the curves as a figure for a paper.
 
 The figure is Matplotlib's, since a paper needs a PDF with embedded fonts.
+
+A curve has at most 240 points, and its band spans every finite value of every seed. A confusion matrix of
+over 30 classes becomes a list of the commonest mistakes. Up to 12 images come from the first seed.
 """
 
 import base64

@@ -1,4 +1,8 @@
-"""Sends a run's scalars and images to TensorBoard, and to the trackers that `runtime.loggers` names."""
+"""Sends a run's scalars and images to TensorBoard, and to the trackers that `runtime.loggers` names.
+
+A logger that raises an error gets one warning, and after three in a row is tried once a minute. After a stop
+signal, no call begins until the checkpoint is written.
+"""
 
 import json
 import logging

@@ -2,6 +2,14 @@
 
 A hidden setting is lost to `expcore.load` and changes the bytes of results. So where a name is also used for
 ordinary settings, as `*_key` and `*_token` are, the value must look like a credential too.
+
+These count as secrets:
+- text under a name such as `password`, `db_pass`, `api_key`, `secret`, `token` or `hf_token`.
+- a known service's key, such as `--wandb-key`, with 12 letters and digits in a row.
+- a UUID, or 24 random characters, under any other `*key` or `*token`.
+- a known format under any name: `sk-...`, `hf_...`, `ghp_...`, `AKIA...`, a JWT or a private key.
+- a login or a token in a URL.
+- the value, of 8 characters or more, of a secret variable or option, wherever it appears.
 """
 
 import hashlib

@@ -4,6 +4,9 @@ An entry is a path and a span of time, and covers each file at or under the path
 span. So a file that the user has edited since is theirs again. A running stage's entries have no end yet.
 Python reports no write by compiled code, such as `torch.save`, so the whole project gets an entry for the
 time in which a stage built its data and model.
+
+Python does not report a write by compiled code, such as `torch.save`. That is recognised if the params or the
+code name the path, or if it lies outside every dependency and appears while the data and the model are built.
 """
 
 import json

@@ -118,7 +118,7 @@ def images(
     fold: int | None = None,
     folds: int | None = None,
 ) -> Data:
-    """Read a folder with a subfolder for each class, as `(image, class)` examples. See docs/images.md.
+    """Read a folder with a subfolder for each class, as `(image, class)` examples. See docs/data.md.
 
     Args:
         size: The side of a square, or a height and a width. By default it is that of the training images.
@@ -130,6 +130,21 @@ def images(
         transform: A function from a training image to another, both PIL's.
         mean, std: The normalisation of values from 0 to 1. By default it comes from the training split.
         fold, folds: The test split is this one of so many folds. data.folds gives each run its own.
+
+    The size, channels, range, background and normalisation come from up to 2,000 evenly spaced training
+    images. Mixed or large sizes give a square of the median shorter side, up to 224. A shift repeats the
+    edge.
+
+    - An EXIF rotation is applied, and an animation gives its first frame.
+    - Transparent parts become white, or black or grey if drawings would vanish on white.
+    - Float and 16-bit images are scaled by the training images' range, unrounded. Those that span a quarter
+      of 16 bits or more keep their high byte. Float colour is refused, as are 16-bit planar TIFF, colour PPM
+      and grey with alpha, and a later image that would come out blank since training had none of its kind.
+    - A held-out picture that was saved again with the same pixels counts as a copy.
+    - Hidden files, `Thumbs.db` and `__MACOSX` are skipped. Any other file that is no image gets a warning.
+    - Folders that cannot be classes are refused, such as `seg_train` and `seg_test`, or `images` and `masks`.
+      So is a subfolder in two given splits, and until `group` is set, outer folders that all contain `cat`
+      and `dog`.
     """
     given = {name: value for name, value in locals().items() if name in ImageOptions.model_fields}
     options = validate(ImageOptions, given, "expcore.data.images", prefix="data.params.")

@@ -104,7 +104,7 @@ def table(
     fold: int | None = None,
     folds: int | None = None,
 ) -> Data:
-    """Read a CSV, Parquet or Excel file as `(inputs, target)` examples. docs/tables.md has the rules.
+    """Read a CSV, Parquet or Excel file as `(inputs, target)` examples. See docs/data.md.
 
     Args:
         label: The column to predict.
@@ -122,6 +122,39 @@ def table(
         copies: Whether rows with equal inputs are copies. By default they are if chance cannot explain them.
         time: A column by which train comes before val, and val before test.
         fold, folds: The test split is this one of so many folds. data.folds gives each run its own.
+
+    The label contains classes if it is text, or whole numbers with at most 20 different values and at least
+    twice as many rows. Every class keeps a row for training. Classes such as `cat` and `Cat.` are refused,
+    unless the label is in `categories`.
+
+    A column is:
+    - numbers, if at least half of its cells, or of its different values, look like numbers. Any other cell is
+      then an error. "columns" keeps it within 10 deviations: it widens the deviation until the training rows
+      fit, clips other rows, and makes a constant 0.
+    - codes, and so text, if a tenth of its cells and five different values are like `PC 17599` or `10.0.0.1`,
+      and its numbers are all plain digits.
+    - an identifier, if it is text with over 10 different values, and over half as many as rows.
+    - a row counter, if it has whole numbers that go up or down by one, also if shuffled, or mostly different
+      ones under a name such as `index` or `order_id`. Columns named like `year` or `age`, and counts that
+      start below 0 or from 10 to 99, are measurements unless they have a name such as `sample` or `no`.
+    - a group, if its values repeat across splits, and it has a name such as `patient_id`, or a label of its
+      own for each of ten or more values.
+
+    Equal rows are no copies if the n rows have at most 2 * sqrt(n) kinds, if shuffling each column gives half
+    as many repeats, or if one row makes up a tenth of the table.
+
+    All of these forms give the same tensors:
+    - UTF-8 with or without a BOM, UTF-16, UTF-32 with a BOM, and Windows-1252, with any line ends.
+    - Commas, semicolons, tabs, bars, or else spaces. Lines that differ in their number of cells are then cut
+      by position, with `pandas.read_fwf`.
+    - A title within 100 lines above the header, empty rows, spaces around cells, and quotes.
+    - `1234.5`, `1,234.5`, `1.234,5`, `1 234,5`, `1.2345e3` and `$1,234.50`. `12%` is 0.12.
+    - A workbook's first visible sheet that names the label, or else the first with any cells. A formula gives
+      its saved value. An error, and all but the first of merged cells, are missing.
+
+    A ragged row, a stray quote, repeated column names, a last row of totals, infinity, and mixed decimal
+    marks or currencies are errors. Decimal commas take about three times as long to read, and each column
+    costs about 1 ms.
     """
     given = {name: value for name, value in locals().items() if name != "path"}
     from expcore.data.tables.reader import read_data
@@ -132,7 +165,12 @@ def table(
 def table_inputs(
     rows: Path | str | DataFrame, info: Mapping[str, Any], *, decimal: str | None = None
 ) -> Tensor:
-    """Encode new rows, from a file or a dataframe, with the columns and scaling that `info` records."""
+    """Encode new rows, from a file or a dataframe, with the columns and scaling that `info` records.
+
+    A category is also found under another program's spelling, such as `7.0` for `007` or `1` for `true`.
+    Numbers that all read both ways take the training file's decimal mark. They are refused if it had none, or
+    if the new delimiter speaks against it.
+    """
     from expcore.data.tables.reader import read_inputs
 
     return read_inputs(rows, info, decimal)
