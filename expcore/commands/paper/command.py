@@ -91,6 +91,6 @@ def _summary(path: Path, answers: Sequence[Answer]) -> str:
         text += f" It is a draft, in which --anyway has marked {marked} of them."
     if failed := sum(bool(answer.failure) for answer in distinct):
         text += f" LaTeX will stop at it, because of {counted(failed, 'failed claim')}."
-    elif rows:
+    elif rows and not marked:
         text += " Every claim holds."
     return f"{text}\n{describe_test(rows, 'claims')}" if rows else text

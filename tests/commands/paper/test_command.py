@@ -133,6 +133,15 @@ def test_verify_finds_an_edit(space, name, old, new, message):
     assert message in committed_papers(space.root)[0].check.problems[0]
 
 
+def test_a_quick_verify_fails_on_an_edited_number(space):
+    paper(space)
+    edit(space, "paper/expcore.tex", "{-6}", "{-5}")
+    space.commit()
+    done = space.expcore("verify", "--quick", "--steps", "1", code=1)
+    assert "The paper in paper/: differs" in done.stdout
+    assert "FAILED" not in done.stdout
+
+
 def test_verify_tests_the_claims_on_a_whole_rerun(space):
     paper(space)
     (committed,) = committed_papers(space.root)

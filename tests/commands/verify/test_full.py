@@ -82,6 +82,9 @@ def test_a_rerun_lists_the_numbers_of_a_paper_that_move_and_an_edited_number_fai
     (root / "params.yaml").unlink()  # The toy's results record other params, and would be stale.
     run_command(root, "paper", "main.tex")
     git(root, "checkout", "params.yaml")
+    # The rerun ends at summarize, so it needs no TeX.
+    stages = PIPELINE.replace("all:", "summarize:") + "  pdf: {cmd: exit 1, deps: [results]}\n"
+    (root / "dvc.yaml").write_text(stages)
     commit(root)
     monkeypatch.setenv("SHIFT", "0.003")
     code, answer = verified(root)
