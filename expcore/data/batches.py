@@ -13,6 +13,7 @@ from torch import Tensor
 from expcore.data.datasets import Data
 from expcore.data.loader import BatchReader, LoaderOptions, MicroBatch, load_batches, moved, part
 from expcore.data.order import LONGEST_LIST, ComputedOrder, epoch_order
+from expcore.data.shards import Shards, using_workers
 from expcore.data.streams import StreamReader, content_digest, packed, unpacked
 from expcore.errors import UserError
 from expcore.util.ranks import Ranks
@@ -165,12 +166,15 @@ class StreamSource(_Source):
 
     def batches(self, first: int, last: int) -> Generator[list[MicroBatch]]:
         """Yield this rank's micro-batches for steps `first` to `last`. Closing it rewinds the stream."""
+        if self.options.workers and not isinstance(self.data.train, Shards):
+            log.info("runtime.workers read a stream only if it is given as an expcore.data.Shards.")
         try:
-            ahead = self._resume(first) if first <= last else _Step([], 0)
-            for step in range(first, last + 1):
-                current, self._place, self._places = ahead, self._reader.place(), None
-                ahead, self._next = self._read(step + 1), self._reader.newest
-                yield self._micro_batches(current, step)
+            with using_workers(self.data.train, self.options.workers, self.batch_size // self._shards.size):
+                ahead = self._resume(first) if first <= last else _Step([], 0)
+                for step in range(first, last + 1):
+                    current, self._place, self._places = ahead, self._reader.place(), None
+                    ahead, self._next = self._read(step + 1), self._reader.newest
+                    yield self._micro_batches(current, step)
         finally:
             self._reader.rewind()
 

@@ -1,24 +1,31 @@
-"""Reads batches in worker processes, which end with their parent and share no file position with it."""
+"""Reads data in worker processes, which end with their parent and share no file position with it."""
 
+import io
 import multiprocessing
 import os
+import pickle
 import signal
 import stat
 import sys
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
+from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from expcore.errors import ChildFailed
+from expcore.errors import ChildFailed, UserError
 from expcore.util.executed import ExecutionWatch, continue_watch, current_watch
 from expcore.util.processes import when_gone
+from expcore.util.secrets import safe_traceback
 
 _CAUSES = {
     "SIGKILL": "The machine or the job probably ran out of memory. Lower runtime.workers, or ask for more.",
@@ -106,6 +113,99 @@ class KeptWorkers:
         if self._kept is not None:
             self._kept.close()
             self._kept = None
+
+
+class IteratorWorkers:
+    """Advances several iterators in `count` worker processes, each `ahead` items before it is asked.
+
+    An iterator stays in one worker, or with no workers in this process. These are not a DataLoader's
+    workers, in which a stream would see `get_worker_info` and split itself by their number.
+    """
+
+    def __init__(self, makers: Sequence[Callable[[], Iterator[Any]]], count: int, ahead: int) -> None:
+        count = min(count, len(makers))
+        self._own = [] if count else [make() for make in makers]
+        self._ready = [deque[Any]() for _ in makers]
+        self._pipes: list[Connection] = []
+        self._processes: list[BaseProcess] = []
+        try:
+            for worker in range(count):
+                ours, theirs = multiprocessing.Pipe()
+                self._pipes.append(ours)
+                arguments = theirs, dict(list(enumerate(makers))[worker::count]), ahead, current_watch()
+                process = multiprocessing.Process(target=_advance, args=arguments, daemon=True)
+                with theirs:
+                    process.start()
+                self._processes.append(process)
+        except BaseException:
+            self.close()
+            raise
+
+    def next_of(self, index: int) -> Any:
+        """Return the next item of an iterator, or None at its end."""
+        if self._own:
+            return next(self._own[index], None)
+        pipe = self._pipes[index % len(self._pipes)]
+        try:
+            while not self._ready[index]:
+                source, item = pickle.loads(pipe.recv_bytes())
+                self._ready[source].append(item)
+            pipe.send(index)
+        except (EOFError, ConnectionError):
+            self._processes[index % len(self._pipes)].join(5)
+            _require_alive(self._processes)
+            raise ChildFailed(f"ERROR: A data worker has ended early. {_CRASH}") from None
+        if isinstance(item := self._ready[index].popleft(), Exception):
+            raise item
+        return item
+
+    def close(self) -> None:
+        self._own = []
+        while self._processes:
+            worker = self._processes.pop()
+            worker.kill()
+            worker.join()
+        while self._pipes:
+            self._pipes.pop().close()
+
+
+def _advance(
+    pipe: Connection,
+    makers: Mapping[int, Callable[[], Iterator[Any]]],
+    ahead: int,
+    watch: ExecutionWatch | None,
+) -> None:
+    """Send `ahead` items of each iterator, and then one more of whichever the parent names."""
+    _start_worker(watch, 0)
+    torch.set_num_threads(1)
+    iterators, first = {index: make() for index, make in makers.items()}, deque(list(makers) * ahead)
+    sender = ThreadPoolExecutor(1)  # A full pipe must not hold up the next item.
+    with suppress(EOFError, ConnectionError):
+        while True:
+            index, message = first.popleft() if first else pipe.recv(), io.BytesIO()
+            try:
+                _ExamplePickler(message, pickle.HIGHEST_PROTOCOL).dump((index, next(iterators[index], None)))
+            except Exception as error:
+                failure = ChildFailed(f"A data worker failed:\n{safe_traceback(error)}")
+                sent = UserError(str(error)) if isinstance(error, UserError) else failure
+                message = io.BytesIO(pickle.dumps((index, sent)))
+            sender.submit(pipe.send_bytes, message.getvalue())
+    os._exit(0)
+
+
+class _ExamplePickler(pickle.Pickler):
+    """Pickles a tensor without the storage that it is a view of, and an array with its order in memory."""
+
+    def reducer_override(self, thing: Any) -> Any:
+        if type(thing) is np.ndarray and not thing.flags.forc:  # A layout can change the last bits.
+            axes = np.argsort([-abs(stride) for stride in thing.strides], kind="stable")
+            return np.transpose, (np.ascontiguousarray(thing.transpose(axes)), np.argsort(axes).tolist())
+        if type(thing) is not torch.Tensor or thing.layout != torch.strided:
+            return NotImplemented
+        with suppress(TypeError, RuntimeError):  # NumPy is several times quicker, but lacks some dtypes.
+            if thing.is_contiguous() and thing.numel():
+                return torch.from_numpy, (thing.numpy(),)
+        return thing.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 
 from expcore.data.datasets import Split
 from expcore.data.loader import BatchReader, LoaderOptions, MicroBatch, load_batches, moved
+from expcore.data.shards import using_workers
 from expcore.data.streams import chunks
 from expcore.data.workers import KeptWorkers
 from expcore.devices import autocast
@@ -150,7 +151,8 @@ class Scorer:
         data = self.task.data
         size, collate, name = self.batch_size, data.collates.get(split, data.collate), f"data/{split}"
         if isinstance(examples, IterableDataset):
-            with closing(chunks(examples, size, self.seed, f"stream/{split}")) as found:
+            workers = using_workers(examples, self.options.workers, size * ranks.size)
+            with workers, closing(chunks(examples, size, self.seed, f"stream/{split}")) as found:
                 for start, chunk in islice(found, first, most, ranks.size):
                     reader, job = (
                         BatchReader(chunk, collate, self.seed, name),

@@ -122,7 +122,10 @@ def evaluate_with_torchrun(
                     log.info("The other machines have not joined, so this one evaluates run %s.", run.id)
                     continue
                 code, failure = _run_agent(folder, launch, stopper, heartbeat=True), RankFailure.find(folder)
-                reason = stopper.reason or ((folder / STOP).exists() and (folder / STOP).read_text())
+                # After a rank's death, torchrun sends the others a signal that no user sent.
+                reason = stopper.reason or (
+                    not code and (folder / STOP).exists() and (folder / STOP).read_text()
+                )
                 break
     if not done.exists():
         if failure is None and reason:
