@@ -24,6 +24,8 @@ import psutil
 
 from benchmarks.drill_ways import NEW_CHECKPOINT, ExpRun, Queue, Recording, Repro, SideBySide, Sweep
 from expcore.dvc.repair import find_damage
+from expcore.runs.folder import files_in
+from expcore.util.layout import LAST_SHARDS, saved_checkpoints, shard_records
 from tests import zoo
 from tests.harness import Workspace, wait_for
 
@@ -64,10 +66,14 @@ AS_IN_THE_RELEASE: dict[str, dict[str, Any]] = {
 }
 """`make compare-release` trains these too, so they use only what the release has."""
 WORKERS, RECORDING = "one worker of expcore repro -j", "the recording"
+RANKS = "one rank of a sharded run"
+SHARDED = {"train.processes": 2, "train.shard": True, "train.ema": {"decay": 0.9}, "train.clip_norm": 1}
 CONFIGURATIONS = AS_IN_THE_RELEASE | {
     "variants": VARIANTS,
     "a stream with a state": STREAM,
     "a stream that is read again": STREAM | {"data.params": {"stateful": False}},
+    "a sharded run": SHARDED,
+    RANKS: SHARDED | AS_IN_THE_RELEASE["large checkpoints"] | {"train.processes": 3},
     "dvc exp run": {},
     "the queue": {},
     "expcore repro -j": VARIANTS | {"seeds": [0, 1]},
@@ -75,7 +81,7 @@ CONFIGURATIONS = AS_IN_THE_RELEASE | {
     WORKERS: VARIANTS | {"seeds": list(range(6))},
     RECORDING: VARIANTS | {"seeds": list(range(6)), "train.epochs": 1},
 }
-SHARES = {"dvc exp run": 3, "expcore repro -j": 3, "a sweep": 2, WORKERS: 50, RECORDING: 19}
+SHARES = {"dvc exp run": 3, "expcore repro -j": 3, "a sweep": 2, RANKS: 3, WORKERS: 50, RECORDING: 19}
 """How many times as many kills these get as each of the others. The last two cost no import of torch."""
 WAYS = {"dvc exp run": ExpRun(), "the queue": Queue(), "expcore repro -j": SideBySide(), "a sweep": Sweep()}
 UNRECORDED = """
@@ -91,7 +97,7 @@ LOCK = "a moment that left one of DVC's lock files for `expcore doctor --fix` to
 def cue_came(space: Workspace, process: Any, cue: str) -> Callable[[], bool]:
     def saved() -> set[Path]:
         with suppress(OSError):
-            return set(space.root.glob(".expcore/attempts/*/checkpoints/step-*.pt"))
+            return {path for run in space.root.glob(".expcore/attempts/*") for path in saved_checkpoints(run)}
         return set()
 
     before = saved()
@@ -191,6 +197,37 @@ def kill_workers(folder: Path, name: str, kills: int, seed: int) -> Counter[str]
     return Counter({name: landed})
 
 
+def kill_ranks(folder: Path, name: str, kills: int, seed: int) -> Counter[str]:
+    """Kill any one rank as it starts, trains, saves or evaluates. The final state must be the same too."""
+    rng, way, landed = random.Random(f"{seed} {name}"), Repro(), Counter[str]()
+    cues = [(", in the attempt", 1.0), *[(NEW_CHECKPOINT, 1.0)] * 6, ("Running stage 'evaluate", 12.0)]
+    with closing(Workspace.create(folder / "project", BASE | CONFIGURATIONS[name])) as space:
+
+        def outcome() -> dict[str, bytes]:
+            found, last = way.finish(space), files_in(space / "runs/train/0" / LAST_SHARDS)
+            found |= {file: path.read_bytes() for file, path in last.items()}
+            way.reset(space)
+            return found
+
+        expected = outcome()
+        while landed.total() < kills:
+            for cue, seconds in cues[: kills - landed.total()]:
+                process, victim = start_and_wait(space, way, rng, cue, seconds), None
+                with suppress(psutil.Error, IndexError):
+                    children = process.children(recursive=True)
+                    ranks = [child for child in children if child.cmdline()[2:3] == ["expcore.pipeline.rank"]]
+                    (victim := rng.choice(ranks)).kill()
+                code, log = process.wait(300), process.log.read_text()
+                assert victim or not code, f"{name}: the command failed by itself:\n{log}"
+                if code:
+                    saves = space.root.glob(".expcore/attempts/*/**/*.shards")
+                    in_save = any(not shard_records(save) for save in saves)
+                    landed[f"{name}, in {'a save' if in_save else where(space, log)}"] += 1
+            assert outcome() == expected, f"the outputs differ in {space.root}"
+    print(f"{name}: the same bytes after {landed.total()} kills", flush=True)
+    return landed
+
+
 def kill_recording(folder: Path, name: str, kills: int, seed: int) -> Counter[str]:
     """Kill `expcore repro` as it records a trained study. No run may be lost, or train again."""
     rng, way, landed = random.Random(f"{seed} {name}"), Recording(), Counter[str]()
@@ -269,7 +306,8 @@ def main() -> None:
         Path(tempfile.mkdtemp(prefix="drill-")),
         {name: SHARES.get(name, 1) for name in args.names},
     )
-    each, drills = -(-args.kills // sum(shares.values())), {WORKERS: kill_workers, RECORDING: kill_recording}
+    each = -(-args.kills // sum(shares.values()))
+    drills = {WORKERS: kill_workers, RANKS: kill_ranks, RECORDING: kill_recording}
     print(f"Working in {scratch}, which stays if the drill fails.", flush=True)
     if not args.no_disk:
         fill_at_random(scratch / "disk", 5, args.seed)

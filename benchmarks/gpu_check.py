@@ -4,13 +4,16 @@ With `DEVICE=cpu` all but the CUDA tests runs on the CPU, which tries this check
 """
 
 import json
+import math
 import os
 import re
 import signal
 import subprocess
 import sys
 import tempfile
+import uuid
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
 from itertools import product
@@ -29,6 +32,25 @@ TRAIN = """
 import json, pathlib, sys
 from tests.training.driving import train_in
 train_in(pathlib.Path(sys.argv[1]), *map(json.loads, sys.argv[2:]))
+"""
+RANK = """
+import json, os, pathlib, sys, torch, torch.distributed as dist
+from expcore.evaluation.outputs import write_evaluation
+from expcore.util.ranks import Ranks
+from tests.training.driving import params_of, train_in
+folder, changes, rank = pathlib.Path(sys.argv[1]), json.loads(sys.argv[2]), int(os.environ["RANK"])
+gpus = torch.cuda.device_count() if changes["train"]["device"] == "cuda" else 0
+device = torch.device("cuda", rank % gpus) if gpus else torch.device("cpu")
+if gpus:
+    torch.cuda.set_device(device)
+store = dist.FileStore(sys.argv[3], 2)
+dist.init_process_group("cpu:gloo,cuda:nccl" if gpus > 1 else "gloo", store=store, rank=rank, world_size=2)
+train_in(folder, changes, {"checkpoint_steps": 2, "verbosity": "warning"})
+dist.all_reduce(torch.zeros(1))
+ranks = Ranks.current().hide()
+write_evaluation(folder, folder / "evaluation", params_of(changes), device, ranks=ranks)
+ranks.gather(None)
+os._exit(0)
 """
 STEPS = {"mlp": 1000, "cnn": 150}
 
@@ -69,6 +91,37 @@ def kill_and_resume(folder: Path, changes: dict[str, object]) -> str | None:
     if provenance["nondeterministic"]:
         return f"torch could not repeat {provenance['nondeterministic']}"
     return None if outcome(folder / "killed") == outcome(whole.folder) else "the bytes differ"
+
+
+def on_two_ranks(
+    folder: Path, changes: dict[str, object], **env: str
+) -> list[subprocess.CompletedProcess[str]]:
+    """Train and evaluate. NCCL needs a GPU for each rank, so two that share one use gloo."""
+    arguments = folder, json.dumps(changes | {"train.processes": 2}), folder.with_name(uuid.uuid4().hex)
+    env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(lambda rank: python("-c", RANK, *arguments, RANK=rank, **env), "01"))
+
+
+def shard_kill_and_resume(folder: Path, changes: dict[str, object]) -> str | None:
+    folder.mkdir()
+    changes = changes | {"train.clip_norm": 1, "train.ema": {}}
+    sharded = changes | {"train.shard": ["TransformerEncoderLayer"]}
+    killed = on_two_ranks(folder / "killed", sharded, ZOO_TRIP="loss:8:SIGKILL", ZOO_RANK="1")[1]
+    if killed.returncode != -signal.SIGKILL:
+        return killed.stdout
+    for name, settings in {"killed": sharded, "whole": sharded, "ddp": changes}.items():
+        if failed := [done.stdout for done in on_two_ranks(folder / name, settings) if done.returncode]:
+            return "\n".join(failed)
+    if not json.loads((folder / "killed/provenance.json").read_text())["starts"][-1]["step"]:
+        return "it started again, and did not resume"
+    if outcome(folder / "killed") != outcome(folder / "whole"):
+        return "the bytes differ"
+    ours, ddp = (
+        json.loads((folder / name / "evaluation/metrics.json").read_text())["val"]["loss"]
+        for name in ("whole", "ddp")
+    )
+    return None if math.isclose(ours, ddp, rel_tol=0.01) else f"its val loss is {ours}, and DDP's {ddp}"
 
 
 def step_times(folder: Path, device: str, work: str) -> str | None:
@@ -124,6 +177,10 @@ def main(device: str) -> int:
             checks[f"a killed {kind} in {precision} resumes to the same bytes"] = partial(
                 kill_and_resume, folder, changes
             )
+        for precision in ("fp32", "bf16"):
+            changes, folder = gpu_zoo.settings("transformer", precision, device), Path(scratch) / precision
+            name = f"a sharded transformer in {precision} resumes to the same bytes, and scores as DDP's does"
+            checks[name] = partial(shard_kill_and_resume, folder, changes)
         for work in STEPS:
             checks[f"the speed of the {work}"] = partial(step_times, Path(scratch), device, work)
         for name, check in checks.items():

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import clusters, draws, exploring, fashion, pipelines, scale, steps, study
+from benchmarks import clusters, draws, exploring, fashion, pipelines, scale, sharding, steps, study
 from benchmarks.measuring import cost
 from tests.harness import REPOSITORY, Workspace
 
@@ -31,6 +31,7 @@ GROUPS = {
             clusters.clusters,
             clusters.submitting,
             scale.scale,
+            sharding.sharding,
             steps.memory,
             steps.portable,
             draws.draws,

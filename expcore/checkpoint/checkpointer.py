@@ -9,13 +9,15 @@ from torch.optim import Optimizer
 
 from expcore.checkpoint import states
 from expcore.checkpoint.contents import Contents, Layout
+from expcore.checkpoint.sharded import is_sharded, sharded_like
 from expcore.checkpoint.states import Settings, Shapes, is_optimizer, state_of
-from expcore.checkpoint.store import CheckpointStore, read_checkpoint, storable, write_checkpoint
-from expcore.checkpoint.weights import AsBuilt, checksum
+from expcore.checkpoint.store import CheckpointStore, StateKey, read_checkpoint, storable, write_checkpoint
+from expcore.checkpoint.weights import AsBuilt, checksum, save_weights
 from expcore.errors import UserError, suggestion
 from expcore.util.atomic import writing
-from expcore.util.layout import LAST, SNAPSHOTS, saved_checkpoints, step_name, step_of
+from expcore.util.layout import LAST, SNAPSHOTS, last_checkpoint, saved_checkpoints, step_name, step_of
 from expcore.util.randomness import random_state, restart_rnn_dropout, set_random_state
+from expcore.util.ranks import Ranks
 
 REVISION = 1
 """The revision of the arithmetic, which a run records as it begins. Raise it when a fix changes results."""
@@ -29,13 +31,19 @@ Flags = dict[str, bool]
 
 
 class Checkpointer:
-    """Saves and restores the tracked objects. Only rank 0 `writes`; the other ranks only restore."""
+    """Saves and restores the tracked objects. Only rank 0 `writes`; the other ranks only restore.
 
-    def __init__(self, folder: Path, *, resume: bool, writes: bool) -> None:
-        self.store = CheckpointStore(folder)
+    In a sharded run each of the `shards` writes its own rows, and all must make the same calls.
+    """
+
+    def __init__(self, folder: Path, *, resume: bool, writes: bool, shards: Ranks | None = None) -> None:
+        self.store, self._shards = CheckpointStore(folder, shards), shards
         self.loaded = (self.store.newest(tidy=writes) if resume else None) or {}
         """The checkpoint that the run resumes from. Each state is removed from it once restored."""
         self.resumed = bool(self.loaded)
+        self.store.needs = list(self.loaded.get("needs", []))
+        self.saves = writes or shards is not None
+        """Whether this rank takes part in saving."""
         self.step: int = self.loaded.get("step", 0)
         """The step of the newest checkpoint."""
         self.pending: dict[str, Any] = self.loaded.get("states", {})
@@ -77,6 +85,11 @@ class Checkpointer:
         settings = {name: states.settings_of(thing) for name, thing in things.items() if is_optimizer(thing)}
         for name, thing in states.in_restoring_order(things):
             storable(state_of(thing), name, lambda tensor, _: tensor)  # Fail now, not at a save.
+            if not self._shards and any(map(is_sharded, state_of(thing).values())):
+                raise UserError(
+                    f"Cannot track {name}, which is sharded: only the first rank's rows would be saved. "
+                    "Give the pipeline the whole model, and set train.shard."
+                )
             arguments = states.arguments_of(thing)
             if name in self.pending:
                 self._keep_new_arguments(name, thing, arguments, settings)
@@ -117,7 +130,7 @@ class Checkpointer:
 
     def reserve(self) -> None:
         """Prepare the memory for the first checkpoint in the background, so that it pauses training less."""
-        if self._writes:
+        if self._writes and not self._shards:
             self.store.reserve({name: self.stored_state(name) for name in self.tracked})
 
     def save(self, step: int, position: Position, *, keep: bool, with_random: bool) -> None:
@@ -128,21 +141,31 @@ class Checkpointer:
         self.step, self._random = step, None
         if with_random:
             restart_rnn_dropout()
-        if self._writes:
+        if self._shards:
+            keep = any(self._shards.gather(keep))
+        if self.saves:
             self.write(self.checkpoint(step, position, with_random=with_random), keep=keep)
 
     def write(self, checkpoint: Mapping[str, Any], *, keep: bool, resumable: bool = True) -> None:
         """Write a checkpoint. One that is not `resumable` is last.pt, until the next one."""
         if keep:
-            write_checkpoint(self._folder / SNAPSHOTS / step_name(checkpoint["step"], ".pt"), checkpoint)
+            snapshot = self._folder / SNAPSHOTS / step_name(checkpoint["step"], ".pt")
+            write_checkpoint(snapshot, checkpoint, shards=self._shards)
         if not resumable:
             write_checkpoint(self._folder / LAST, checkpoint)
         else:
             with writing(self._folder):
                 (self._folder / LAST).unlink(missing_ok=True)
             self.step = checkpoint["step"]
-            things = {name: thing for name, thing in self.tracked.items() if name in checkpoint["states"]}
-            self.store.save(checkpoint, states.frozen_keys(things, checkpoint["states"]))
+            self.store.save(checkpoint, self._frozen_keys(checkpoint["states"]))
+
+    def write_last(self, step: int, position: Position) -> None:
+        if self.saves:
+            write_checkpoint(self._folder / LAST, self.checkpoint(step, position), shards=self._shards)
+
+    def write_weights(self, file: str | Path, state: Mapping[str, Any]) -> None:
+        """Write a state whole to a safetensors file of the run. Each rank that `saves` must call this."""
+        save_weights(self._folder / file, state, writes=self._writes)
 
     def checksums(self) -> dict[str, str]:
         """Describe each tracked state in a text that changes whenever the state does."""
@@ -154,16 +177,21 @@ class Checkpointer:
 
     def save_part(self, file: str, name: str) -> None:
         """Save the tracked state `name`, as it is now, in a file that later checkpoints refer to."""
-        if self._writes:
-            things = {name: self.tracked[name]}
+        if self.saves:
             saved = {name: self.stored_state(name)}
-            self.store.save_part(file, saved, states.frozen_keys(things, saved))
+            self.store.save_part(file, saved, self._frozen_keys(saved))
+
+    def read_part(self, file: str, name: str) -> dict[str, Any]:
+        own = state_of(self.tracked[name])
+        return {
+            key: sharded_like(own.get(key), value) for key, value in self.store.read_part(file)[name].items()
+        }
 
     def files(self) -> list[Path]:
-        """List every file that `load` can read, with the newest last."""
+        """List every checkpoint that `load` can read, with the newest last."""
         self.store.writer.wait()
-        numbered = [*(self._folder / SNAPSHOTS).glob("step-*.pt"), *saved_checkpoints(self._folder)]
-        return [*sorted(numbered, key=step_of), *self._folder.glob(LAST)]
+        numbered = [*saved_checkpoints(self._folder, SNAPSHOTS), *saved_checkpoints(self._folder)]
+        return [*sorted(numbered, key=step_of), *filter(Path.exists, [last_checkpoint(self._folder)])]
 
     def load(self, things: Mapping[str, Any], step: int | None, *, strict: bool) -> int:
         """Restore `things` from the latest checkpoint, or that of `step`, and return its step."""
@@ -178,6 +206,11 @@ class Checkpointer:
             how = {"shapes": shapes.get(name), "layout": layouts.get(name)}
             states.restore(name, thing, saved[name], strict=strict, source=source, **how)
         return int(checkpoint["step"])
+
+    def _frozen_keys(self, saved: Mapping[str, Any]) -> set[StateKey]:
+        """Find the tensors to write only once. A sharded checkpoint has all of its own."""
+        things = {name: thing for name, thing in self.tracked.items() if name in saved}
+        return set() if self._shards else states.frozen_keys(things, saved)
 
     def _keep_new_arguments(
         self, name: str, scheduler: Any, arguments: Mapping[str, Any], settings: Mapping[str, Settings]
@@ -208,15 +241,15 @@ class Checkpointer:
             states.restore(name, thing, state, strict=True, source=source, layout=layout)
 
     def _read(self, step: int | None) -> dict[str, Any]:
-        files = self.files()
+        files, final = self.files(), last_checkpoint(self._folder)
         if not files:
             raise UserError(f"{self._folder} has no checkpoint.")
         if step is None:
-            newest = None if files[-1].name == LAST else self.store.newest(tidy=False)
+            newest = None if files[-1] == final else self.store.newest(tidy=False)
             return newest or read_checkpoint(files[-1])
-        steps = {step_of(path): path for path in files if path.name != LAST}
+        steps = {step_of(path): path for path in files if path != final}
         if step not in steps:
-            if files[-1].name == LAST and (last := read_checkpoint(files[-1]))["step"] == step:
+            if files[-1] == final and (last := read_checkpoint(files[-1]))["step"] == step:
                 return last
             raise UserError(f"{self._folder} has no checkpoint of step {step}. It has: {sorted(steps)}.")
         return read_checkpoint(steps[step])

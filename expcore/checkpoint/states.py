@@ -17,6 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from expcore.checkpoint.contents import Contents, Layout
 from expcore.checkpoint.matching import load_weights
 from expcore.checkpoint.objects import has_state_dict
+from expcore.checkpoint.sharded import is_sharded, sharded_like
 from expcore.checkpoint.store import StateKey, storable
 from expcore.checkpoint.weights import is_dense, plain_state
 from expcore.errors import UserError
@@ -117,7 +118,8 @@ def restore(
     if isinstance(thing, Contents) and layout is None and isinstance(thing.thing, dict):
         thing = thing.thing  # The state is an earlier release's, or a module's.
     if isinstance(thing, nn.Module):
-        if state or plain_state(thing):
+        if (own := plain_state(thing)) or state:
+            state = {key: sharded_like(own.get(key), value) for key, value in state.items()}
             fit = load_weights(thing, state, strict=strict, source=source)
             if fit.faults():
                 log.warning("Loaded only part of %s from %s. %s", name, source, fit.faults(20))
@@ -260,6 +262,12 @@ def optimizer_state(optimizer: Any) -> dict[str, Any]:
 def _load_optimizer_state(optimizer: Any, state: Mapping[str, Any], shapes: Shapes | None) -> None:
     """Load a state that was saved for parameters of these `shapes`, or raise ValueError."""
     _require_fit(optimizer, state, shapes)
+    if any(map(is_sharded, parameters := parameters_of(optimizer))):
+        entries = {
+            index: {key: sharded_like(parameters[index], value) for key, value in entry.items()}
+            for index, entry in state["state"].items()
+        }
+        state = {**state, "state": entries}
     _load_keeping_code(
         optimizer, {key: value for key, value in state.items() if key not in (_BASE, _TRAIN_MODE)}
     )

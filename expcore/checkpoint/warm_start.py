@@ -26,7 +26,7 @@ from expcore.checkpoint.weights import (
     read_weights,
 )
 from expcore.errors import UserError, listing, suggestion
-from expcore.util.layout import LAST, WEIGHTS, saved_checkpoints
+from expcore.util.layout import SHARDS, WEIGHTS, last_checkpoint, saved_checkpoints
 
 _Weights = dict[str, Any]
 
@@ -123,13 +123,13 @@ def start_from(
 
 def _open(path: Path, *, ema: bool, trust: bool) -> tuple[Path, Any, bool]:
     """Return the file, its content, and whether the EMA weights are still to be picked out of it."""
-    if path.is_dir():
-        selected, last = path / WEIGHTS, path / LAST
+    if path.is_dir() and path.suffix != SHARDS:
+        selected, last = path / WEIGHTS, last_checkpoint(path)
         if selected.is_file():
-            if ema and last.is_file() and "ema" not in _content(last, trust):
+            if ema and last.exists() and "ema" not in _content(last, trust):
                 raise UserError(f"{path} was trained without EMA. Leave out `ema`.")
             return selected, _content(selected, trust), False
-        saved = [last] if last.is_file() else saved_checkpoints(path)
+        saved = [last] if last.exists() else saved_checkpoints(path)
         if not saved:
             raise UserError(f"{path} has no model.safetensors and no checkpoint. Name a file of weights.")
         path = saved[-1]
@@ -138,6 +138,8 @@ def _open(path: Path, *, ema: bool, trust: bool) -> tuple[Path, Any, bool]:
 
 def _content(path: Path, trust: bool) -> Any:
     """Read a safetensors file, a run's checkpoint or another file from `torch.save` onto the CPU."""
+    if path.suffix == SHARDS:
+        return read_checkpoint(path)["states"]
     try:
         with path.open("rb") as file:
             start = file.read(9)

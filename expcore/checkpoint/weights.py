@@ -21,9 +21,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
+from expcore.checkpoint.sharded import local, whole
 from expcore.diagnostics import is_profiler_key
 from expcore.errors import UserError, listing
 from expcore.util.atomic import replacing
+from expcore.util.ranks import Ranks
 
 _COMPILED = "_orig_mod"
 WRAPPERS = ("module", _COMPILED)
@@ -100,14 +102,24 @@ def require_savable(state: Mapping[str, Any], path: str | Path) -> None:
             raise UserError(f"Cannot save {name} in {path}: {problem}")
 
 
-def save_weights(path: str | Path, state: Mapping[str, Any]) -> None:
-    """Write a safetensors file, whole or not at all. Equal values give equal bytes."""
+def save_weights(
+    path: str | Path, state: Mapping[str, Any], *, writes: bool = True, metadata: Mapping[str, str] = {}
+) -> None:
+    """Write a safetensors file, whole or not at all. Equal values give equal bytes.
+
+    Sharded tensors are gathered one at a time. Every rank must then call this, and only one `writes`.
+    """
     tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
     extra = {name: state[name] for name in sorted(state.keys() - tensors.keys())}
     require_savable(state, path)
-    header: dict[str, Any] = {"__metadata__": {_EXTRA_STATE: json.dumps(extra)}} if extra else {}
+    metadata = {**metadata, _EXTRA_STATE: json.dumps(extra)} if extra else metadata
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     # The widest dtypes go first, so that every tensor is aligned.
     order = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
+    if not writes:
+        for name in order:
+            whole(tensors[name])
+        return
     end = 0
     for name in order:
         tensor = tensors[name]
@@ -119,7 +131,7 @@ def save_weights(path: str | Path, state: Mapping[str, Any]) -> None:
     with replacing(Path(path)) as partial, partial.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in order:
-            file.write(raw_bytes(tensors[name]))
+            file.write(raw_bytes(whole(tensors[name])))
 
 
 def read_weights(path: str | Path) -> dict[str, Any]:
@@ -187,7 +199,7 @@ def raw_bytes(tensor: Tensor) -> memoryview:
 
 
 def checksum(tensor: Tensor) -> int:
-    return zlib.crc32(raw_bytes(tensor))
+    return zlib.crc32(raw_bytes(local(tensor)))
 
 
 _HALF = (torch.bfloat16, torch.float16)
@@ -236,18 +248,25 @@ class AsBuilt:
     """Records a newly built state's digests, and checksums that quickly show which tensors changed since."""
 
     def __init__(self, state: Mapping[str, Any], *, is_rounded: bool) -> None:
-        self._known = {
-            name: (_outline(tensor), " ".join([_digest(tensor), *(_sketch(tensor) if is_rounded else ())]))
+        self._digests = {
+            name: " ".join([_digest(tensor), *(_sketch(tensor) if is_rounded else ())])
             for name, tensor in state.items()
             if is_dense(tensor)
         }
+        self.watch(state, Ranks())
+
+    def watch(self, state: Mapping[str, Any], ranks: Ranks) -> None:
+        """Take the checksums from `state`, which is still as built. The `ranks` each have a shard of it."""
+        self._outlines, self._ranks = {name: _outline(state[name]) for name in self._digests}, ranks
 
     def without_unchanged(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        kept = dict(state)
-        for name, (outline, digest) in self._known.items():
-            if is_dense(kept.get(name)) and _outline(kept[name]) == outline:
-                kept[name] = digest
-        return kept
+        own = {
+            name
+            for name, outline in self._outlines.items()
+            if is_dense(state.get(name)) and _outline(state[name]) == outline
+        }
+        unchanged = own.intersection(*self._ranks.gather(own))
+        return {name: self._digests[name] if name in unchanged else value for name, value in state.items()}
 
 
 def is_digest(value: Any) -> bool:

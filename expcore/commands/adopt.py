@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 
 from expcore.config.edges import changes_beyond_length
-from expcore.config.values import differences
+from expcore.config.values import diff, differences, flatten
 from expcore.dvc.internals import LOCK, experiment_refs, files_in_cache
 from expcore.errors import Stopped, UserError
 from expcore.launch.process import import_torch, thread_count
@@ -36,6 +36,7 @@ from expcore.util.atomic import remove, writing
 from expcore.util.written import loading
 
 log = logging.getLogger("expcore")
+_SPREADING = ("train.processes", "train.shard", "train.micro_batches")
 _LEAK = (
     "so the held-out splits may now hold examples that it was trained on. Run `dvc repro` to train from the "
     "start. With --anyway it is adopted, and its results are marked and get no verdict."
@@ -137,6 +138,9 @@ def _adopt(run: PlannedRun, work: SavedWork, anyway: bool) -> bool:
         finally:
             remove(draft.folder)
     log.info("Run %s: the attempt %s is at step %d of %d.", run.id, target.name, target.step, steps)
+    if spread := _spreading(work.plan, plan):
+        message = "Run %s goes on with another %s, so its bits will differ from those of a run from nothing."
+        log.info(message, run.id, " and ".join(spread))
     if adoption.exact:
         log.info("Run %s will end as one from nothing would, so its results get no caveat.", run.id)
     return target.step < steps
@@ -145,6 +149,17 @@ def _adopt(run: PlannedRun, work: SavedWork, anyway: bool) -> bool:
 def _data_of(plan: Plan) -> tuple[object, ...]:
     data = plan.config["data"] or {}
     return plan.data, data.get("params"), data.get("folds")
+
+
+def _spreading(before: Plan, now: Plan) -> list[str]:
+    """List the changed keys that say how a step is spread over processes and passes."""
+    return [key for key in diff(flatten(before.config), flatten(now.config)) if key in _SPREADING]
+
+
+def _scores_alike(before: Plan, now: Plan) -> bool:
+    """Tell whether only the spreading has changed, which leaves the best weights' score as it was."""
+    changed = diff(flatten(before.config), flatten(now.config))
+    return (before.inputs, before.parents) == (now.inputs, now.parents) and changed.keys() <= set(_SPREADING)
 
 
 def _is_only_longer(before: Plan, inputs: Inputs) -> bool:
@@ -169,7 +184,9 @@ def _fit(run: PlannedRun, work: SavedWork, adoption: Adoption, anyway: bool) -> 
     with source.held() if source in all_attempts() else nullcontext(), writing(draft.folder):
         # The notes list the files that the work has used, which must be in the new plan too.
         files = source.outputs() | {name: path for name in NOTES if (path := source.folder / name).exists()}
-        copy_files({name: path for name, path in files.items() if name not in OF_THE_END}, draft.folder)
+        copy_files(
+            {name: path for name, path in files.items() if not name.startswith(OF_THE_END)}, draft.folder
+        )
         copy_state(source.folder, draft.folder, finished=source.finished)
     parents = parent_runs(run.project, run.id.seed, TRAIN)
     found = {name: find_trained(run.inputs.parents[name], parent) for name, parent in parents.items()}
@@ -180,7 +197,10 @@ def _fit(run: PlannedRun, work: SavedWork, adoption: Adoption, anyway: bool) -> 
     try:
         with suppress(Stopped), open_attempt(run, Stopper()) as context:
             with loading(run.project.root):
-                steps, is_exact = refit(context, params, only_longer=_is_only_longer(work.plan, run.inputs))
+                # A sharded model is whole and on the CPU here, where a validation could take hours.
+                rescore = not (params.train.shard and _scores_alike(work.plan, run.inputs.plan))
+                only_longer = _is_only_longer(work.plan, run.inputs)
+                steps, is_exact = refit(context, params, only_longer=only_longer, rescore=rescore)
             before, now = (dict(TaskRecord.read(side.folder)) for side in (source, draft))
             if changed := changed_data(before, now):  # The same files and params may be split otherwise.
                 if not anyway:

@@ -84,6 +84,15 @@ def _deterministic(value: Any) -> bool | str:
     return value  # type: ignore[no-any-return]
 
 
+def _shard(value: Any) -> bool | list[str] | None:
+    if value is None or isinstance(value, bool):
+        return value or None
+    names = [value] if isinstance(value, str) else value
+    if not (isinstance(names, list | tuple) and names and all(isinstance(name, str) for name in names)):
+        raise ValueError(f"must be true, null or a list of layer classes, such as [Block], not {value!r}")
+    return list(names)
+
+
 def _monitor(name: str) -> str:
     if not name.startswith("val/"):
         raise ValueError(
@@ -231,6 +240,7 @@ class TrainParams(Section):
     save: Literal["all", "trainable"] = "all"
     shuffle_buffer: Count | None = None
     continue_from: str | None = None
+    shard: Annotated[Any, PlainValidator(_shard)] = None
 
     @property
     def micro_batch_size(self) -> int:
@@ -258,6 +268,13 @@ class TrainParams(Section):
                 f"cannot split a batch_size of {self.batch_size} over {self.processes} processes and "
                 f"{self.micro_batches} micro_batches. train.batch_size counts the examples of all of them"
             )
+        unshardable = {
+            "train.loop": self.loop,
+            "train.precision: fp16 (bf16 works)": self.precision == "fp16",
+            "train.memory_format: channels_last": self.memory_format == "channels_last",
+        }
+        if self.shard and (key := next(filter(unshardable.get, unshardable), None)):
+            raise ValueError(f"cannot shard a run with {key}. Change that, or set train.shard to null")
         return self
 
 
@@ -369,6 +386,7 @@ OMITTED: dict[str, Any] = {
     "train.shuffle_buffer": None,
     "train.continue_from": None,
     "train.init.from": None,
+    "train.shard": None,
 }
 """The keys that a plan leaves out at these values, and that older runs and results lack altogether.
 

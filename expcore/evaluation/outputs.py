@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path, PurePath
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -38,6 +38,7 @@ from expcore.runs.images import save_images
 from expcore.runs.metadata import TaskRecord
 from expcore.runs.recorder import file_name, save_stats
 from expcore.runs.run import run_handle
+from expcore.runs.sharded_task import ShardedTask, with_weights
 from expcore.runs.trained import restore_task, using_parents
 from expcore.task import Task, evaluating
 from expcore.tasks import example_columns
@@ -109,7 +110,7 @@ def write_evaluation(
         using_parents({**stored_parents(trained), **(parents or {})}, device),
         TemporaryDirectory() as scratch,
     ):
-        context = RunContext(trained, "read", device, params.runtime, ranks)
+        context = RunContext(trained, "read", device, params.runtime, ranks, sharded=bool(train.shard))
         record = TaskRecord.read(trained)
         data = build_data(params, context.seed)
         require_same_data(data, record, params)
@@ -141,16 +142,24 @@ class _Work:
 
     def load_task(self, recorder: _ArtifactRecorder) -> Task:
         """Load this rank's task. Every rank that scores comes here at the same points."""
-        task = restore_task(run_handle(self.context, self.params.train, recorder=recorder), self.params)
+        context, train = self.context, self.params.train
+        run = run_handle(context, train, recorder=recorder)
+        if context.shards:
+            sharded = ShardedTask(context.shards, context.device)
+            with sharded.building() as device:
+                task = restore_task(run, self.params, device=device)
+                sharded.shard(task, train.shard, train.precision)
+        else:
+            task = restore_task(run, self.params)
         task.data = self.data
-        if self.params.train.memory_format == "channels_last":
+        if train.memory_format == "channels_last":
             use_channels_last(task)
         return task
 
     def scorer(self, max_batches: int | None, progress: SavedProgress | None) -> Scorer:
         """Make a scorer with a newly loaded task."""
         context, train, recorder = self.context, self.params.train, _ArtifactRecorder(self.output / ARTIFACTS)
-        lockstep = False
+        lockstep = context.shards is not None
 
         def memory(task: Task) -> dict[str, Any]:
             # A sharded model swaps its parameters as it runs.
@@ -201,7 +210,8 @@ class _Work:
 
         @cache
         def fresh_task() -> Task:
-            task.to("cpu")  # The device may have room for only one.
+            if not scorer.lockstep:
+                task.to("cpu")  # The device may have room for only one whole model.
             return self.load_task(_ArtifactRecorder(self.discarded))
 
         for split, examples in splits.items():
@@ -226,7 +236,10 @@ class _Work:
         if spec.target is not None:
             reseed(scorer.seed, "evaluate.target", device=self.context.device)
             given = offers(self.data.info, TaskRecord.read(self.context.folder).total_steps)
-            more = call(spec.target, spec.params, "evaluate", task, self.data, artifacts, offers=given)
+            target = partial(
+                call, spec.target, spec.params, "evaluate", task, self.data, artifacts, offers=given
+            )
+            more = with_weights(task, target)
             _add(metrics, {} if more is None else more, spec.target)
 
     def _write_metrics(self, metrics: dict[str, dict[str, Any]]) -> None:
@@ -276,8 +289,8 @@ def write_examples(path: Path, task: Task, examples: Split, scores: Scores) -> N
     arrays |= {name: array for name, array in origin_columns(examples).items() if name not in arrays}
     about = {"format": 1, "classes": task.data.info.get("classes")}
     table = pa.Table.from_arrays(list(arrays.values()), list(arrays), metadata={"expcore": json.dumps(about)})
-    with replacing(path, sync=False) as partial:
-        parquet.write_table(table, partial)
+    with replacing(path, sync=False) as draft:
+        parquet.write_table(table, draft)
 
 
 def _array(values: Tensor | list[Any]) -> pa.Array | None:

@@ -19,9 +19,9 @@ from expcore.errors import UserError, suggestion
 from expcore.lightning.datamodule import LOADERS, ModuleData, settings_of
 from expcore.lightning.hooks import lightning_base, overrides, refuse_hooks
 from expcore.lightning.logs import renamed
-from expcore.training.backward import Metrics
-from expcore.training.objectives import numbered, rate_columns
+from expcore.training.objectives import Metrics, numbered, rate_columns
 from expcore.training.preparing import try_monitors
+from expcore.training.strategies import sum_gradients
 from expcore.training.trainer import Trainer
 from expcore.util.randomness import reseed
 
@@ -89,7 +89,9 @@ class LightningTrainer(Trainer):
         self.task.call("on_before_backward", loss := loss if self.scaler is None else self.scaler.scale(loss))
         self.module.backward(loss, *args, **kwargs)
         if self._share is not None:
-            self.gradients.average(list(self.module.parameters()), self._share)
+            for gradient in (own.grad for own in self.module.parameters() if own.grad is not None):
+                gradient.mul_(self._share)
+            sum_gradients(list(self.module.parameters()), self.context.ranks)
         self.task.call("on_after_backward")
 
     def step_optimizer(self, optimizer: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
@@ -141,7 +143,7 @@ class LightningTrainer(Trainer):
     def end_training(self) -> None:
         if self.batch_index:
             self._end_epoch()
-        self.replicas.require_same_weights()
+        self.strategy.require_same_weights()
         reseed(self.context.seed, "on_train_end", device=self.context.device)
         for hook in ("on_train_end", "on_fit_end"):
             self.task.call_before_training(hook, is_trained=False)

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from expcore.config.targets import default_arguments, key_orders, takes_kwargs
@@ -132,8 +133,10 @@ def open_attempt(run: PlannedRun, stopper: Stopper) -> Iterator[RunContext]:
     declared = DeclaredPaths([*code, "params.yaml"], [*data, "dvc.yaml"])
     options = {"stopper": stopper, "declared": declared, "before_save": inputs.require_unchanged}
     options |= {"name": run.name, "tensorboard_mirror": state_folder() / "tensorboard" / run.name}
+    # `adopt` opens a sharded run in one process, and the whole model may fit no GPU.
+    needs_cpu = params.train.shard and ranks.size < params.train.processes
     with (
-        claim_device(params, ranks) as device,
+        nullcontext(torch.device("cpu")) if needs_cpu else claim_device(params, ranks) as device,
         open_training(run.attempt.folder, params, run.id.seed, device, ranks, **options) as context,
         using_parents(parents := run.attempt.parents, device),
     ):

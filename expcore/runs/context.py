@@ -61,9 +61,12 @@ class RunContext:
         before_save: Callable[[], None] = lambda: None,
         name: str | None = None,
         tensorboard_mirror: Path | None = None,
+        sharded: bool = False,
     ) -> None:
         self._name, self._tensorboard_mirror = name, tensorboard_mirror
         self.folder, self.device, self.runtime, self.ranks = Path(folder), device, runtime, ranks
+        self.shards = ranks if sharded and ranks.size > 1 else None
+        """The ranks, if each has only a shard of the model."""
         self.log, self.before_save = RunLog(None).logger, before_save
         self.provenance: ProvenanceWriter | None = None
         self.saved_config: SavedConfig | None = None
@@ -197,7 +200,9 @@ class RunContext:
             )
 
     def _open_checkpoints(self, mode: Mode, *, writes: bool) -> None:
-        self.checkpointer = Checkpointer(self.folder, resume=mode == "resume", writes=writes)
+        self.checkpointer = Checkpointer(
+            self.folder, resume=mode == "resume", writes=writes, shards=self.shards
+        )
         loaded, tensorboard, loggers = self.checkpointer.loaded, None, None
         if writes and self.runtime.tensorboard:
             tensorboard = TensorBoardLogger(self.folder, loaded.get("tensorboard"), self._tensorboard_mirror)

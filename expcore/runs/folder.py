@@ -12,12 +12,13 @@ from filelock import BaseFileLock
 from expcore.errors import ChildFailed, Stopped, UserError
 from expcore.runs.metadata import RunStatus, Status
 from expcore.util.atomic import PARTIAL, link_or_copy, remove, writing
-from expcore.util.layout import EARLIER_BEST, LAST, LOCK, LOG, STATUS, WEIGHTS
+from expcore.util.layout import EARLIER_BEST, LAST, LAST_SHARDS, LOCK, LOG, STATUS, WEIGHTS
 from expcore.util.locks import try_lock
 from expcore.util.secrets import redact, safe_traceback
 
 LOCK_WAIT = 10  # A process that is stopping gets this many seconds to release its lock.
 
+_LINKED = {WEIGHTS, LAST, LAST_SHARDS, EARLIER_BEST}
 Files = dict[str, Path]
 """Maps each path within a run's folder to a file with its content."""
 
@@ -40,7 +41,7 @@ def copy_files(files: Files, folder: Path) -> Path:
         with writing(path := folder / name):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.unlink(missing_ok=True)
-            copy = link_or_copy if path.name in (WEIGHTS, LAST, EARLIER_BEST) else shutil.copyfile
+            copy = link_or_copy if {path.name, path.parent.name} & _LINKED else shutil.copyfile
             copy(content.resolve(), path)
     return folder
 

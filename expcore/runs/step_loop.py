@@ -197,7 +197,7 @@ class StepLoop:
     def stop_if_asked(self) -> None:
         """Raise `Stopped` on all ranks if any was asked to stop. Call this after a save."""
         if reason := next(filter(None, self._context.ranks.gather(self._stopper.reason)), None):
-            self._context.checkpointer.store.writer.wait()
+            self._context.checkpointer.store.wait()
             self.stopped = Stopped(f"Stopped by {reason} after step {self.step}, which is saved.")
             raise self.stopped
 

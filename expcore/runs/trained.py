@@ -66,18 +66,35 @@ def using_parents(folders: Mapping[str, Path], device: torch.device, root: Path 
         _parents.reset(token)
 
 
+@contextmanager
+def parents_on_cpu() -> Iterator[None]:
+    """Let `trained` build on the CPU during the block, for a task that is then sharded with its parents."""
+    parents = _parents.get()
+    token = _parents.set(parents and parents._replace(device=torch.device("cpu")))
+    try:
+        yield
+    finally:
+        _parents.reset(token)
+
+
 def stored_params(folder: Path) -> TrainingParams:
     """Read the params of a pipeline's run, without those that were hidden as secrets."""
     return validate(TrainingParams, without_hidden(thaw(read_config(folder))), str(folder / CONFIG))
 
 
-def restore_task(run: Run, params: TrainingParams, file: str = "params.yaml", root: Path = Path()) -> Task:
+def restore_task(
+    run: Run,
+    params: TrainingParams,
+    file: str = "params.yaml",
+    root: Path = Path(),
+    device: torch.device | None = None,
+) -> Task:
     """Build a run's task from `params`, and load its selected weights. This checks none of its code."""
-    record = TaskRecord.read(run.folder)
+    record, device = TaskRecord.read(run.folder), device or run.device
     # Whatever is random but not in the state dict must come out as it did in training.
     reseed(run.seed, "build", device=run.device)
     info = recorded_info(record)
-    with using_parents(stored_parents(run.folder.absolute()), run.device, root):
+    with using_parents(stored_parents(run.folder.absolute()), device, root):
         task = build_task(params, info, record.total_steps, file)
         if params.train.save == "trainable":
             apply_init(task, params.train, run.seed, root)
@@ -85,7 +102,7 @@ def restore_task(run: Run, params: TrainingParams, file: str = "params.yaml", ro
     provenance = Provenance.read(run.folder)
     task.run, task.data, task.split = run, Data(train=(), info=info), "test"
     task.step = provenance.best.step if provenance.best else provenance.steps or 0
-    return task.to(run.device).eval()
+    return task.to(device).eval()
 
 
 def apply_init(task: Task, train: TrainParams, seed: int, root: Path = Path()) -> None:

@@ -14,7 +14,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from expcore.checkpoint.contents import Contents
 from expcore.config.params import HYDRA_HINT
-from expcore.config.schema import Params, Target, TrainingParams
+from expcore.config.schema import Params, Target, TrainingParams, TrainParams
 from expcore.config.targets import call, declares, resolve
 from expcore.config.values import leaves
 from expcore.data.batches import BatchSource
@@ -32,7 +32,7 @@ from expcore.runs.factories import (
 from expcore.runs.log import FILE_ONLY
 from expcore.runs.metadata import TaskRecord
 from expcore.task import Task, defines
-from expcore.training.backward import FIRST_SCALE, DivergenceCheck, Gradients, Replicas
+from expcore.training.backward import FIRST_SCALE, DivergenceCheck, Gradients
 from expcore.training.compiling import compile_networks
 from expcore.training.continuing import MADE_BY, apply_schedules, exact_schedules
 from expcore.training.objectives import build_objectives
@@ -43,6 +43,8 @@ from expcore.training.preparing import (
 )
 from expcore.training.schedulers import watched_metric
 from expcore.training.settings import SettingsCheck
+from expcore.training.sharding import FullySharded, require_no_closure
+from expcore.training.strategies import DataParallel, Strategy
 from expcore.training.trainer import Trainer
 from expcore.training.validation import Ema, Validator, require_useful_average
 from expcore.util.ranks import Ranks
@@ -57,6 +59,7 @@ def open_training(
 ) -> Iterator[RunContext]:
     """Start the run in `folder`, or resume it. The `options` are those of RunContext."""
     options |= {"config": params.training(), "seed": seed, "deterministic": params.train.deterministic}
+    options["sharded"] = bool(params.train.shard)
     context = RunContext(folder, "resume", device, params.runtime, ranks, **options)
     set_tf32(params.train.tf32)
     try:
@@ -143,10 +146,13 @@ def build_parts(
         require_useful_average(train, total_steps)
     in_use = SettingsCheck(context, params, trial=trial)
     context.config = in_use.watched(context.config)
-    task, weighted, buffers = prepare_task(context, params, batches, total_steps)
-    data.require_fit(task, train, trial=trial)
-    before_restoring(task)
-    convert_layers(context, task, train)
+    strategy = _choose_strategy(context, train)
+    with strategy.building() as device:
+        task, weighted, buffers = prepare_task(context, params, batches, total_steps, device)
+        data.require_fit(task, train, trial=trial)
+        before_restoring(task)
+        convert_layers(context, task, train)
+        strategy.place(task)
     if train.compile:
         compile_networks(task, lambda: in_use.use(["train.compile"]))
     validator = Validator(context, task, train, max_eval_batches)
@@ -161,7 +167,6 @@ def build_parts(
         context.track({"self": Contents("self", task, task._tracked_names)}, may_be_new=True)
     task.step, context.loop.monitor = context.loop.step, train.monitor
     context.ranks.gather(None)  # A slow rank is awaited here, since a GPU's exchange would time out.
-    replicas = Replicas(task, context.ranks)
 
     offered, built_in = offers(data.info, total_steps), train.loop is None
     objectives = build_objectives(task, params, batches) if built_in and kind is Trainer else []
@@ -172,11 +177,9 @@ def build_parts(
     elif built_in:
         in_use.use_sections(key for objective in objectives for key in objective.settings_in_use)
     scaler = GradScaler(context.device.type, FIRST_SCALE) if built_in and train.precision == "fp16" else None
-    # DDP needs one backward pass, a fixed set of trainable parameters, and weights that are known beforehand.
-    fits_ddp = (
-        len(objectives) == 1 and not weighted and all(tensor.requires_grad for tensor in task.parameters())
-    )
-    ddp_loss = objectives[0].loss if fits_ddp and context.ranks.size > 1 else None
+    if train.shard:
+        require_no_closure(objectives)
+    strategy.start(objectives, weighted=weighted)
     own_loop = _own_loop(train.loop, offered, in_use) if train.loop else None
     _describe_task(context, task, params, total_steps, buffers)
     return kind(
@@ -184,17 +187,23 @@ def build_parts(
         settings=train,
         task=task,
         batches=batches,
-        gradients=Gradients(context, task, train, scaler, ddp_loss),
+        gradients=Gradients(strategy, train, scaler),
         objectives=objectives,
         scaler=scaler,
         ema=Ema(task, train.ema) if train.ema else None,
         validator=validator,
         divergence=DivergenceCheck(context, scaler),
-        replicas=replicas,
+        strategy=strategy,
         in_use=in_use,
         own_loop=own_loop,
         trial=trial,
     )
+
+
+def _choose_strategy(context: RunContext, train: TrainParams) -> Strategy:
+    if context.shards:
+        return FullySharded(context, train)
+    return DataParallel(context) if context.ranks.size > 1 else Strategy(context)
 
 
 def _own_loop(spec: Target, offered: dict[str, Any], in_use: SettingsCheck) -> Callable[..., Any]:

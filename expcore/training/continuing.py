@@ -33,8 +33,15 @@ from expcore.util.written import append_lines
 
 MADE_BY = "made_by"
 """The note in a copied checkpoint that gives its run's length and scheduler."""
-OF_THE_END = (layout.STATUS, layout.CONFIG, layout.LAST, layout.WEIGHTS, layout.EARLIER_BEST)
-"""The files of a run that one which continues it writes anew."""
+OF_THE_END = (
+    layout.STATUS,
+    layout.CONFIG,
+    layout.LAST,
+    f"{layout.LAST_SHARDS}/",
+    layout.WEIGHTS,
+    layout.EARLIER_BEST,
+)
+"""The starts of the paths in a run that one which continues it writes anew."""
 
 Schedule = tuple[Scheduler, list[dict[str, Any]]]
 """A scheduler that has been advanced, with each parameter group's settings that differ for its length."""
@@ -47,7 +54,9 @@ class NotExact(UserError):
 def copy_state(source: Path, destination: Path, *, finished: bool) -> None:
     """Give `destination` one checkpoint: the latest state of the run in `source` and its best weights."""
     checkpoints, plan = CheckpointStore(source), Provenance.read(source).plan
-    checkpoint = read_checkpoint(source / layout.LAST) if finished else checkpoints.newest(tidy=False)
+    checkpoint = (
+        read_checkpoint(layout.last_checkpoint(source)) if finished else checkpoints.newest(tidy=False)
+    )
     assert checkpoint is not None and plan is not None
     checkpoint.setdefault("notes", {}).setdefault(MADE_BY, length_of(plan.config))
     needs, folder = [], destination / layout.CHECKPOINTS
@@ -64,7 +73,7 @@ def copy_state(source: Path, destination: Path, *, finished: bool) -> None:
 
 def begin_from(parent: Path, attempt: Path) -> None:
     """Fill an empty attempt with a finished run's files, so that training resumes at that run's end."""
-    if READS_LENGTH not in read_checkpoint(parent / layout.LAST).get("notes", {}).get("used", {}):
+    if READS_LENGTH not in read_checkpoint(layout.last_checkpoint(parent)).get("notes", {}).get("used", {}):
         message = (
             "An earlier release trained the parent, and kept too little to continue. Starting at step 1."
         )

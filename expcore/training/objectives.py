@@ -17,6 +17,8 @@ from expcore.task import Loss, Task, defines
 from expcore.training.optimizers import build_optimizer, needs_closure, settings_in_use, with_modes
 from expcore.training.schedulers import Scheduler, build_scheduler, require_none_replaced
 
+Metrics = dict[str, Any]
+
 
 @dataclass(frozen=True)
 class OptimizedLoss:
@@ -40,6 +42,19 @@ class OptimizedLoss:
         if metrics:
             row["grad_norm" + suffix] = norm
         return row
+
+
+def as_metrics(result: Any) -> Metrics:
+    if type(result) is Tensor and result.numel() == 1:
+        return {"loss": result}
+    metrics = {"loss": result.get("loss"), **result} if isinstance(result, Mapping) else {"loss": result}
+    loss = metrics["loss"]
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        what = f"tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise UserError(
+            f'The loss is a {what}. Return one mean as a tensor, or a dict that has it under "loss".'
+        )
+    return metrics
 
 
 def rate_columns(optimizers: Mapping[str, Any], suffix: str = "") -> dict[str, Any]:

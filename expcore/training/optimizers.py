@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from expcore.checkpoint.sharded import is_sharded
 from expcore.checkpoint.states import is_optimizer, parameters_of
 from expcore.checkpoint.weights import plain_parameters
 from expcore.config.schema import Target
@@ -108,7 +109,7 @@ def _can_fuse(spec: Target, groups: Sequence[Mapping[str, Any]], parameters: Seq
     if any(_IMPLEMENTATION_KEYS & settings.keys() for settings in (spec.params, *groups)):
         return False
     return all(
-        type(parameter) is nn.Parameter
+        (type(parameter) is nn.Parameter or is_sharded(parameter))
         and parameter.dtype in (torch.float32, torch.float64)
         and parameter.device.type in ("cpu", "cuda")
         and parameter.layout == torch.strided

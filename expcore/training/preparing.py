@@ -18,7 +18,9 @@ from expcore.runs.factories import build_task
 from expcore.runs.run import run_handle
 from expcore.runs.trained import apply_init
 from expcore.task import Task, can_validate, evaluating
-from expcore.training.backward import BATCH_NORMS, as_metrics
+from expcore.training.backward import BATCH_NORMS
+from expcore.training.objectives import as_metrics
+from expcore.training.sharding import require_shardable
 from expcore.training.validation import Validator
 from expcore.util.layout import WEIGHTS
 from expcore.util.randomness import reseed
@@ -32,7 +34,7 @@ _WORTH_A_HINT = 10**6
 
 
 def prepare_task(
-    context: RunContext, params: TrainingParams, batches: BatchSource, total_steps: int
+    context: RunContext, params: TrainingParams, batches: BatchSource, total_steps: int, device: torch.device
 ) -> tuple[Task, bool, dict[str, int]]:
     """Return the task with its first weights, whether its loss gives a weight, and its buffers' checksums."""
     train, checkpointer, matrices = params.train, context.checkpointer, weights.MatrixWatch()
@@ -40,7 +42,9 @@ def prepare_task(
     reseed(context.seed, "build", device=context.device)
     with nullcontext() if saves_all else matrices:
         task = build_task(params, batches.data.info, total_steps)
-    task.to(context.device)
+    if train.shard:
+        require_shardable(task, train)
+    task.to(device)
     task.run, task.data, task.step = run_handle(context, train), batches.data, 0
     switched_back = checkpointer.flags.pending.get("task", {})
     if spared := [name for name in enter_train_mode(task) if switched_back.get(f"{name}.training", True)]:
@@ -89,7 +93,7 @@ def _try_loss(context: RunContext, task: Task, train: TrainParams, batches: Batc
     Only DDP needs that answer, so without it and without lazy layers the loss is not run.
     """
     has_own_step = train.loop is not None or hasattr(task, "trainer_class")
-    if not _unshaped(task) and (context.ranks.size == 1 or has_own_step):
+    if not _unshaped(task) and (context.ranks.size == 1 or context.shards or has_own_step):
         return False
     batch = batches.peek(context.loop.step + 1)
     reseed(context.seed, "lazy", device=context.device)

@@ -37,10 +37,13 @@ _KEPT = {"ema", "selection"}  # These states are restored as they were saved.
 _WARM_START = "Undo that change, or start a new run from its weights with train.init."
 
 
-def refit(context: RunContext, params: TrainingParams, *, only_longer: bool) -> tuple[int, bool]:
+def refit(
+    context: RunContext, params: TrainingParams, *, only_longer: bool, rescore: bool
+) -> tuple[int, bool]:
     """Make the checkpoint one that a resume can continue. Return the run's length, and whether that is exact.
 
     It can be exact if `only_longer`, which says that no more than the length and the schedule have changed.
+    With `rescore`, the best weights so far are validated again.
     """
     train, checkpointer, step = params.train, context.checkpointer, context.loop.step
     only_longer &= train.loop is None and not checkpointer.is_outdated
@@ -67,7 +70,8 @@ def refit(context: RunContext, params: TrainingParams, *, only_longer: bool) -> 
         if trainer.ema is not None:
             checkpointer.pending["ema"] = saved_ema
         checkpointer.track({name: part for name, part in trainer.states().items() if name in _KEPT})
-        _score_best_again(trainer)
+        if rescore:
+            _score_best_again(trainer)
     if flags := checkpointer.flags.pending.get("task"):
         log.warning(
             "Keeping what training had changed: %s. The current code decides the other layers' flags, and "

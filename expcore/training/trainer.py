@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 from expcore.checkpoint.states import parameters_of
-from expcore.checkpoint.store import write_checkpoint
-from expcore.checkpoint.weights import require_no_half_parameters, save_weights
+from expcore.checkpoint.weights import require_no_half_parameters
 from expcore.config.schema import TRAIN_LOSS, TrainParams
 from expcore.data.batches import BatchSource
 from expcore.data.loader import MicroBatch
@@ -22,13 +21,14 @@ from expcore.runs.context import RunContext
 from expcore.runs.metadata import Best
 from expcore.runs.run import run_handle
 from expcore.task import Task, can_validate, defines
-from expcore.training.backward import DivergenceCheck, Gradients, Metrics, Replicas, clip_gradients
-from expcore.training.objectives import OptimizedLoss, parameter_names
+from expcore.training.backward import DivergenceCheck, Gradients
+from expcore.training.objectives import Metrics, OptimizedLoss, parameter_names
 from expcore.training.optimizers import in_eval_mode, step_with
 from expcore.training.schedulers import Scheduler
 from expcore.training.settings import SettingsCheck
+from expcore.training.strategies import Strategy
 from expcore.training.validation import Ema, Validator
-from expcore.util.layout import EARLIER_BEST, LAST, SNAPSHOTS, WEIGHTS, step_name
+from expcore.util.layout import EARLIER_BEST, SNAPSHOTS, WEIGHTS, step_name
 from expcore.util.records import plain
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ class Trainer:
     ema: Ema | None
     validator: Validator
     divergence: DivergenceCheck
-    replicas: Replicas
+    strategy: Strategy
     in_use: SettingsCheck
     own_loop: Callable[..., Any] | None = None
     trial: bool = False
@@ -140,7 +140,7 @@ class Trainer:
         if self.scaler is not None:
             for optimizer in objective.optimizers.values():
                 self.scaler.unscale_(optimizer)
-        return metrics, clip_gradients(objective.parameters, self.settings.clip_norm, self.context.device)
+        return metrics, self.strategy.clip(objective.parameters, self.settings.clip_norm)
 
     def after_step(self, loss: float | Tensor | None = None, *, ends_loop: bool = False) -> None:
         """Average, validate, step the schedulers, save and stop, each if it is due."""
@@ -148,7 +148,7 @@ class Trainer:
         step = vars(self.task)["step"] = loop.step  # Module.__setattr__ is slow.
         if self.in_use.due:
             self.in_use.check_step()
-        self.replicas.sync_buffers()
+        self.strategy.sync_buffers()
         if self.ema is not None:
             self.ema.update(step)
 
@@ -157,10 +157,8 @@ class Trainer:
         validation = self.validate() if due or ends_loop else None
         self.step_schedulers(ends_epoch, validation, loss)  # They may need the validation's metric.
 
-        if settings.keep_every and step % settings.keep_every == 0 and self.context.ranks.rank == 0:
-            snapshot = self.context.folder / SNAPSHOTS / step_name(step, ".safetensors")
-            with self.averaged_weights():
-                save_weights(snapshot, self.context.checkpointer.stored_state("task"))
+        if settings.keep_every and step % settings.keep_every == 0 and self.context.checkpointer.saves:
+            self._write_current_weights(f"{SNAPSHOTS}/{step_name(step, '.safetensors')}")
         save, stop = loop.end_step()
         if save:
             self.divergence.flush()
@@ -194,21 +192,17 @@ class Trainer:
 
         last.pt comes first, so that it is the state from which a longer run would have gone on.
         """
-        context, validator, monitor = self.context, self.validator, self.settings.monitor
+        context, selection = self.context, self.validator.selection
         step = self.task.step = context.loop.step
-        selection = validator.selection
         if self.own_loop is not None:  # It may change the weights after its last step.
-            self.replicas.require_same_weights()
+            self.strategy.require_same_weights()
             self.validate()
         self.divergence.flush()
         require_no_half_parameters(self.task)
         is_validated = selection["validated"] == step or not can_validate(self.task)
-        if context.provenance:
-            if is_validated:
-                context.checkpointer.store.release()
-            write_checkpoint(
-                context.folder / LAST, context.checkpointer.checkpoint(step, context.loop.position)
-            )
+        if is_validated:
+            context.checkpointer.store.release()
+        context.checkpointer.write_last(step, context.loop.position)
         row = context.checkpointer.notes.get(_LAST_ROW, {})
         if step == row.get("step") == self.batches.last_step(self.settings.epochs, self.settings.steps):
             context.recorder.set_scalars(row, step, context.loop.epoch)
@@ -217,20 +211,8 @@ class Trainer:
         self.end_training()
         if not self.trial:
             self._require_usable_result()
-        if context.provenance is None:
-            return
-        context.before_save()
-        record = context.provenance.record
-        if selection["step"] is not None:
-            save_weights(context.folder / WEIGHTS, validator.best_weights())
-            record.best = Best(step=selection["step"], value=selection["value"])
-            kept = f"step {selection['step']} ({monitor} {selection['value']:.4g})"
-        else:
-            with self.averaged_weights():
-                save_weights(context.folder / WEIGHTS, context.checkpointer.stored_state("task"))
-            record.best, kept = None, "the last step"
-        record.steps, record.weights = step, weights_digest(context.folder)
-        context.log.info("Trained %d steps, and kept the weights of %s.", step, kept)
+        if context.checkpointer.saves:
+            self._write_result()
 
     def end_training(self) -> None:
         """Do nothing. A subclass may change the last weights here, after the last validation."""
@@ -290,10 +272,37 @@ class Trainer:
         """Validate the last step, and keep any weights that it displaces as the best."""
         selection = self.validator.selection
         before = selection["step"]
-        best = self.validator.best_weights() if self.context.provenance and before is not None else None
+        best = (
+            self.validator.best_weights() if self.context.checkpointer.saves and before is not None else None
+        )
         self.validate()
         if best and selection["step"] != before:
-            save_weights(self.context.folder / EARLIER_BEST, best)
+            self.context.checkpointer.write_weights(EARLIER_BEST, best)
+
+    def _write_current_weights(self, file: str) -> None:
+        with self.averaged_weights():
+            self.context.checkpointer.write_weights(file, self.context.checkpointer.stored_state("task"))
+
+    def _write_result(self) -> None:
+        """Write model.safetensors, and record which step's weights it has."""
+        context, selection = self.context, self.validator.selection
+        if context.provenance:
+            context.before_save()
+        if selection["step"] is None:
+            self._write_current_weights(WEIGHTS)
+            best, kept = None, "the last step"
+        else:
+            context.checkpointer.write_weights(WEIGHTS, self.validator.best_weights())
+            best = Best(step=selection["step"], value=selection["value"])
+            kept = f"step {best.step} ({self.settings.monitor} {selection['value']:.4g})"
+        if context.provenance:
+            record = context.provenance.record
+            record.best, record.steps, record.weights = (
+                best,
+                context.loop.step,
+                weights_digest(context.folder),
+            )
+            context.log.info("Trained %d steps, and kept the weights of %s.", record.steps, kept)
 
     def _require_usable_result(self) -> None:
         self.in_use.check_end()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from expcore.checkpoint.sharded import is_sharded, local, sharded_like
 from expcore.checkpoint.weights import plain_parameters
 from expcore.config.schema import EmaParams, TrainParams
 from expcore.data.datasets import Split
@@ -39,6 +40,7 @@ class Validator:
             ranks,
             max_batches,
             workers=workers,
+            lockstep=context.shards is not None,
         )
         self.selection: dict[str, Any] = dict(NO_SELECTION)
 
@@ -70,8 +72,8 @@ class Validator:
                 self._task.on_validation()
 
     def best_weights(self) -> dict[str, Any]:
-        store = self._context.checkpointer.store
-        return dict(store.read_part(store.needs[0])["task"])
+        checkpointer = self._context.checkpointer
+        return checkpointer.read_part(checkpointer.store.needs[0], "task")
 
     def require_metrics(self, monitors: Mapping[str, str]) -> None:
         """Check on as few batches as possible that the task reports the metric that each key names."""
@@ -156,20 +158,18 @@ class Ema:
             for name, average in self._averages.items():
                 kinds.setdefault(average.dtype, []).append(name)
             for dtype, names in kinds.items():
-                live = [self._parameters[name].detach().to(dtype) for name in names]
-                blend([self._averages[name] for name in names], live, 0)
+                live = [local(self._parameters[name]).detach().to(dtype) for name in names]
+                blend([local(self._averages[name]) for name in names], live, 0)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Swap the averages into the task for the length of the block."""
-        own = {name: self._parameters[name].data for name in self._averages}
-        for name, average in self._averages.items():
-            self._parameters[name].data = average.to(own[name].dtype)
+        own = {name: _swap_in(self._parameters[name], average) for name, average in self._averages.items()}
         try:
             yield
         finally:
-            for name, data in own.items():
-                self._parameters[name].data = data
+            for name, values in own.items():
+                _swap_in(self._parameters[name], values)
 
     def state_dict(self) -> dict[str, Tensor]:
         return dict(self._averages)
@@ -177,13 +177,24 @@ class Ema:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._averages = {}
         for name, saved in state.items():
-            self._averages[name] = _at_least_fp32(self._parameters[name]).copy_(saved)
+            parameter = self._parameters[name]
+            self._averages[name] = _at_least_fp32(parameter).copy_(sharded_like(parameter, saved))
 
     def _add_trainable(self) -> None:
         # A layer that is unfrozen later joins then.
         for name, parameter in self._parameters.items():
             if parameter.requires_grad and name not in self._averages:
                 self._averages[name] = _at_least_fp32(parameter)
+
+
+def _swap_in(parameter: Tensor, values: Tensor) -> Tensor:
+    """Give a parameter other values, and return those that it had."""
+    if is_sharded(parameter):  # FSDP keeps the address of its rows.
+        before: Tensor = local(parameter).clone()
+        local(parameter).copy_(local(values))
+    else:
+        before, parameter.data = parameter.data, values.to(parameter.dtype)
+    return before
 
 
 def _at_least_fp32(parameter: Tensor) -> Tensor:

@@ -16,6 +16,9 @@ TASK = "task.json"
 CHECKPOINTS = "checkpoints"
 SNAPSHOTS = "snapshots"
 LAST = "last.pt"
+SHARDS = ".shards"
+"""The suffix of a sharded checkpoint, which is a folder, in place of .pt."""
+LAST_SHARDS = f"last{SHARDS}"
 WEIGHTS = "model.safetensors"
 LOGGED = "loggers.json"
 LOCK = ".lock"
@@ -34,10 +37,29 @@ def step_of(path: Path) -> int:
     return int(path.stem.removeprefix("step-"))
 
 
-def saved_checkpoints(folder: Path) -> list[Path]:
-    """List a run's checkpoints from the oldest to the newest."""
-    found = (folder / CHECKPOINTS).glob("step-*.pt")
-    return sorted((path for path in found if re.fullmatch(r"step-\d+", path.stem)), key=step_of)
+def saved_checkpoints(folder: Path, under: str = CHECKPOINTS) -> list[Path]:
+    """List a run's checkpoints from the oldest to the newest. A sharded one needs every rank's files."""
+    found = [path for path in (folder / under).glob("step-*") if re.fullmatch(r"step-\d+", path.stem)]
+    return sorted(filter(_is_checkpoint, found), key=step_of)
+
+
+def last_checkpoint(folder: Path) -> Path:
+    """Return the path of a run's final state, which need not exist."""
+    return folder / (LAST_SHARDS if _is_checkpoint(folder / LAST_SHARDS) else LAST)
+
+
+def shard_records(checkpoint: Path) -> list[Path]:
+    """List the JSON file of each rank in order, or none unless all are there."""
+    try:
+        count = sum(path.suffix == ".json" for path in checkpoint.iterdir())
+    except OSError:  # An old checkpoint may be removed at any time.
+        return []
+    records = [checkpoint / f"{rank}-of-{count}.json" for rank in range(count)]
+    return records if all(path.exists() for path in records) else []
+
+
+def _is_checkpoint(path: Path) -> bool:
+    return path.suffix == ".pt" or (path.suffix == SHARDS and bool(shard_records(path)))
 
 
 def newest_checkpoint_step(folder: Path) -> int:

@@ -1,12 +1,18 @@
 """torchrun and several machines. tests/training/test_ranks.py has the arithmetic."""
 
 import signal
+from pathlib import Path
 
 import pytest
 import torch
+from pyarrow import parquet
 
+import expcore
 from expcore.pipeline.prepare import prepare_run
+from expcore.runs.factories import build_data
+from expcore.runs.trained import stored_params
 from tests.harness import is_gone, wait_for
+from tests.training import shard_zoo
 
 pytestmark = pytest.mark.dvc
 
@@ -96,3 +102,38 @@ def test_reentrant_checkpointing_gets_its_fix(tiny):
     tiny.write("project/reentrant.py", REENTRANT)
     plan(tiny, {"task.target": "project.reentrant.Reentrant"})
     assert "needs use_reentrant=False" in tiny.run(*TRAIN, code=2).output
+
+
+SHARDED = {
+    **shard_zoo.settings("project.shard_zoo"),
+    "task.target": "project.shard_zoo.Generating",
+    "train.shard": True,
+    "train.ema": {"decay": 0.8},
+    "evaluate.batch_size": 2,
+    "runtime.checkpoint_steps": 2,
+}
+
+
+def test_a_sharded_run_is_killed_adopted_by_three_processes_and_loaded_by_one(tiny):
+    shard_zoo.install(tiny)
+    child = {"train": {"processes": 1, "shard": None, "init": {"from": "base"}, "epochs": 1}}
+    plan(tiny, SHARDED | {"variants": {"child": child}})
+    process = tiny.start_until("loss:9", *TRAIN, env=RANK_1)
+    wait_for(lambda: tiny.attempts()[0]["step"] == 8)
+    process.trainer.kill()
+    assert process.wait(60) == 1
+
+    tiny.set({"train.processes": 3})
+    assert "another train.processes, so its bits will differ" in tiny.expcore("adopt").output
+    tiny.stages()
+    assert tiny.starts()[-1] == 8
+    assert len(list((tiny / "runs/train/0/last.shards").glob("*-of-3.safetensors"))) == 3
+    assert (tiny / "runs/variants/child/train/0/last.pt").exists()
+    with tiny.entered():
+        task = expcore.load("runs/train/0")
+        tests = build_data(stored_params(Path("runs/train/0")), 0).test
+        expected = task.evaluate(tests.tensors)["loss"].tolist()
+        sample = f"{task.model(torch.tensor([1, 2])).mean():.4f}"
+    scored = parquet.read_table(tiny / "runs/eval/0/examples/test.parquet")["loss"].to_pylist()
+    assert scored == pytest.approx(expected, abs=1e-6)
+    assert (tiny / "runs/eval/0/artifacts/sample.txt").read_text() == sample

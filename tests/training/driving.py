@@ -17,10 +17,14 @@ from tests import zoo
 from tests.harness import with_changes
 
 
+def params_of(changes=None, runtime=None, seed=0):
+    settings = with_changes(zoo.settings(), changes or {}) | {"seeds": [seed], "runtime": runtime or {}}
+    return validate(Params, settings, "params.yaml")
+
+
 def train_in(folder, changes=None, runtime=None, seed=0):
     """Start or continue the run in `folder`, and return it, closed."""
-    settings = with_changes(zoo.settings(), changes or {}) | {"seeds": [seed], "runtime": runtime or {}}
-    params = validate(Params, settings, "params.yaml")
+    params = params_of(changes, runtime, seed)
     device = choose_device(params.train.device, params.runtime.gpus, make_current=True)
     declared = DeclaredPaths(["params.yaml"], [])
     with open_training(folder, params, seed, device, Ranks.current(), declared=declared) as context:

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from expcore import Run, Stopped
+from expcore import Run, Stopped, UserError
 from tests.training.driving import column, outcome, train_in, weights
 from tests.training.test_numerics import MASKED
 
@@ -63,21 +63,22 @@ class Counting(Classifier):
 """
 
 
-def as_rank(rank, size, store, folder, changes, env):
+def as_rank(rank, size, store, folder, changes, refusal, env):
     os.environ.update(env, GLOO_SOCKET_IFNAME="lo")
     dist.init_process_group("gloo", store=dist.FileStore(str(store), size), rank=rank, world_size=size)
-    with suppress(Stopped):
+    with pytest.raises((UserError, RuntimeError), match=refusal) if refusal else suppress(Stopped):
         train_in(folder, changes | {"train.processes": size})
     dist.barrier()
     os._exit(0)
 
 
-def train_on(size, folder, changes, **env):
+def train_on(size, folder, changes, refusal=None, **env):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "tests.training.driving"])
+    context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "tests.training.driving"])
     store = folder.with_name(f"store-{len(list(folder.parent.iterdir()))}-{len(env)}")
     ranks = [
-        context.Process(target=as_rank, args=(n, size, store, folder, changes, env)) for n in range(size)
+        context.Process(target=as_rank, args=(n, size, store, folder, changes, refusal, env))
+        for n in range(size)
     ]
     try:
         for rank in ranks:

@@ -153,6 +153,8 @@ def shrunk(project: Project, steps: int, batch_size: int) -> Inputs:
         "patience": None,
         "keep_every": None,
     }
+    if settings.shard and settings.processes > 1:  # The whole model may fit no GPU.
+        train["device"] = "cpu"
     if settings.loop and settings.loop.target == FIT:
         train["loop"] = Target.model_validate({"target": FIT, "params": {"most": _FITTED_EXAMPLES}})
     if scheduler and scheduler.interval == "epoch" and settings.loop is None:
