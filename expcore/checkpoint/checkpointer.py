@@ -10,8 +10,10 @@ from torch.optim import Optimizer
 from expcore.checkpoint import states
 from expcore.checkpoint.contents import Contents, Layout
 from expcore.checkpoint.sharded import is_sharded, sharded_like
+from expcore.checkpoint.staging import StateKey
 from expcore.checkpoint.states import Settings, Shapes, is_optimizer, state_of
-from expcore.checkpoint.store import CheckpointStore, StateKey, read_checkpoint, storable, write_checkpoint
+from expcore.checkpoint.storable import storable
+from expcore.checkpoint.store import CheckpointStore, read_checkpoint, write_checkpoint
 from expcore.checkpoint.weights import AsBuilt, checksum, save_weights
 from expcore.errors import UserError, suggestion
 from expcore.util.atomic import writing

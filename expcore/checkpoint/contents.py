@@ -33,7 +33,7 @@ from expcore.checkpoint.objects import (
     restored_generator,
     slots_of,
 )
-from expcore.checkpoint.store import PLAIN, storable
+from expcore.checkpoint.storable import PLAIN, storable
 from expcore.checkpoint.weights import identity_of, is_dense
 from expcore.errors import UserError
 from expcore.util.installed import is_installed

@@ -18,7 +18,8 @@ from expcore.checkpoint.contents import Contents, Layout
 from expcore.checkpoint.matching import load_weights
 from expcore.checkpoint.objects import has_state_dict
 from expcore.checkpoint.sharded import is_sharded, sharded_like
-from expcore.checkpoint.store import StateKey, storable
+from expcore.checkpoint.staging import StateKey
+from expcore.checkpoint.storable import storable
 from expcore.checkpoint.weights import is_dense, plain_state
 from expcore.errors import UserError
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from expcore.checkpoint.store import restored, storable
+from expcore.checkpoint.storable import restored, storable
 from expcore.data.streams import packed, unpacked
 from expcore.errors import UserError
 from expcore.evaluation.task_state import StatefulMetrics

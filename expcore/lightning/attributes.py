@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from expcore.checkpoint.contents import Contents
 from expcore.checkpoint.states import is_optimizer, state_of
-from expcore.checkpoint.store import storable
+from expcore.checkpoint.storable import storable
 from expcore.checkpoint.weights import checksum
 from expcore.errors import UserError
 from expcore.lightning.hooks import lightning_base

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from expcore.checkpoint.store import restored, storable
+from expcore.checkpoint.storable import restored, storable
 
 _TREE = "tree"
 _CONTAINERS = {"list": list, "tuple": tuple, "set": set, "dict": dict}

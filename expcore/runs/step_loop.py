@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from expcore.checkpoint.states import untracked_parameters
-from expcore.checkpoint.store import on_cpu
+from expcore.checkpoint.storable import on_cpu
 from expcore.data.batches import BatchSource
 from expcore.errors import Stopped, UserError, listing
 from expcore.runs.clock import Clock
