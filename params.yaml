@@ -41,6 +41,7 @@ train:                            # everything here can change the result
   device: auto                    # cpu, cuda, mps
   threads: 1                      # or auto; the count changes the last bits
   processes: 1                    # more than 1 runs torchrun, with a GPU for each
+  shard: null                     # true splits the model over the processes
   sync_batchnorm: false           # share BatchNorm's statistics among GPUs
   deterministic: true             # warns of an operation that cannot repeat; strict fails; false
   portable: true                  # the same bits on any x86-64 CPU with AVX2; a step there takes 1 to 2.5 times as long
