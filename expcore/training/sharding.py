@@ -145,7 +145,9 @@ def _require_sharded_step(optimizer: Any) -> None:
         f"params.yaml: train.shard cannot work with {type(optimizer).__name__}",
     )
     uneven = 2 * mesh.size() + 1
-    for rows in sorted({uneven, *(len(own) for own in sharded if own.dim() > 1 and len(own) < uneven)}):
+    for rows in sorted(
+        {uneven, *(len(own) for own in sharded if own.dim() > 1 and len(own) < uneven)}, reverse=True
+    ):
         try:
             is_same = _steps_alike(optimizer, rows, mesh)
         except Exception as error:
