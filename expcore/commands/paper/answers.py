@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
 
-from expcore.commands.paper.reading import PaperRequest
+from expcore.commands.paper.reading import VERDICTS, PaperRequest
 from expcore.config.variants import BASE
 from expcore.errors import UserError, suggestion
 from expcore.results.comparability import obstacle
@@ -22,7 +22,6 @@ from expcore.util.text import seed_list, setting
 
 _SHAPES = ("mean", "std", "interval")
 _OPTIONS = {"result": ("percent", *_SHAPES, "minus"), "param": ("count",), "claim": ()}
-_VERDICTS = ("better", "worse")
 _POWER = re.compile(r"([\d.]+)e([-+]\d+)")
 
 
@@ -135,12 +134,18 @@ def _result(
             raise UserError(f"{metric} is a percentage already. Leave out percent.")
     estimate = sides[0].summary.estimate(metric)
     bounds, why = clipped(estimate.ci95, sides[0].summary.limits(metric)), "one seed has no spread."
+    if rounded(estimate).std == "0":
+        bounds, why = None, "every seed has the same value, so there is no interval."
     if "minus" in options:
         if "std" in options:
             raise UserError("a difference has an interval, and no std.")
         (row,) = compare_pairs([(sides[1], sides[0], metric)], anyway=True)
         stds = [side.summary.estimate(metric).std for side in sides]
-        estimate = Estimate(row.difference, max(filter(None, stds), default=None))
+        spread = max(filter(None, stds), default=None)
+        # Paired seeds can fix a difference far more closely than either mean.
+        if spread and row.ci95 and (margin := (row.ci95[1] - row.ci95[0]) / 2):
+            spread = min(spread, margin)
+        estimate = Estimate(row.difference, spread)
         bounds, why = clipped(row.ci95, (-row.widest, row.widest)), f"there is no interval. {row.note}"
 
     def shown(number: str) -> str:
@@ -200,7 +205,7 @@ def _claim(
     request: PaperRequest, options: Mapping[str, str], arguments: list[str], results: PaperResults
 ) -> Answer:
     name, verdict, other, metric = arguments
-    if verdict not in _VERDICTS:
+    if verdict not in VERDICTS:
         raise UserError(f"a claim says better or worse, not {verdict!r}.")
     return Answer(request, results=[results.get(name, metric), results.get(other, metric)])
 

@@ -6,7 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from expcore.commands.paper.answers import Answer, PaperResults, answer_all
-from expcore.commands.paper.output import HEADER, PaperRecord, recorded_runs, recorded_values, values_text
+from expcore.commands.paper.output import (
+    HEADER,
+    PaperRecord,
+    recorded_runs,
+    recorded_values,
+    source_digests,
+    values_text,
+)
 from expcore.commands.paper.reading import VALUES, read_paper
 from expcore.errors import UserError, suggestion
 from expcore.results.comparability import evaluation_changes
@@ -45,7 +52,7 @@ def write_paper(root: Path, files: Sequence[Path], *, anyway: bool = False) -> P
         runs=recorded_runs(root, results.found, folder),
     )
     # Even after a mistake, since the last expcore.tex would build as if all were well.
-    write_text(folder / VALUES, values_text(paper, answers))
+    write_text(folder / VALUES, values_text(paper, answers, source_digests(root, results.found, folder)))
     record.write(folder)
     problems = list(dict.fromkeys(printable(answer.problem) for answer in answers if answer.problem))
     if any(answer.mistake for answer in answers):

@@ -1,7 +1,9 @@
 """Writes the text of expcore.tex, and defines the record of where each of its values came from."""
 
+import hashlib
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,8 +11,9 @@ from typing import Any
 from expcore.commands.paper.answers import Answer
 from expcore.commands.paper.reading import ARGUMENTS, Manuscript, PaperRequest
 from expcore.errors import UserError
-from expcore.plan.run_id import RunId
+from expcore.plan.run_id import RunId, result_path
 from expcore.results.revisions import Result, RunFiles
+from expcore.results.summary import RECORD, SEEDS
 from expcore.runs.metadata import Provenance
 from expcore.util.latex import escape_latex
 from expcore.util.layout import PROVENANCE
@@ -19,7 +22,9 @@ from expcore.util.records import Record, RecordFile
 HEADER = "% Written by `expcore paper`. Do not edit it."
 
 
-def values_text(paper: Manuscript, answers: Sequence[Answer]) -> str:
+def values_text(
+    paper: Manuscript, answers: Sequence[Answer], sources: Mapping[str, str] | None = None
+) -> str:
     """Return expcore.tex. If a claim fails or a request is mistaken, LaTeX stops where it reads the file."""
     lines = [HEADER, Path(__file__).with_name("macros.tex").read_text("utf-8").rstrip()]
     for kind in ARGUMENTS:
@@ -31,9 +36,23 @@ def values_text(paper: Manuscript, answers: Sequence[Answer]) -> str:
     values = tex_values(answers)
     values |= {key.replace(r"\_", "_"): value for key, value in values.items()}  # as a bookmark spells it
     lines += [rf"\expcoreSet{{{key}}}{{{value}}}" for key, value in sorted(values.items())]
+    lines += [rf"\expcoreSource{{{path}}}{{{digest}}}" for path, digest in sorted((sources or {}).items())]
     problems = (_as_message(answer.problem) for answer in answers if answer.problem)
     lines += [rf"\expcoreError{{{problem}}}" for problem in problems]
     return "\n".join(lines) + "\n"
+
+
+def source_digests(root: Path, variants: Iterable[str], folder: Path) -> dict[str, str]:
+    """Map the files of these variants' results, as seen from `folder`, to the MD5 that LaTeX can compute."""
+    digests = {}
+    for file in (
+        root.resolve() / result_path(name, variant) for variant in variants for name in (SEEDS, RECORD)
+    ):
+        # With ./ in front, TeX searches no other folder.
+        path = f"./{Path(os.path.relpath(file, folder.resolve())).as_posix()}"
+        if file.is_file() and re.fullmatch(r"[\w./+=-]+", path, re.ASCII):
+            digests[path] = hashlib.md5(file.read_bytes(), usedforsecurity=False).hexdigest().upper()
+    return digests
 
 
 def tex_values(answers: Sequence[Answer]) -> dict[str, str]:

@@ -16,6 +16,7 @@ from expcore.errors import UserError
 VALUES = "expcore.tex"
 ARGUMENTS = {"result": 2, "param": 2, "claim": 4}
 """Each kind of request, with its number of arguments."""
+VERDICTS = ("better", "worse")
 _COMMANDS = {f"\\{prefix}{kind}": kind for kind in ARGUMENTS for prefix in ("", "expcore")}
 _INPUTS = {r"\input", r"\include", r"\subfile", r"\subfileinclude", r"\InputIfFileExists"}
 _IMPORTS = {r"\import", r"\subimport", r"\inputfrom", r"\subinputfrom", r"\includefrom", r"\subincludefrom"}
@@ -119,6 +120,9 @@ class _TexReader:
             stack.skip_branch()
         elif text == r"\begin":
             self._begin(token, stack)
+        elif text == r"\IfFileExists":
+            if _is_values(self._text(stack.argument())):
+                stack.keep_first_of_two()
         elif text in _INPUTS | _IMPORTS:
             self._input(token, stack)
         elif text in _PACKAGES:
@@ -127,12 +131,22 @@ class _TexReader:
                 if path := self._find(f"{name.strip()}.sty"):
                     self.read(path)
         elif text in self._macros:
+            if text == r"\claim" and not self._matters(text, set()):
+                self._refuse_unchecked_claim(token, stack)
             self._expand(token, stack)
         elif text in _COMMANDS and stack.peek() in ("{", "[", *self._macros):
             kind, options = _COMMANDS[text], self._text(stack.optional() or [])
             arguments = tuple(self._text(stack.argument()) for _ in range(ARGUMENTS[kind]))
             self._paper.requests.append(PaperRequest(kind, options, arguments, token.where))
             self._paper.commands.add(text)
+
+    def _refuse_unchecked_claim(self, token: Token, stack: TokenStack) -> None:
+        r"""Stop if the paper's own `\claim` is given expcore's arguments, since nothing would test them."""
+        if stack.peek_argument(2) in VERDICTS:
+            raise UserError(
+                rf"{token.where}: this claim would not be tested, since the paper defines its own \claim. "
+                r"Write \expcoreclaim in its place."
+            )
 
     def _define(self, definer: str, syntax: str, stack: TokenStack) -> None:
         stack.skip("*")
@@ -180,8 +194,10 @@ class _TexReader:
         stack.skip("*")
         parts = [self._text(stack.argument()).strip('"') for _ in range(1 + (token.text in _IMPORTS))]
         name = Path(*parts).as_posix()
-        if Path(name).name in (VALUES, Path(VALUES).stem):
+        if _is_values(name):
             self.inputs_values = True
+            if token.text == r"\InputIfFileExists":
+                stack.keep_first_of_two()
         elif path := self._find(f"{name}.tex") or self._find(name):
             self.read(path)
         elif token.text != r"\InputIfFileExists" and self._open[-1].suffix != ".sty":
@@ -217,6 +233,10 @@ class _TexReader:
             else:
                 expanded.append(token)
         return " ".join(joined(expanded).split())
+
+
+def _is_values(name: str) -> bool:
+    return Path(name).name in (VALUES, Path(VALUES).stem)
 
 
 def _expansion(use: Token, macro: _Macro, stack: TokenStack) -> list[Token]:

@@ -73,6 +73,18 @@ class TokenStack:
         first = self._tokens.pop()
         return self._until("}") if first.text == "{" else [first]
 
+    def peek_argument(self, number: int) -> str:
+        """Return the text of the `number`th group that follows, or nothing if there are fewer. Take none."""
+        ahead, text = TokenStack(reversed(self._tokens)), ""
+        for _ in range(number):
+            text = joined(ahead.argument()) if ahead.peek() == "{" else ""
+        return text
+
+    def keep_first_of_two(self) -> None:
+        """Drop the second of the next two arguments, as a condition that is true does."""
+        first, _ = self.argument(), self.argument()
+        self.put_back(first)
+
     def optional(self) -> list[Token] | None:
         """Take an argument in square brackets, if one follows."""
         if self.peek() != "[":

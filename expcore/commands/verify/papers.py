@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from expcore.commands.paper.answers import Answer, PaperResults, answer_all
-from expcore.commands.paper.output import PaperRecord, stored_values, tex_key, tex_values, weights_of
+from expcore.commands.paper.output import HEADER, PaperRecord, stored_values, tex_key, tex_values, weights_of
 from expcore.commands.paper.reading import VALUES, read_paper
 from expcore.dvc.checkout import rev_parse
 from expcore.errors import UserError, listing
@@ -54,17 +54,26 @@ class CommittedPaper:
 
 def committed_papers(project: Path) -> list[CommittedPaper]:
     """Check the papers in a fresh checkout that take their numbers from `project`."""
-    top, papers = Path(rev_parse(project, "--show-toplevel")), []
+    top, papers, unrecorded = Path(rev_parse(project, "--show-toplevel")), [], []
     for folder in sorted({path.parent for name in (VALUES, PaperRecord.FILE) for path in top.rglob(name)}):
         name = folder.relative_to(top).as_posix()
         try:
             if (record := PaperRecord.find(folder)) is None:
-                note = f"Its {VALUES} is not checked, since {PaperRecord.FILE} is not committed."
-                papers.append(CommittedPaper(PaperCheck(name, notes=[note])))
+                if HEADER.encode() in (folder / VALUES).read_bytes():
+                    unrecorded.append((name, folder.resolve().is_relative_to(project.resolve())))
             elif (folder / record.project).resolve() == project.resolve():
                 papers.append(_checked(project, folder, name, record))
         except UserError as error:
             papers.append(CommittedPaper(PaperCheck(name, [str(error).replace(f"{top}/", "")])))
+    # Beside a paper with a record, one without is taken for a copy, such as that for arXiv.
+    note, has_paper = (
+        f"Its {VALUES} cannot be checked, since {PaperRecord.FILE} is not committed.",
+        bool(papers),
+    )
+    for name, is_own in unrecorded:
+        is_problem = is_own and not has_paper
+        check = PaperCheck(name, [f"{note} {_FIX}"]) if is_problem else PaperCheck(name, notes=[note])
+        papers.append(CommittedPaper(check))
     return papers
 
 
@@ -88,6 +97,9 @@ def _checked(project: Path, folder: Path, name: str, record: PaperRecord) -> Com
         elif stored[key] != expected[key] or (recorded.value != answer.text and not answer.comparison):
             file = VALUES if stored[key] != expected[key] else PaperRecord.FILE
             problems.append(f"{asked} is {answer.text.rstrip('.')} by the results, but not in {file}. {_FIX}")
+    asking = {place.rpartition(":")[0] for value in record.values.values() for place in value.where}
+    if absent := sorted(file for file in asking if not (project / file).is_file()):
+        problems.append(f"Its record has values for {listing(absent)}, which is not committed. {_FIX}")
     weights = weights_of(list(results.found.values()))
     if other := [run for run in weights if run in record.runs and record.runs[run].weights != weights[run]]:
         problems.append(

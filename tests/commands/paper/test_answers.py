@@ -17,8 +17,10 @@ FOUND = {
         result("base", "digits", "mlp", [0.70, 0.712, 0.721], params=PARAMS, defaults={"dropout": 0.5}),
         result("wide_net", "digits", "wide", [0.9012, 0.9034, 0.9101]),
         result("near", "digits", "near", [0.712, 0.732, 0.738]),
+        result("close", "digits", "close", [0.70031, 0.71233, 0.72132]),
         result("twin", "digits", "twin", [0.71, 0.70, 0.725]),
         result("failed", "digits", "failed", [0.9, None, 0.9]),
+        result("tied", "digits", "tied", [0.7, 0.7, 0.7]),
         result("once", "digits", "once", [0.5]),
         result("spirals", "spirals", "mlp", [0.1, 0.11, 0.13]),
         result("points", "digits", "mlp", [70.0, 71.0, 73.0]),
@@ -54,6 +56,8 @@ def answered(folder, body, preamble="", anyway=False):
         (r"\result[interval]{base}{M}", "[0.685, 0.737]"),
         (r"\result[minus=wide_net]{base}{M}", "-0.194"),
         (r"\result[minus=base,percent,interval]{wide_net}{M}", "[17.8, 21.0]"),
+        (r"\result[minus=base]{close}{M}", "0.000320"),
+        (r"\result[minus=base,interval]{close}{M}", "[0.000295, 0.000345]"),
         (r"\result[percent]{once}{M}", "50.00%"),
         (r"\param{base}{hidden}", "[8, 4]"),
         (r"\param{base}{dropout}", "0.5"),
@@ -79,6 +83,7 @@ def test_a_result_has_the_digits_of_its_cell_in_a_table(tmp_path):
         (r"\result[mean,interval]{base}{M}", "only one of mean and interval"),
         (r"\result[minus]{base}{M}", "write minus=NAME"),
         (r"\result{failed}{M}", "no finite value for seed 1"),
+        (r"\result[interval]{tied}{M}", "every seed has the same value"),
         (r"\result[interval]{once}{M}", "one seed has no spread"),
         (r"\result[minus=base,interval]{spirals}{M}", "the held-out examples differ"),
         (r"\result[minus=base]{mixed}{M}", "or give --anyway"),
@@ -195,3 +200,12 @@ def test_a_name_that_is_taken_is_left_alone_or_reported(tmp_path):
     assert "Claim1True." in typeset(tmp_path)
     answered(tmp_path, r"\claim{near}{better}{base}{M}", r"\expandafter\def\csname claim\endcsname{}")
     typeset(tmp_path, error="Write expcoreclaim in its place")
+
+
+@needs_tex
+def test_a_package_may_take_an_unused_name_later_in_the_preamble(tmp_path):
+    answered(tmp_path, r"\result[mean]{base}{M}")
+    preamble = r"\input{expcore} \newtheorem{claim}{Claim}"  # as thmtools' \declaretheorem does, unseen
+    body = r"\begin{claim} \result[mean]{base}{test/accuracy} \end{claim}"
+    (tmp_path / "main.tex").write_text(document(preamble, body))
+    assert "Claim10.711" in typeset(tmp_path)

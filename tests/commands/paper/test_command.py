@@ -10,6 +10,7 @@ from expcore.commands.verify.papers import committed_papers
 from tests import zoo
 from tests.harness import Workspace
 from tests.results.fakes import run_command
+from tests.tex import document, needs_tex, typeset
 
 PAPER = r"""\input{expcore}
 \result{base}{val/loss} \param{slow}{optimizer.params.lr}
@@ -96,6 +97,17 @@ def test_stale_results_are_refused_or_marked(space):
     assert "It is a draft" in committed_papers(space.root)[0].check.problems[0]
 
 
+@needs_tex
+def test_latex_stops_once_the_results_have_changed_and_builds_without_them(space):
+    space.write("paper/main.tex", document(r"\input{expcore}", r"\result{slow}{val/loss}"))
+    paper(space)
+    text = typeset(space / "paper")
+    shutil.copy(space / "results/seeds.csv", space / "results/variants/slow")
+    typeset(space / "paper", error="These values are older than ./../results/variants/slow/seeds.csv")
+    shutil.rmtree(space / "results")
+    assert typeset(space / "paper") == text
+
+
 def test_a_stale_variant_that_the_paper_does_not_use_is_no_obstacle(space):
     space.set({"variants.slow.optimizer.params.lr": 0.5, "variants.new": {}})
     space.write("paper/main.tex", r"\input{expcore} \result{base}{val/loss}")
@@ -131,6 +143,22 @@ def test_verify_finds_an_edit(space, name, old, new, message):
     assert not committed_papers(space.root)[0].check.problems
     edit(space, name, old, new)
     assert message in committed_papers(space.root)[0].check.problems[0]
+
+
+def test_verify_needs_the_record_except_beside_a_copy(space):
+    paper(space)
+    space.write("arxiv/expcore.tex", (space / "paper/expcore.tex").read_text())
+    assert [bool(own.check.problems) for own in committed_papers(space.root)] == [False, False]
+    (space / "paper/expcore-record.json").unlink()
+    assert "expcore-record.json is not committed" in committed_papers(space.root)[1].check.problems[0]
+
+
+def test_verify_needs_each_file_that_asked_for_a_value(space):
+    space.append("paper/main.tex", r"\input{part}")
+    space.write("paper/part.tex", r"\result{slow}{val/loss}")
+    paper(space)
+    (space / "paper/part.tex").unlink()
+    assert "paper/part.tex, which is not committed" in committed_papers(space.root)[0].check.problems[0]
 
 
 def test_a_quick_verify_fails_on_an_edited_number(space):

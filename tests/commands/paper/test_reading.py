@@ -1,5 +1,6 @@
 import pytest
 
+from expcore import UserError
 from expcore.commands.paper.reading import read_paper
 
 A, B = r"\result{a}{m}", r"\result{b}{m}"
@@ -32,6 +33,9 @@ def read(folder, source, **others):
         rf"\newcommand{{\unused}}{{{B}}} \results{{b}}{{m}} \string\result{{b}}{{m}} {A}",
         "\\result % a comment\n  { a }\n  {%\n m}",
         rf"\providecommand{{\result}}[2]{{??}} {A}",
+        rf"\IfFileExists{{expcore.tex}}{{\input{{expcore}}}}{{\newcommand{{\result}}[2]{{??}}}} {A}",
+        rf"\InputIfFileExists{{expcore}}{{}}{{\newcommand{{\result}}[2]{{??}}}} {A}",
+        rf"\IfFileExists{{other.tex}}{{}}{{{A}}}",
         r"\expcoreresult{a}{m}",
         r"\newcommand*\acc[1]{\result{#1}{m}} \acc{a}",
         r"\newcommand{\acc}[2][m]{\result{#2}{#1}} \newcommand{\twice}[1]{\textbf{\acc{#1}}} \twice{a}",
@@ -80,3 +84,10 @@ def test_a_paper_keeps_its_own_commands_of_the_same_names(tmp_path):
     paper = read(tmp_path, source + r"\expcoreparam{a}{k}")
     assert (list(map(str, paper.requests)), paper.taken) == ([r"\param{a}{k}"], {"claim", "param"})
     assert paper.notes[0] == r"main.tex needs \input{expcore} in its preamble."
+
+
+@pytest.mark.parametrize("own", [r"\newtheorem{claim}{Claim}", r"\newcommand{\claim}[4]{}"])
+def test_a_claim_that_the_papers_own_command_would_swallow_is_refused(tmp_path, own):
+    with pytest.raises(UserError, match=r"main\.tex:2: this claim would not be tested"):
+        read(tmp_path, own + "\n\\claim{a}{better}{b}{m}")
+    assert read(tmp_path, own + r"\claim{It is} better").requests == []
