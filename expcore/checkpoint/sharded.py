@@ -23,7 +23,7 @@ def local(tensor: Any) -> Any:
 
 def whole(tensor: Any) -> Any:
     """Gather the rows of all ranks. Each of them must call this."""
-    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 def row_range(rows: int, rank: int, size: int) -> slice:

@@ -35,6 +35,7 @@ from expcore.plan.chain import METRICS
 from expcore.runs.context import RunContext
 from expcore.runs.factories import build_data, offers, recorded_info, require_same_data
 from expcore.runs.images import save_images
+from expcore.runs.lockstep import NeedsWholeModel
 from expcore.runs.metadata import TaskRecord
 from expcore.runs.recorder import file_name, save_stats
 from expcore.runs.run import run_handle
@@ -119,14 +120,21 @@ def write_evaluation(
         work = _Work(context, params, data, splits, output, Path(scratch, "discarded"))
         scorer = work.scorer(max_batches, progress)
         on_loaded()
-        if hasattr(scorer.task, "score_split"):  # Its own loop takes all the batches.
-            return work.write_unshared(scorer)
         try:
-            return work.write(scorer)
-        except Unshareable as change:
-            log.info("The processes cannot share the batches, since Task.evaluate changes %s.", change)
-        del scorer  # The device may have room for only one task.
-        return work.write_unshared(work.scorer(max_batches, None))
+            if hasattr(scorer.task, "score_split"):  # Its own loop takes all the batches.
+                return work.write_unshared(scorer)
+            try:
+                return work.write(scorer)
+            except Unshareable as change:
+                log.info("The processes cannot share the batches, since Task.evaluate changes %s.", change)
+            del scorer  # The device may have room for only one task.
+            return work.write_unshared(work.scorer(max_batches, None))
+        except NeedsWholeModel:
+            log.info("This evaluation cannot run on shards, so one process loads the whole model.")
+        context.shards = None
+        return (
+            work.write_unshared(work.scorer(max_batches, None)) if ranks.rank == 0 else Evaluation({}, {}, {})
+        )
 
 
 @dataclass(frozen=True)

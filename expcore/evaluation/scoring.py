@@ -171,6 +171,8 @@ class Scorer:
     ) -> list[ScoredBatch]:
         """Score this rank's batches, continuing after those that were saved."""
         progress, name, heap = self.progress, f"{split}/{self.block}", HeapTrimmer()
+        if self.lockstep and ranks.size == 1:  # The ranks must then all begin at the same batch.
+            progress = None
         outputs = progress.begin(name, stateful) if progress else []
         is_watched = self.ranks.size > 1 or (progress and progress.is_on)
         before, handed = self.memory(self.task) if self.memory and is_watched else None, len(outputs)

@@ -69,8 +69,7 @@ class FullySharded(Strategy):
         return self._sharded.forward(lambda: as_metrics(loss(batch)))
 
     def backward(self, loss: Tensor, *, counts: bool = True) -> None:
-        self._sharded.drops_gradients = not counts  # The mean over no tokens may have a NaN gradient.
-        loss.backward()
+        self._sharded.backward(loss, counts=counts)
 
     def reduce(self, parameters: list[Tensor]) -> None:
         own = {index for index, parameter in enumerate(parameters) if id(parameter) in self._sharded.used}

@@ -16,6 +16,7 @@ from expcore.errors import UserError
 from expcore.runs.context import RunContext
 from expcore.task import Loss, Task
 from expcore.training.objectives import Metrics, OptimizedLoss, as_metrics
+from expcore.util.graphs import nodes_of
 from expcore.util.ranks import Ranks
 
 
@@ -167,9 +168,4 @@ class _LossModule(nn.Module):
 
 def _is_reentrant(loss: Tensor) -> bool:
     """Tell whether the loss's graph contains a reentrant activation checkpoint."""
-    nodes, seen = [loss.grad_fn], set()
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            seen.add(node)
-            nodes += [before for before, _ in node.next_functions]
-    return any(node.name() == "CheckpointFunctionBackward" for node in seen)
+    return any(node.name() == "CheckpointFunctionBackward" for node in nodes_of(loss))

@@ -107,6 +107,11 @@ def total(task, data, directory):
     return {"more": {"total": torchmetrics.SumMetric()(torch.ones(3))}}
 
 
+def saliency(task, data, directory):
+    inputs = data.test.tensors[0].requires_grad_()
+    return {"test": {"saliency": torch.autograd.grad(task.model(inputs).sum(), inputs)[0].norm()}}
+
+
 def as_rank(rank, size, folder, output, changes, env):
     os.environ.update(env, GLOO_SOCKET_IFNAME="lo")
     ranks = Ranks()
@@ -124,7 +129,9 @@ def as_rank(rank, size, folder, output, changes, env):
 
 def on_ranks(size, work, *arguments):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "tests.training.driving", "torchmetrics", __name__])
+    context.set_forkserver_preload(
+        ["torch._dynamo", "torch.distributed.fsdp", "tests.training.driving", "torchmetrics", __name__]
+    )
     ranks = [context.Process(target=work, args=(rank, size, *arguments)) for rank in range(size)]
     try:
         for rank in ranks:
@@ -250,47 +257,24 @@ def test_a_large_total_that_is_replaced_shows_as_a_change():
         assert attributes(task, with_parameters=True) != before
 
 
-def in_lockstep(rank, size, store):
-    from torch.distributed.fsdp import fully_shard
-
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", store=dist.FileStore(str(store), size), rank=rank, world_size=size)
-    ranks, splits = Ranks.current().hide(), {}
-    torch.manual_seed(0)
-    for count in (1, 7, 9):
-        splits[count] = TensorDataset(torch.randn(count, 6), torch.arange(count) % 3)
-    splits["stream"] = zoo.Stream(range(7))
-
-    def scores(task, ranks):
-        task.data, task.run = Data(None), None
-        scorer = Scorer(
-            *(task, 0, 2, "fp32", LoaderOptions(CPU), ranks),
-            lockstep=True,
-            memory=lambda task: attributes(task, with_parameters=False),
-        )
-        return [scorer.score("test", examples).metrics for examples in splits.values()]
-
-    class Plain(Counted):
-        def evaluate(self, batch):
-            self.count.update(len(batch[1]))
-            return {"loss": self.model(batch[0]).sum(1)}
-
-        def metrics(self, outputs):
-            return {"loss": outputs["loss"].mean(), "count": self.count.compute()}
-
-    class Bare(Task):
-        def evaluate(self, batch):
-            return {"loss": self.model(batch[0]).sum(1)}
-
-    for task in (Plain(zoo.network()), Bare(zoo.network())):
-        alone = scores(task, Ranks())
-        with ranks.exposed():
-            for module in (task.model[0], task.model):
-                fully_shard(module)
-        assert scores(task, ranks) == alone
-    ranks.gather(None)
-    os._exit(0)
+@pytest.mark.parametrize(
+    ("task", "changes"),
+    [
+        ("Means", {"data.params": {"val": 1}}),
+        ("Counted", {}),
+        ("Remembering", {}),
+        ("Noisy", {"evaluate.target": f"{__name__}.saliency", "data.params": {"augment": False}}),
+    ],
+)
+def test_three_shards_give_the_bytes_of_the_whole_model(tmp_path, task, changes):
+    evaluate = Evaluated(tmp_path, task, {"train.shard": True, **changes})
+    shared, calls = evaluate("three", 3)
+    assert shared == evaluate("one")[0]
+    assert set(calls) == {"0", "1", "2"}
 
 
-def test_the_ranks_of_a_sharded_model_keep_in_step_and_count_each_example_once(tmp_path):
-    assert on_ranks(3, in_lockstep, tmp_path / "store") == [0] * 3
+def test_shards_that_each_score_a_whole_stream_begin_together_after_a_kill(tmp_path):
+    evaluate = Evaluated(tmp_path, "Counted", STREAMS | {"train.shard": True})
+    evaluate("cut", 2, kill_at=5)
+    shutil.rmtree(tmp_path / "cut.1", ignore_errors=True)  # Each rank saves by its own clock.
+    assert evaluate("cut", 2)[0] == evaluate("one")[0]

@@ -125,6 +125,43 @@ class Routing(Language):
         return self.model.head(self.mixture(self.model.words(tokens), tokens))
 
 
+class Uneven(Language):
+    """Its passes without gradients, and the outputs that its loss uses, depend on the batch."""
+
+    def __init__(self, model):
+        super().__init__(model)
+        self.heads = nn.ModuleList(nn.Linear(7, 7) for _ in range(3))
+        self.model.blocks[0].requires_grad_(False)
+
+    def loss(self, batch):
+        if self.training and self.step == 2:
+            self.model.requires_grad_(True)
+        choice = int(batch[0].sum()) % 2
+        with torch.no_grad():
+            self.model(batch[0], 1 + choice)
+        extras = [head(self.model.words(batch[0])).square().mean() for head in self.heads]
+        result = super().loss(batch)
+        if not result["weight"]:
+            return {"loss": torch.zeros(()), "weight": 0}
+        return result | {"loss": result["loss"] + extras[choice]}
+
+    def validate(self):
+        weight = self.model.blocks[1].up.weight
+        return {"norm": weight.norm(), "sum": weight.sum().item()}
+
+
+class Decaying(Language):
+    def loss(self, batch):
+        return {"loss": self.model.blocks[0].up.weight.square().sum()}
+
+
+class Saving(Language):
+    def logits(self, tokens):
+        if self.run.rank == 1:
+            self.model.state_dict()
+        return self.model(tokens)
+
+
 class Skipping(Language):
     def logits(self, tokens):
         return self.model(tokens, 1 + self.run.rank if self.training else None)

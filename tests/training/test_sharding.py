@@ -60,6 +60,7 @@ def final_bytes(folder):
         (2, BASE | SGD | {"task.target": f"{ZOO}.Editing", "train.eval_every": 4}),
         (2, BASE | {"task.target": f"{ZOO}.Routing", "train.shard": "Experts"}),
         (2, BASE | {"model.target": f"{ZOO}.in_place", "optimizer.target": "torch.optim.RMSprop"}),
+        (2, BASE | {"task.target": f"{ZOO}.Uneven", "train.micro_batches": 2}),
         (2, SGD | {"task.target": "tests.zoo.Rivals"}),
     ],
 )
@@ -83,6 +84,7 @@ def test_two_shards_give_the_bits_of_ddp(tmp_path):
     "changes",
     [
         BASE | SGD | {"train.precision": "bf16", "task.target": f"{ZOO}.Generating"},
+        BASE | SGD | {"train.precision": "bf16", "task.target": f"{ZOO}.Uneven"},
         {"optimizer.target": "expcore.muon.MuonWithAdamW", "optimizer.params.lr": 0.003},
     ],
 )
@@ -150,6 +152,8 @@ def test_a_warm_start_reaches_every_shard(tmp_path):
         ({"task.target": f"{ZOO}.Stale"}, "not from an earlier list"),
         ({"task.target": f"{ZOO}.Penalized"}, "differentiates inside"),
         ({"task.target": f"{ZOO}.Reaching"}, "whole only inside"),
+        ({"task.target": f"{ZOO}.Decaying"}, "depends on sharded weights"),
+        ({"task.target": f"{ZOO}.Saving"}, "only one process's rows"),
         ({"optimizer": {"target": f"{ZOO}.RowWise"}}, "RowWise, which has a state or a step that spans"),
         ({"optimizer": {"target": "torch.optim.Adafactor"}}, "cannot work with Adafactor"),
         ({"optimizer": {"target": "expcore.muon.MuonWithAdamW"}}, "fails on a sharded matrix of 1x3"),
