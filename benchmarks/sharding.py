@@ -1,9 +1,11 @@
 """Trains a transformer of 100 million parameters on four CPU processes: with DDP, sharded, and by hand."""
 
+import ctypes
 import os
 import re
 import statistics
 import sys
+import threading
 import time
 from collections import defaultdict
 from functools import partial
@@ -24,6 +26,7 @@ from tests.training.driving import train_in
 
 PROCESSES, STEPS, BATCH_SIZE, LENGTH, WORDS, WIDTH = 4, 7, 8, 64, 20_000, 768
 DDP, SHARDED, PLAIN = "expcore with DDP", "expcore with train.shard", "a plain FSDP2 loop"
+DDP_OTHERS = "DDP without its rank 0"
 _starts: list[float] = []
 
 
@@ -72,11 +75,32 @@ def plain_loop(rank: int) -> None:
         optimizer.step()
 
 
+class _Mallinfo(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in "arena a b c mapped d e in_use f g".split()]  # noqa: SIM905
+
+
+def allocated() -> float:
+    """Return the megabytes that glibc has handed out and not got back. Nearly all are tensors."""
+    read = ctypes.CDLL(None).mallinfo2
+    read.restype = _Mallinfo
+    return float((info := read()).mapped + info.in_use) / 1e6
+
+
+def watch_allocated(peak: torch.Tensor) -> None:
+    """Sample the live bytes during the last step, which is not timed, and the saving that follows."""
+    before = allocated()
+    while True:
+        time.sleep(0.005 if len(_starts) == STEPS else 0.1)
+        if len(_starts) == STEPS:
+            peak.fill_(max(peak.item(), allocated() - before))
+
+
 def as_rank(rank: int, folder: Path, name: str, results: torch.Tensor) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    import_torch(1)  # All three get the same thread count and allocator settings.
+    import_torch(1)
     store = dist.FileStore(str(folder / "store"), PROCESSES)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=PROCESSES)
+    threading.Thread(target=watch_allocated, args=(results[rank, 2],), daemon=True).start()
     if name == PLAIN:
         plain_loop(rank)
     else:
@@ -103,20 +127,22 @@ def as_rank(rank: int, folder: Path, name: str, results: torch.Tensor) -> None:
 
 
 def sharding(folder: Path, rounds: int) -> None:
-    peaks: dict[str, list[float]] = defaultdict(list)
+    resident, live = defaultdict(list), defaultdict(list)
 
     def seconds(name: str) -> float:
-        results = torch.zeros(PROCESSES, 2).share_memory_()
+        results = torch.zeros(PROCESSES, 3).share_memory_()
         with TemporaryDirectory(dir=folder) as scratch:
             torch.multiprocessing.spawn(as_rank, (Path(scratch), name, results), PROCESSES)
-        peaks[name].append(results[:, 1].max().item())
-        print(f"  {name}: peaks of {[round(peak) for peak in results[:, 1].tolist()]} MB", flush=True)
-        peaks[f"{name}, the smallest process"].append(results[:, 1].min().item())
+        for peaks, column in ((resident, 1), (live, 2)):
+            peaks[name].append(results[:, column].max().item())
+            if name == DDP:  # Its rank 0 also has the checkpoint's copy.
+                peaks[DDP_OTHERS].append(results[1:, column].max().item())
         return results[0, 0].item()
 
     samples = interleaved({name: partial(seconds, name) for name in (PLAIN, SHARDED, DDP)}, rounds)
     show("A step of the transformer on four processes", "s", samples)
     target("a sharded step over a plain FSDP2 loop's", ratio(samples, SHARDED, PLAIN), 1.1)
-    show("The peak resident memory of a process", "MB", peaks)
-    target("the largest sharded peak over DDP's largest", ratio(peaks, SHARDED, DDP), 0.5)
-    target("and over DDP's smallest", ratio(peaks, SHARDED, f"{DDP}, the smallest process"), 0.5)
+    for what, peaks in {"resident memory": resident, "live bytes": live}.items():
+        show(f"The peak {what} of the largest process", "MB", peaks)
+        for base in (DDP, DDP_OTHERS):
+            target(f"sharded, over {base}", ratio(peaks, SHARDED, base), 0.5)

@@ -18,6 +18,7 @@ from expcore.runs.trained import parents_on_cpu
 from expcore.runs.units import choose_units, has_only_vectors
 from expcore.task import Task
 from expcore.util.graphs import nodes_of
+from expcore.util.kernels import return_freed_memory
 from expcore.util.ranks import Ranks
 
 T = TypeVar("T")
@@ -61,6 +62,7 @@ class ShardedTask:
             self._ranks.gather(None)
         with parents_on_cpu():
             yield torch.device("cpu")
+        return_freed_memory()  # The next rank needs the room of the rows that this one has dropped.
         for _ in range(turn, max(map(hosts.count, hosts))):
             self._ranks.gather(None)
 

@@ -118,6 +118,13 @@ def keep_freed_memory() -> None:
                 mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
 
 
+def return_freed_memory() -> None:
+    """Make glibc give the free gaps in its heap back to the system."""
+    if sys.platform == "linux":
+        with suppress(AttributeError, OSError):  # another C library
+            ctypes.CDLL(None).malloc_trim(0)
+
+
 class HeapTrimmer:
     """Bounds the memory of a loop that keeps a small result from each batch.
 
@@ -130,7 +137,6 @@ class HeapTrimmer:
         self._resident = self._process.memory_info().rss
 
     def trim_if_grown(self) -> None:
-        if sys.platform == "linux" and self._process.memory_info().rss > self._resident + _KEPT_BYTES:
-            with suppress(AttributeError, OSError):  # another C library
-                ctypes.CDLL(None).malloc_trim(0)
+        if self._process.memory_info().rss > self._resident + _KEPT_BYTES:
+            return_freed_memory()
             self._resident = self._process.memory_info().rss
