@@ -31,6 +31,7 @@ SECRET = "made-up-value-123"
 def space(tiny, monkeypatch):
     monkeypatch.delenv("NET_OWN", raising=False)
     monkeypatch.setattr("os.putenv", lambda name, value: None)
+    monkeypatch.setattr("os.unsetenv", lambda name: None)  # Otherwise `patch.dict` would lose PATH for good.
     monkeypatch.setenv("NET_OWN", "b")
     tiny.write("project/own.py", MODEL)
     tiny.set({"model": {"target": "project.own.network"}, "seeds": [0, 1]})
