@@ -122,7 +122,11 @@ def lengths(folder: Path, rounds: int) -> None:
 def check(folder: Path, rounds: int) -> None:
     """Time `expcore check` with no variant and with four, under the release and under the working tree."""
     release = export_release(folder / "release")
-    spaces = [with_variants(Workspace.create(folder / str(count), {}), count, 1) for count in (0, 4)]
+    spaces = []
+    for count in (0, 4):
+        space = Workspace.create(folder / str(count), {})
+        shutil.copy(release / "params.yaml", space.root)  # The release would refuse a newer key.
+        spaces.append(with_variants(space, count, 1))
 
     def further(**env: str) -> float:
         alone, study = (seconds(space, "expcore", "check", **env) for space in spaces)
