@@ -21,12 +21,12 @@ from expcore.runs.units import choose_units
 from expcore.task import Loss, Task
 from expcore.training.objectives import Metrics, OptimizedLoss, as_metrics
 from expcore.training.optimizers import with_modes
-from expcore.training.strategies import Strategy, sum_gradients
+from expcore.training.strategies import Distributed, sum_gradients
 
 _WAY_ON = "Change that, or set train.shard to null."
 
 
-class FullySharded(Strategy):
+class FullySharded(Distributed):
     """Shards the task with FSDP2. Each rank has all buffers, and each parameter that has no dimension."""
 
     averages = True
@@ -49,11 +49,9 @@ class FullySharded(Strategy):
         saved.update({name: state[name] for name in digests})
         if as_built := self._checkpointer.as_built.get("task"):
             as_built.watch(state, self.ranks)
-        self._buffers = set(weights.saved_buffers(task))
 
     def start(self, objectives: Sequence[OptimizedLoss], *, weighted: bool) -> None:
-        self.ranks.broadcast(parameter for parameter in self.task.parameters() if not is_sharded(parameter))
-        self.sync_buffers()
+        super().start(objectives, weighted=weighted)
         own = set(map(id, self.task.parameters()))
         for objective in objectives:
             if not own.issuperset(map(id, objective.parameters)):
@@ -99,9 +97,6 @@ class FullySharded(Strategy):
             for gradient in gradients:
                 local(gradient).mul_(factor)
         return norm.item() if norm.is_cpu else norm
-
-    def sync_buffers(self) -> None:
-        self.ranks.broadcast(buffer for name, buffer in self.task.named_buffers() if name in self._buffers)
 
 
 def require_shardable(task: Task, train: TrainParams) -> None:

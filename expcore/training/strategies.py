@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from expcore.checkpoint.sharded import is_sharded
 from expcore.checkpoint.weights import saved_buffers
 from expcore.diagnostics import gradient_norm
 from expcore.errors import UserError
@@ -76,17 +77,27 @@ class Strategy:
         """Do nothing. Several ranks check that a user's own loop has kept their weights equal."""
 
 
-class DataParallel(Strategy):
+class Distributed(Strategy):
+    """Keeps equal on all ranks what each has whole: the buffers, and any parameter that is not sharded."""
+
+    def start(self, objectives: Sequence[OptimizedLoss], *, weighted: bool) -> None:
+        self._buffers = set(saved_buffers(self.task))
+        self.ranks.broadcast(parameter for parameter in self.task.parameters() if not is_sharded(parameter))
+        self.sync_buffers()
+
+    def sync_buffers(self) -> None:
+        self.ranks.broadcast(buffer for name, buffer in self.task.named_buffers() if name in self._buffers)
+
+
+class DataParallel(Distributed):
     """Keeps a whole copy of the task on each rank. It uses DDP where that fits, and else an all-reduce."""
 
     _ddp: DistributedDataParallel | None = None
 
     def start(self, objectives: Sequence[OptimizedLoss], *, weighted: bool) -> None:
-        self._buffers = set(saved_buffers(self.task))
-        self.ranks.broadcast(self.task.parameters())
-        self.sync_buffers()
+        super().start(objectives, weighted=weighted)
         # DDP needs one backward pass, a fixed set of trainable parameters, and weights known beforehand.
-        if len(objectives) > 1 or weighted or not all(own.requires_grad for own in self.task.parameters()):
+        if len(objectives) != 1 or weighted or not all(own.requires_grad for own in self.task.parameters()):
             return
         # Looking for unused parameters also stops DDP from regrouping its buckets after the first step,
         # which would add in another order after a resume.
@@ -95,8 +106,7 @@ class DataParallel(Strategy):
         options: dict[str, Any] = {"find_unused_parameters": True, syncing: False}
         if "init_sync" in known:  # Without it, DDP would send the parameters again.
             options["init_sync"] = False
-        if objectives:
-            self._ddp, self.averages = DistributedDataParallel(_LossModule(self.task), **options), True
+        self._ddp, self.averages = DistributedDataParallel(_LossModule(self.task), **options), True
 
     def micro_batch(self, *, is_last: bool) -> AbstractContextManager[Any]:
         return self._ddp.no_sync() if self._ddp and not is_last else nullcontext()
@@ -125,9 +135,6 @@ class DataParallel(Strategy):
     def reduce(self, parameters: list[Tensor]) -> None:
         if self._ddp is None:
             sum_gradients(parameters, self.ranks)
-
-    def sync_buffers(self) -> None:
-        self.ranks.broadcast(buffer for name, buffer in self.task.named_buffers() if name in self._buffers)
 
     def require_same_weights(self) -> None:
         sums = [parameter.detach().double().sum().item() for parameter in self.task.parameters()]
