@@ -177,6 +177,29 @@ def settings_of(optimizer: Optimizer) -> Settings:
     return list(storable(groups, "optimizer", lambda tensor, _: tensor.tolist()))
 
 
+def differing_settings(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Map each setting on which two parameter groups differ to its plain value in each, or None if absent.
+
+    This runs at every step of a replay, so it converts only values that are not the same object. `==` on
+    the groups would not do, since it rounds a float to the precision of a tensor.
+    """
+    differing = {}
+    for key in {**first, **second}:
+        if first.get(key) is not second.get(key) and key != "params":
+            was, now = _plain_setting(key, first.get(key)), _plain_setting(key, second.get(key))
+            if was != now:
+                differing[key] = was, now
+    return differing
+
+
+def _plain_setting(key: str, value: Any) -> Any:
+    """Turn a setting's tensors into numbers, and a function into None."""
+    # A rate and a pair of betas are the usual cases, and the last line is slow.
+    if type(value) is float or (type(value) is tuple and set(map(type, value)) == {float}):
+        return value
+    return None if _is_code(value) else storable(value, f"optimizer.{key}", lambda tensor, _: tensor.tolist())
+
+
 def arguments_of(scheduler: Any) -> dict[str, Any]:
     """Return the settings of a torch scheduler that has not stepped, without its rates."""
     if not isinstance(scheduler, LRScheduler) or getattr(scheduler, "last_epoch", 0) > 0:

@@ -5,25 +5,27 @@ schedule that made it, and the next resume checks them.
 """
 
 import logging
-import warnings
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from expcore.checkpoint.states import settings_of
+from torch import Tensor
+
+from expcore.checkpoint.states import differing_settings
 from expcore.checkpoint.store import PARTS, CheckpointStore, read_checkpoint, write_checkpoint
 from expcore.checkpoint.weights import read_weights
 from expcore.config.schema import SchedulerParams, TrainingParams
 from expcore.config.targets import call_sites, declares, resolve
-from expcore.config.values import diff
 from expcore.data.batches import BatchSource
 from expcore.errors import UserError
+from expcore.runs.context import RunContext
 from expcore.runs.factories import LENGTHS
 from expcore.runs.folder import copy_files, files_in
 from expcore.runs.metadata import Provenance
 from expcore.task import Task
 from expcore.training.objectives import build_objectives
-from expcore.training.schedulers import Scheduler
+from expcore.training.schedulers import Scheduler, replay
 from expcore.training.settings import READS_LENGTH
 from expcore.training.trainer import Trainer
 from expcore.util import layout
@@ -103,11 +105,16 @@ def exact_schedules(trainer: Trainer, params: TrainingParams, made_by: Mapping[s
     context = trainer.context
     if context.checkpointer.notes["used"].get(READS_LENGTH, True):
         raise NotExact("its code reads train.epochs, train.steps or scheduler.params from run.config")
+    history = history_by_step(context)
+    return same_start(trainer.task, trainer.batches, params, made_by, context.loop.step, history)
+
+
+def history_by_step(context: RunContext) -> dict[int, Mapping[str, float]]:
+    """Read a resumed run's history, to replay its schedules. Every rank must call this."""
     if context.recorder.history is not None:
         context.recorder.history.flush()  # The row of the checkpoint's own step is not in the file yet.
     context.ranks.gather(None)
-    history = {row["step"]: row for row in read_history(context.folder / layout.HISTORY)}
-    return same_start(trainer.task, trainer.batches, params, made_by, context.loop.step, history)
+    return {row["step"]: row for row in read_history(context.folder / layout.HISTORY)}
 
 
 def apply_schedules(trainer: Trainer, schedules: list[Schedule]) -> None:
@@ -141,13 +148,9 @@ def same_start(
     if params.scheduler is None or (before.scheduler == params.scheduler and "scheduler" not in told):
         return []
     old, new = (_new_schedulers(task, batches, side) for side in (before, params))
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        for past in range(1, step + 1):
-            for pair in zip(old, new, strict=True):
-                _require_same_settings(*pair, past)
-                for scheduler in pair:
-                    scheduler.replay_step(batches, past, history.get(past, {}))
-    return [(now, _changed_settings(was, now)) for was, now in zip(old, new, strict=True)]
+    pairs = list(zip(old, new, strict=True))
+    replay([*old, *new], batches, step, history, before_step=partial(_require_same_settings, pairs))
+    return [(now, _changed_settings(was, now)) for was, now in pairs]
 
 
 def _is_told_length(params: TrainingParams, section: str) -> bool:
@@ -162,18 +165,22 @@ def _new_schedulers(task: Task, batches: BatchSource, params: TrainingParams) ->
     return [each for own in build_objectives(task, params, batches) for each in own.schedulers.values()]
 
 
-def _require_same_settings(old: Scheduler, new: Scheduler, step: int) -> None:
-    for was, now in zip(settings_of(old.optimizer), settings_of(new.optimizer), strict=True):
-        for key, (first, second) in diff(was, now).items():
-            raise NotExact(
-                f"its schedule gave step {step} the {key} {first}, and this run's gives it {second}. "
-                "expcore.schedules.WarmupStableDecay gives runs of any length one start, if the parent has "
-                "decay: 0, and the child's decay begins after the parent's end"
-            )
+def _require_same_settings(pairs: list[tuple[Scheduler, Scheduler]], step: int) -> None:
+    for old, new in pairs:
+        for was, now in zip(old.optimizer.param_groups, new.optimizer.param_groups, strict=True):
+            if isinstance(rate := was.get("lr"), Tensor) and rate is now.get("lr"):
+                raise NotExact(
+                    "the task keeps its lr in a tensor, which both schedules would change in place, so they "
+                    "cannot be compared. Have `objectives` give a number, or a new tensor at each call"
+                )
+            for key, (first, second) in differing_settings(was, now).items():
+                raise NotExact(
+                    f"its schedule gave step {step} the {key} {first}, and this run's gives it {second}. "
+                    "expcore.schedules.WarmupStableDecay gives runs of any length one start, if the parent "
+                    "has decay: 0, and the child's decay begins after the parent's end"
+                )
 
 
 def _changed_settings(old: Scheduler, new: Scheduler) -> list[dict[str, Any]]:
-    sides = zip(
-        settings_of(old.optimizer), settings_of(new.optimizer), new.optimizer.param_groups, strict=True
-    )
-    return [{key: group[key] for key in diff(was, now)} for was, now, group in sides]
+    groups = zip(old.optimizer.param_groups, new.optimizer.param_groups, strict=True)
+    return [{key: now[key] for key in differing_settings(was, now)} for was, now in groups]

@@ -22,12 +22,12 @@ from expcore.runs.factories import build_data, build_task
 from expcore.runs.metadata import TaskRecord
 from expcore.task import Task, defines
 from expcore.training.build import build_parts
-from expcore.training.continuing import MADE_BY, NotExact, exact_schedules
+from expcore.training.continuing import MADE_BY, NotExact, exact_schedules, history_by_step
 from expcore.training.optimizers import with_modes
+from expcore.training.schedulers import replay
 from expcore.training.trainer import Trainer
 from expcore.training.validation import NO_SELECTION
-from expcore.util.history import read_history
-from expcore.util.layout import CHECKPOINTS, HISTORY
+from expcore.util.layout import CHECKPOINTS
 from expcore.util.randomness import reseed
 
 log = logging.getLogger("expcore")
@@ -125,11 +125,7 @@ def _refit_optimizers(trainer: Trainer, section: OptimizerParams | None) -> None
     began_with = dict(checkpointer.settings)
     checkpointer.track(parts, may_be_new=True)
     # The schedule may be new, or the run longer, so it is replayed from the start.
-    if context.recorder.history is not None:
-        context.recorder.history.flush()  # The row of the checkpoint's own step is not in the file yet.
-    history = {row["step"]: row for row in read_history(context.folder / HISTORY)}
-    for scheduler in trainer.schedulers.values():
-        scheduler.replay(trainer.batches, context.loop.step, history)
+    replay(trainer.schedulers.values(), trainer.batches, context.loop.step, history_by_step(context))
     for name, optimizer in trainer.optimizers.items():
         key = f"optimizer/{name}"
         then, now = began_with[key], checkpointer.settings[key]

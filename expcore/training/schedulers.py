@@ -2,8 +2,9 @@
 
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
+from copy import deepcopy
 from typing import Any
 
 from torch.optim import Optimizer
@@ -95,17 +96,6 @@ class Scheduler:
                     raise
                 raise_refusal("scheduler", self._spec, error)
 
-    def replay(self, batches: BatchSource, step: int, history: Mapping[int, Mapping[str, float]]) -> None:
-        """Advance a new scheduler to its state after `step`. Shifted epochs begin before step 1."""
-        first = 1 if self.interval == "step" else min(1, 1 - batches.shift)
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            for past in range(first, step + 1):
-                self.replay_step(batches, past, history.get(past, {}))
-
-    def replay_step(self, batches: BatchSource, step: int, row: Mapping[str, float]) -> None:
-        validation = row if any(name.startswith("val/") for name in row) else None
-        self.step(ends_epoch=batches.ends_epoch(step), validation=validation, loss=row.get(TRAIN_LOSS))
-
     def state_dict(self) -> dict[str, Any]:
         if hasattr(self._scheduler, "state_dict"):
             state = self._scheduler.state_dict()
@@ -121,6 +111,24 @@ class Scheduler:
             vars(self._scheduler).update(state["scheduler"])
         self._ticks, self._value = state["ticks"], state["value"]
         self._loss_sum, self._loss_count = state.get("losses", (0.0, 0))
+
+
+def replay(
+    schedulers: Collection[Scheduler],
+    batches: BatchSource,
+    step: int,
+    history: Mapping[int, Mapping[str, float]],
+    before_step: Callable[[int], None] = lambda step: None,
+) -> None:
+    """Advance new schedulers together to their state after `step`. Shifted epochs begin before step 1."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        for past in range(min(1, 1 - batches.shift), step + 1):
+            before_step(past)
+            row, ends_epoch = history.get(past, {}), batches.ends_epoch(past)
+            validation = row if any(name.startswith("val/") for name in row) else None
+            for scheduler in schedulers:
+                if past >= 1 or scheduler.interval != "step":
+                    scheduler.step(ends_epoch=ends_epoch, validation=validation, loss=row.get(TRAIN_LOSS))
 
 
 def build_scheduler(optimizer: Any, params: TrainingParams, batches: BatchSource, task: Task) -> Scheduler:
@@ -143,7 +151,7 @@ def build_scheduler(optimizer: Any, params: TrainingParams, batches: BatchSource
     offered = {**offers(task.data.info, length), "optimizer": optimizer}
     if (monitor := spec.monitor or metric) and declares(target, "patience"):
         offered["mode"] = task.goals.get(monitor.removeprefix("val/"), "min")
-    rates = [group.get("lr") for group in optimizer.param_groups]
+    rates = [deepcopy(group.get("lr")) for group in optimizer.param_groups]  # A tensor changes in place.
     try:
         built = call(spec.target, spec.params, "scheduler", optimizer, offers=offered)
     except _REFUSALS as error:

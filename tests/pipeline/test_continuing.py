@@ -1,24 +1,36 @@
 """A continued run, and one that is adopted to a greater length, end in the bytes of a run from nothing."""
 
 import pytest
+import torch
 
 from expcore import UserError
+from expcore.checkpoint.states import differing_settings
 from expcore.commands.adopt import adopt
 from expcore.commands.check.command import check
+from expcore.pipeline.prepare import prepare_run
+from expcore.pipeline.train import train_seed
 
 WSD = "expcore.schedules.WarmupStableDecay"
 TRUNK = {"target": WSD, "params": {"warmup": 3, "decay": 0}}
 STEPS = {"train.epochs": None, "train.steps": 10}  # An epoch has 6 steps.
+SCHEDULE_FREE = {"target": "schedulefree.AdamWScheduleFree", "params": {"lr": 0.05, "warmup_steps": 3}}
+TENSOR_RATE = {"target": "torch.tensor", "params": {"data": 0.05}}
 PLATEAU = {
     "target": "torch.optim.lr_scheduler.ReduceLROnPlateau",
     "params": {"patience": 0, "threshold": 0.9},
 }
+KEEPS_RATE = """
+class KeepsRate(Classifier):
+    def objectives(self):
+        rate = vars(self).setdefault("rate", torch.tensor(0.05))
+        return {"loss": ([{"params": self.parameters(), "lr": rate}], self.loss)}
+"""
 
 
-def trained(space, name):
+def trained(space, name, *, evaluated=True):
     folder = space / f"runs/variants/{name}/train/0"
     files = [folder / "model.safetensors", folder / "history.csv", *folder.glob("snapshots/*")]
-    files.append(space / f"results/variants/{name}/seeds.csv")
+    files += [space / f"results/variants/{name}/seeds.csv"] if evaluated else []
     return {path.name: path.read_bytes() for path in files}
 
 
@@ -47,14 +59,72 @@ def with_longer(space, base, changes):
             {"train": {"steps": 15}},
             10,
         ),
+        ({"optimizer": SCHEDULE_FREE}, {"train": {"epochs": 4}}, 18),
+        (
+            {**STEPS, "optimizer": SCHEDULE_FREE, "scheduler": TRUNK},
+            {"train": {"steps": 14}, "scheduler": {"params": {"decay": 4}}},
+            10,
+        ),
+        (
+            {**STEPS, "optimizer.params.lr": TENSOR_RATE, "scheduler": TRUNK},
+            {"train": {"steps": 14}, "scheduler": {"params": {"decay": 4}}},
+            10,
+        ),
     ],
-    ids=["epochs", "mid-epoch", "decay", "plateau", "stream"],
+    ids=[
+        "epochs",
+        "mid-epoch",
+        "decay",
+        "plateau",
+        "stream",
+        "schedule-free",
+        "schedule-free decay",
+        "tensor",
+    ],
 )
 def test_a_continued_run_equals_one_from_nothing(tiny, base, changes, step):
     with_longer(tiny, base, changes)
     tiny.stages()
     assert (first_step(tiny, "longer"), first_step(tiny, "fresh")) == (step, 0)
     assert trained(tiny, "longer") == trained(tiny, "fresh")
+
+
+@pytest.mark.dvc
+def test_a_continued_run_on_two_processes_equals_one_from_nothing(tiny):
+    changes = {"train": {"steps": 14}, "scheduler": {"params": {"decay": 4}}}
+    with_longer(tiny, {**STEPS, "scheduler": TRUNK, "train.processes": 2}, changes)
+    with tiny.entered():
+        prepare_run()
+        for variant in (None, "longer", "fresh"):
+            train_seed(0, variant)
+    assert (first_step(tiny, "longer"), first_step(tiny, "fresh")) == (10, 0)
+    assert trained(tiny, "longer", evaluated=False) == trained(tiny, "fresh", evaluated=False)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "differ"),
+    [
+        ({"lr": torch.tensor(0.1)}, {"lr": torch.tensor(0.1)}, False),
+        ({"lr": torch.tensor(0.1)}, {"lr": torch.tensor(0.2)}, True),
+        ({"lr": torch.tensor(0.1)}, {"lr": 0.1}, True),
+        ({"betas": (torch.tensor(0.9), 0.99)}, {"betas": (torch.tensor(0.9), 0.99)}, False),
+        ({"betas": (0.9, 0.99)}, {"betas": (0.8, 0.99)}, True),
+        ({"momentum": 0.9}, {"momentum": 0.8}, True),
+        ({}, {"max_lr": 1.0}, True),
+        ({"params": [1], "scale": lambda: 1}, {"params": [2], "scale": lambda: 1}, False),
+    ],
+)
+def test_two_schedules_are_compared_in_every_setting(first, second, differ):
+    assert list(differing_settings(first, second)) == (list(second) if differ else [])
+
+
+def test_continuing_is_refused_if_the_schedules_would_share_a_tensor(tiny):
+    tiny.append("project/zoo.py", KEEPS_RATE)
+    changes = {"train": {"epochs": 4}, "scheduler": {"params": {"decay": 8}}}
+    base = {"task.target": "project.zoo.KeepsRate", "optimizer.params": {}, "scheduler": TRUNK}
+    with_longer(tiny, base, changes)
+    with pytest.raises(UserError, match="keeps its lr in a tensor"):
+        tiny.stages()
 
 
 def test_the_parents_last_validation_is_undone_if_it_was_out_of_turn(tiny):
