@@ -16,7 +16,6 @@ J = TypeVar("J")
 J_contra = TypeVar("J_contra", contravariant=True)
 SKIPPED = 256
 """The code of a job that never ran. It is above that of any process."""
-_POLL_SECONDS = 0.01
 
 
 class Executor(Protocol[J_contra]):
@@ -40,11 +39,12 @@ def run_jobs(
     stopper: Stopper,
     is_usable: Callable[[J], bool] = lambda job: False,
     on_death: Callable[[J, str], None] = lambda job, reason: None,
+    interval: float = 0.1,
 ) -> Generator[dict[J, int]]:
     """Submit each job once those that it `needs` have ended, and yield the exit codes of the latest to end.
 
     A job is SKIPPED if it needs one that has failed, unless that one `is_usable` all the same. This yields
-    at short intervals even when none has ended, so that the caller can do other work. A stop cancels the jobs
+    each `interval` even when none has ended, so that the caller can do other work. A stop cancels the jobs
     that wait, and has the running ones save. Closing the iterator early kills them. `on_death` is told of a
     job that could not report its own end.
     """
@@ -74,7 +74,7 @@ def run_jobs(
             executor.poll()
             with suppress(queue.Empty):
                 while True:
-                    future = ended.get(block=not codes, timeout=_POLL_SECONDS)
+                    future = ended.get(block=not codes, timeout=interval)
                     job = pending.pop(future)
                     codes[job] = _exit_code(future, stopper, partial(on_death, job))
             lost |= {job for job, code in codes.items() if code and not is_usable(job)}
@@ -82,7 +82,7 @@ def run_jobs(
             yield codes
     finally:
         running = [future for future in pending if not future.cancel()]
-        while wait(running, _POLL_SECONDS).not_done:
+        while wait(running, interval).not_done:
             executor.kill_workers()
 
 

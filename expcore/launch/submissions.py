@@ -100,10 +100,6 @@ class Submission:
     def new() -> "Submission":
         return Submission(submissions_folder() / uuid.uuid4().hex[:8])
 
-    @property
-    def record(self) -> SubmissionRecord:
-        return SubmissionRecord.read(self.folder)
-
     def freeze(self, project: Project, cluster: str | None) -> SubmissionRecord:
         code, variables = freeze(project, self.folder / "code")
         return SubmissionRecord(

@@ -24,6 +24,7 @@ from expcore.plan.used_files import training_paths
 from expcore.util.paths import within, within_any
 
 _TABLE = "expcore.data.table"
+_MOVED = {_TABLE: "expcore.data.tables.__init__.table"}
 _READING_OPTIONS = {
     _TABLE: ("header", "missing", "decimal", "group", "copies", "time"),
     "expcore.data.images": ("group",),
@@ -137,9 +138,6 @@ def _check_folds(project: Project) -> None:
         raise UserError(
             f"{where}, but data.params.test names a fixed test split. Set one of the two to null."
         )
-
-
-_MOVED = {"expcore.data.table": "expcore.data.tables.__init__.table"}
 
 
 def check_evaluation_target(project: Project) -> None:

@@ -4,7 +4,6 @@ import logging
 import os
 import subprocess
 import sys
-import time
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -90,12 +89,13 @@ class Job:
 
     def run_script(self) -> None:
         """Run the script in a new process, and pass a stop on to it."""
-        environment = environment_before_torch()
-        with Stopper() as stopper, subprocess.Popen(self.script_command(), env=environment) as process:
-            while not stopper.reason and process.poll() is None:
-                time.sleep(0.02)
+        with (
+            Stopper() as stopper,
+            subprocess.Popen(self.script_command(), env=environment_before_torch()) as process,
+            stopper.passing_on(lambda reason: process.terminate()),
+        ):
+            process.wait()
             if stopper.reason:
-                process.terminate()
                 raise Reported(EXIT_STOPPED)
         require_success(process.returncode, f"The process of {self}")
 

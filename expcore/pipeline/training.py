@@ -130,7 +130,7 @@ def open_attempt(run: PlannedRun, stopper: Stopper) -> Iterator[RunContext]:
     ]
     data = [path for path in inside if within(path, inputs.data)]
     code = [path for path in inside if path not in data]
-    declared = DeclaredPaths([*code, "params.yaml"], [*data, "dvc.yaml"])
+    declared = DeclaredPaths([*code, "params.yaml"], [*data, "dvc.yaml"], is_temporary=not run.strict)
     options = {"stopper": stopper, "declared": declared, "before_save": inputs.require_unchanged}
     options |= {"name": run.name, "tensorboard_mirror": state_folder() / "tensorboard" / run.name}
     # `adopt` opens a sharded run in one process, and the whole model may fit no GPU.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from expcore.util.git import git, git_bytes
+from expcore.util.git import git, git_bytes, git_names
 from expcore.util.secrets import contains_secret, is_private_file, redact
 
 _LARGEST_NEW_FILE = 2**20
@@ -21,9 +21,10 @@ def describe_git(root: Path, paths: Sequence[str] | None) -> dict[str, Any] | No
     if git("rev-parse", "--is-inside-work-tree", cwd=root) != "true":
         return None
     remote = git("remote", "get-url", "origin", cwd=root)
-    edited, new = _changes(root, paths)
+    commit = _head(root)
+    edited, new = _changes(root, commit or _empty_tree(root), paths)
     return {
-        "commit": git("rev-parse", "--verify", "--quiet", "HEAD", cwd=root),
+        "commit": commit,
         "branch": git("symbolic-ref", "--short", "--quiet", "HEAD", cwd=root),
         "dirty": bool(edited or new),
         "remote": redact(re.sub(r"(?<=://).*@|[?#].*", "", remote)) if remote else None,
@@ -33,7 +34,8 @@ def describe_git(root: Path, paths: Sequence[str] | None) -> dict[str, Any] | No
 def make_patch(root: Path, paths: Sequence[str] | None) -> tuple[bytes, list[str]]:
     """Return a patch of edits and new files, to apply at the top folder, and the names left out of it."""
     top = Path(git("rev-parse", "--show-toplevel", cwd=root) or root)
-    edited, new = _changes(root, paths)
+    base = _head(root) or _empty_tree(root)
+    edited, new = _changes(root, base, paths)
     left_out = [name for name in [*edited, *new] if _must_stay_out(top / name, is_new=name in new)]
     with tempfile.TemporaryDirectory() as scratch:
         # New files show in a diff once they are in the index, so add them to a copy of it.
@@ -48,7 +50,7 @@ def make_patch(root: Path, paths: Sequence[str] | None) -> tuple[bytes, list[str
         # These options undo any of the user's settings that would make a diff that does not apply.
         options = ["--binary", "--no-color", "--no-ext-diff", "--no-textconv", "--no-relative", "-U3"]
         options += ["--no-renames", "--src-prefix=a/", "--dst-prefix=b/"]
-        options += [_base(root), "--", *_pathspecs(paths)]
+        options += [base, "--", *_pathspecs(paths)]
         options += [f":(top,literal,exclude){name}" for name in left_out]
         patch = git_bytes("diff", *options, cwd=root, env=env) or b""
     files = re.split(rb"(?m)^(?=diff --git )", patch)
@@ -57,24 +59,23 @@ def make_patch(root: Path, paths: Sequence[str] | None) -> tuple[bytes, list[str
     return b"".join(part for part in files if part not in leaking), left_out
 
 
-def _changes(root: Path, paths: Sequence[str] | None) -> tuple[list[str], list[str]]:
+def _changes(root: Path, base: str, paths: Sequence[str] | None) -> tuple[list[str], list[str]]:
     """List the edited files and the new files, relative to the repository's top."""
     where = ["--", *_pathspecs(paths)]
-    edited = _names(root, "diff", "--name-only", "--no-relative", "--no-renames", "-z", _base(root), *where)
-    new = _names(root, "ls-files", "--others", "--exclude-standard", "--full-name", "-z", *where)
+    edited = git_names("diff", "--name-only", "--no-relative", "--no-renames", "-z", base, *where, cwd=root)
+    new = git_names("ls-files", "--others", "--exclude-standard", "--full-name", "-z", *where, cwd=root)
     if paths is None:
         new = [name for name in new if name.endswith(_SOURCES)]
     return edited, [name for name in new if "__pycache__" not in name]
 
 
-def _names(root: Path, *args: str) -> list[str]:
-    return [name for name in (git(*args, cwd=root) or "").split("\0") if name]
+def _head(root: Path) -> str | None:
+    return git("rev-parse", "--verify", "--quiet", "HEAD", cwd=root)
 
 
-def _base(root: Path) -> str:
-    """Return HEAD, or the empty tree before the first commit."""
-    head = git("rev-parse", "--verify", "--quiet", "HEAD", cwd=root)
-    return head or git("hash-object", "-t", "tree", "--stdin", cwd=root) or ""
+def _empty_tree(root: Path) -> str:
+    """Return what to compare with before the first commit."""
+    return git("hash-object", "-t", "tree", "--stdin", cwd=root) or ""
 
 
 def _pathspecs(paths: Sequence[str] | None) -> list[str]:

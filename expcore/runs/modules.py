@@ -29,9 +29,9 @@ def local_modules() -> dict[str, Path]:
     modules = {}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
-        if not isinstance(file, str) or file.startswith(shared) or is_installed(file):
+        if not isinstance(file, str) or file.startswith(shared) or name.partition(".")[0] in _LIBRARIES:
             continue
-        if name.partition(".")[0] not in _LIBRARIES and Path(file).is_file():
+        if not is_installed(file) and Path(file).is_file():
             modules[name] = Path(file).resolve()
     return modules
 

@@ -40,6 +40,8 @@ class DeclaredPaths:
 
     code: Sequence[str]
     data: Sequence[str]
+    is_temporary: bool = False
+    """Whether the run is deleted at once, as a check's is, and so needs no commit or patch."""
 
 
 class ProvenanceWriter:
@@ -50,8 +52,11 @@ class ProvenanceWriter:
         self._began = time.monotonic()
         self._frozen = Frozen.find(Path(LOCAL))
         paths = [*declared.code, *declared.data] if declared else None
+        git = None
+        if not (declared and declared.is_temporary):
+            git = self._frozen.git if self._frozen else describe_git(Path.cwd(), paths)
         origin: dict[str, Any] = {
-            "git": self._frozen.git if self._frozen else describe_git(Path.cwd(), paths),
+            "git": git,
             "experiment": os.environ.get("DVC_EXP_NAME"),
             "command": redact_command(sys.orig_argv or sys.argv),
             "host": platform.node(),

@@ -206,10 +206,6 @@ class StepLoop:
         return math.inf if seconds is None else time.monotonic() + seconds
 
 
-if TYPE_CHECKING:
-    from expcore.runs.context import RunContext
-
-
 class ReplayGuard:
     """Refuses a script's resume if the code before its loop, which runs again, changes the restored state."""
 

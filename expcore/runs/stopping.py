@@ -6,8 +6,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing import Pipe
@@ -48,6 +48,7 @@ class Stopper:
         self._deadline = None if time_limit is None else time.monotonic() + time_limit
         self._watches, self._signals = watches, signals
         self._reason: str | None = None
+        self._listener: Callable[[str], object] = lambda reason: None
         self._interrupted = False
         self._depth = 0
         self._handlers: dict[int, Any] = {}
@@ -60,7 +61,21 @@ class Stopper:
         return self._reason
 
     def request(self, reason: str) -> None:
-        self._reason = self._reason or reason
+        if self._reason is None:
+            self._reason = reason
+            with suppress(OSError):
+                self._listener(reason)
+
+    @contextmanager
+    def passing_on(self, listener: Callable[[str], object]) -> Iterator[None]:
+        """Tell `listener` the reason as soon as a stop is requested, so that the block may wait idly."""
+        before, self._listener = self._listener, listener
+        try:
+            if self._reason:
+                listener(self._reason)
+            yield
+        finally:
+            self._listener = before
 
     def add_watch(self, watch: Watch) -> None:
         """Poll `watch` for a reason to stop. Call this once the stopper is entered."""
@@ -87,12 +102,8 @@ class Stopper:
             threading.Thread(target=self._receive, args=(reasons,), daemon=True).start()
             sys.exit(exit_code(work))
         child = psutil.Process(pid)
-        with reasons, sender:
+        with reasons, sender, self.passing_on(sender.send):
             try:
-                while not self._reason:
-                    with suppress(psutil.TimeoutExpired):
-                        return child.wait(0.02) or 0
-                sender.send(self._reason)
                 return child.wait() or 0
             finally:
                 kill_trees(child)

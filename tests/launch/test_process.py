@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from expcore.runs.stopping import Stopper
+
 REUSE = """
 import resource
 from expcore.launch.process import import_torch
@@ -27,3 +29,12 @@ def test_a_step_reuses_the_memory_of_the_last_unless_the_user_tunes_malloc():
         return int(subprocess.check_output([sys.executable, "-c", REUSE], env=env | settings))
 
     assert faults() < faults(MALLOC_TRIM_THRESHOLD_="131072") / 10
+
+
+def test_a_stopper_passes_on_an_earlier_or_a_later_request_once():
+    early, late, told = Stopper(), Stopper(), []
+    early.request("first")
+    with early.passing_on(told.append), late.passing_on(told.append):
+        for stopper in (early, late, late):
+            stopper.request("second")
+    assert told == ["first", "second"]

@@ -1,10 +1,4 @@
-"""Reproduces the pipeline, with the stale runs side by side on an executor.
-
-1. DVC runs prepare-run, and any stage before it.
-2. The runs that DVC's cache has are restored. The other stale ones become jobs, which wait for their parents.
-3. The finished jobs are checked, and recorded in bulk.
-4. DVC runs the stages that are left, such as summarize.
-"""
+"""Reproduces the pipeline, with the stale runs side by side on an executor."""
 
 import logging
 import time
@@ -66,7 +60,7 @@ def run_pipeline(
     jobs: int,
     stopper: Stopper,
     target: str | None = None,
-    on_poll: Callable[[Sequence[int]], None] = lambda codes: None,
+    on_poll: Callable[[Sequence[int]], None] | None = None,
     *,
     detach: bool = False,
 ) -> int:
@@ -167,7 +161,7 @@ def _run_and_record(
     steps: Sequence[Step],
     workers: int,
     stopper: Stopper,
-    on_poll: Callable[[Sequence[int]], None],
+    on_poll: Callable[[Sequence[int]], None] | None,
 ) -> tuple[dict[RunId, int], set[str], bool]:
     """Return each failed run's exit code, the recorded stages, and whether any job was an earlier one."""
     by_run: dict[RunId, list[Step]] = {}
@@ -183,10 +177,13 @@ def _run_and_record(
     with (
         stopper,
         open_executor(project, graph, workers) as executor,
-        closing(run_jobs(executor, graph, stopper, _is_trained, _note_death)) as polls,
+        closing(
+            run_jobs(executor, graph, stopper, _is_trained, _note_death, 0.01 if on_poll else 0.1)
+        ) as polls,
     ):
         for codes in polls:
-            on_poll(list(codes.values()))
+            if on_poll:
+                on_poll(list(codes.values()))
             failed |= {job.run: code for job, code in codes.items() if code}
             ended += [step for job in codes for step in by_run[job.run] if step.in_bulk]
             if ended and (began := time.monotonic()) > due and not stopper.reason:
