@@ -78,7 +78,7 @@ def called_different(case: Scenario, trials: int, gain: float = 0.0, with_blocks
             result(f"m{index}", hits, case, 0 if case.same_seeds else 100 * index, with_blocks)
             for index, hits in enumerate(scores(random, case, gain))
         ]
-        (cells,) = make_grid(results, ["data.path"], ["name"], METRIC, []).rows.values()
+        (cells,) = make_grid(results, ["data.path"], ["name"], [METRIC], []).rows.values()
         count += any(cell.mark is None for cell in cells)
     return count / trials
 

@@ -3,19 +3,23 @@
 import signal
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
-from expcore.errors import EXIT_MISTAKE, UserError, suggestion
+from expcore.errors import EXIT_MISTAKE, UserError, listing, suggestion
 from expcore.util import text
 
 _RUN = "A run such as wide-0 or HEAD:wide-0, a variant, a DVC experiment or a git revision."
 _RESULTS = "Variants such as wide or HEAD:wide, DVC experiments, git revisions or `workspace`."
-Seed = Annotated[int | None, typer.Option(help="By default, the first.")]
+T = TypeVar("T")
+Names = Annotated[
+    list[str] | None, typer.Argument(help=f"{_RESULTS} By default, the workspace and its variants.")
+]
+Seed = Annotated[list[int] | None, typer.Option(help="By default, the first.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 AsMarkdown = Annotated[bool, typer.Option("--md", help="Print Markdown.")]
 Anyway = Annotated[
@@ -94,15 +98,13 @@ def verify(
 
 
 def compare(
-    names: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[BASE OTHER...]", help=_RESULTS),
-    ] = None,
+    names: Annotated[list[str] | None, typer.Argument(metavar="[BASE OTHER...]", help=_RESULTS)] = None,
     every_commit: Annotated[
         bool, typer.Option("--all", help="Rank the experiments of every commit, not only of HEAD.")
     ] = False,
     metric: Annotated[
-        str | None, typer.Option(help="The metric to rank by, or the only one to show, such as val/accuracy.")
+        list[str] | None,
+        typer.Option(help="The metric to rank by, or the only one to show, such as val/accuracy."),
     ] = None,
     as_json: AsJson = False,
     as_markdown: AsMarkdown = False,
@@ -119,19 +121,16 @@ def compare(
     _one_format(as_json, as_markdown)
     if names and every_commit:
         raise UserError("--all ranks every experiment, so it takes no names. Give one or the other.")
-    root = project_folder()
+    root, only = project_folder(), _once("--metric", metric)
     if names:
-        answer = compare_named(root, names, metric, anyway=anyway)
+        answer = compare_named(root, names, only, anyway=anyway)
     else:
-        answer = rank(root, metric, every_commit=every_commit, anyway=anyway)
+        answer = rank(root, only, every_commit=every_commit, anyway=anyway)
     show(*answer, as_json, as_markdown)
 
 
 def report(
-    names: Annotated[
-        list[str] | None,
-        typer.Argument(help=f"{_RESULTS} By default, the workspace and its variants."),
-    ] = None,
+    names: Names = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("report.html"),
     metric: Annotated[
         list[str] | None, typer.Option(help="A curve to draw in an SVG or PDF figure. Repeatable.")
@@ -161,19 +160,17 @@ def report(
 
 
 def table(
-    names: Annotated[
-        list[str] | None,
-        typer.Argument(help=f"{_RESULTS} By default, the workspace and its variants."),
-    ] = None,
+    names: Names = None,
     rows: Annotated[
-        str,
-        typer.Option(metavar="KEYS", help="The axes or params, with commas between, that choose the row."),
-    ] = "name",
+        list[str] | None,
+        typer.Option(metavar="KEYS", help="Axes or params, as a,b, that choose the row. By default, name."),
+    ] = None,
     columns: Annotated[
-        str, typer.Option(metavar="KEYS", help="Those that choose the column. By default, the metrics.")
-    ] = "",
+        list[str] | None,
+        typer.Option(metavar="KEYS", help="Those that choose the column. By default, the metrics."),
+    ] = None,
     metric: Annotated[
-        str | None, typer.Option(help="The metric in the cells, such as test/accuracy.")
+        list[str] | None, typer.Option(help="A metric for the cells, such as test/accuracy. Repeatable.")
     ] = None,
     form: Annotated[
         str | None,
@@ -195,18 +192,17 @@ def table(
     from expcore.results.table_formats import FORMATS
     from expcore.util.atomic import write_text
 
-    form = form or {".tex": "latex", ".md": "md", ".csv": "csv"}.get(
-        output.suffix.lower() if output else "", "text"
-    )
+    suffix = output.suffix.lower() if output else ""
+    form = form or {".tex": "latex", ".md": "md", ".csv": "csv"}.get(suffix, "text")
     if form not in FORMATS:
         raise UserError(f"--format: there is no format {form!r}.{suggestion(form, FORMATS)}")
     if output and output.is_dir():
         raise UserError(f"--output: {output} is a folder. Name a file, such as {output / 'table.tex'}.")
-    row_keys, column_keys = (option.replace(",", " ").split() for option in (rows, columns))
     found = load_current(project_folder(), names or [], anyway=anyway)
-    grid = make_grid(found, row_keys, column_keys, metric, label or [], anyway=anyway, named=bool(names))
-    for warning in grid.warnings:
-        print(f"WARNING: {text.printable(warning)}", file=sys.stderr)
+    grid = make_grid(
+        found, _words(rows), _words(columns), metric, label or [], anyway=anyway, named=bool(names)
+    )
+    _warn(grid.warnings)
     if output is None:
         print(FORMATS[form](grid), end="")
     else:
@@ -231,8 +227,7 @@ def paper(
     from expcore.commands.paper.command import write_paper
 
     outcome = write_paper(project_folder(), files, anyway=anyway)
-    for warning in outcome.warnings:
-        print(f"WARNING: {text.printable(warning)}", file=sys.stderr)
+    _warn(outcome.warnings)
     print(outcome.summary, flush=True)
     if outcome.failures:
         print("\n".join(outcome.failures), file=sys.stderr)
@@ -268,7 +263,7 @@ def export(
     """
     from expcore.commands import export as exporting
 
-    written = exporting.export(name, seed, output, onnx=onnx, anyway=anyway)
+    written = exporting.export(name, _once("--seed", seed), output, onnx=onnx, anyway=anyway)
     print(f"Wrote {', '.join(written)} in {output}")
 
 
@@ -277,7 +272,7 @@ def predict(
     output: Annotated[Path, typer.Option("--output", "-o", help="The CSV to write.")] = Path(
         "predictions.csv"
     ),
-    name: Annotated[str, typer.Option(help=_RUN)] = "workspace",
+    name: Annotated[list[str] | None, typer.Option(help=f"{_RUN} By default, the workspace.")] = None,
     seed: Seed = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Examples to read at a time.")] = 256,
     device: Annotated[str, typer.Option(metavar="auto|cpu|cuda|mps")] = "auto",
@@ -290,7 +285,8 @@ def predict(
     """
     from expcore.commands import predict as predicting
 
-    count = predicting.predict(name, seed, source, output, batch_size, device, decimal, anyway=anyway)
+    run, only = _once("--name", name) or "workspace", _once("--seed", seed)
+    count = predicting.predict(run, only, source, output, batch_size, device, decimal, anyway=anyway)
     print(f"Wrote {text.counted(count, 'prediction')} to {output}")
 
 
@@ -312,8 +308,25 @@ def show(content: dict[str, Any], blocks: list[text.Block], as_json: bool, as_ma
     print(to_json(content).rstrip() if as_json else layout(blocks))
 
 
+def _warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"WARNING: {text.printable(warning)}", file=sys.stderr)
+
+
+def _once(option: str, values: list[T] | None) -> T | None:
+    """Return an option's only value. It is declared as a list, since Click would silently keep the last."""
+    if values and len(set(values)) > 1:
+        raise UserError(f"{option} takes one value here, not {listing(map(str, values))}. Run once for each.")
+    return values[0] if values else None
+
+
+def _words(options: list[str] | None) -> list[str]:
+    """Split the values of a repeatable option at commas and spaces."""
+    return " ".join(options or []).replace(",", " ").split()
+
+
 def _parse_seeds(options: list[str]) -> list[int]:
-    words = " ".join(options).replace(",", " ").split()
+    words = _words(options)
     if not words or not all(word.isdecimal() for word in words):
         raise UserError(f"--seeds takes whole numbers, such as 0,2, not {' '.join(options)!r}.")
     return list(dict.fromkeys(map(int, words)))

@@ -43,7 +43,12 @@ def short_name(result: Result) -> str:
 
 
 def place(
-    results: Sequence[Result], rows: Sequence[str], columns: Sequence[str], metric: str | None, *, named: bool
+    results: Sequence[Result],
+    rows: Sequence[str],
+    columns: Sequence[str],
+    metrics: Sequence[str],
+    *,
+    named: bool,
 ) -> Layout:
     """Give each result its cell. Unless they were `named`, a table by axes leaves out those off the grid."""
     keys, records = [*rows, *columns], [result.summary.record for result in results]
@@ -63,8 +68,9 @@ def place(
         return [name for name in changes if not any(_is_within(name, key) for key in keys if key not in axes)]
 
     def is_off_grid(result: Result) -> bool:
-        lacks_metric = metric is not None and metric not in result.summary.scores and bool(unshown(result))
-        return lacks_metric or not all(map(result.summary.record.position.axes.get, axes))
+        if metrics and result.summary.scores.keys().isdisjoint(metrics) and unshown(result):
+            return True
+        return not all(map(result.summary.record.position.axes.get, axes))
 
     claims: dict[Place, list[Result]] = {}
     for result, filled in zip(results, filled_params(results), strict=True):
@@ -72,8 +78,9 @@ def place(
         if not (is_grid and is_off_grid(result)):
             claims.setdefault((row, column), []).append(result)
     if not claims:
+        scored = f" with {' or '.join(metrics)}" if metrics else ""
         raise UserError(
-            f"No configuration{f' with {metric}' if metric else ''} has a preset of {' and of '.join(axes)}. "
+            f"No configuration{scored} has a preset of {' and of '.join(axes)}. "
             "Name them under a variant's `use`, or lay the table out by params."
         )
     cells, shown = {}, set()

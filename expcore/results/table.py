@@ -31,24 +31,28 @@ def make_grid(
     results: Sequence[Result],
     rows: Sequence[str],
     columns: Sequence[str],
-    metric: str | None,
+    wanted: Sequence[str] | None,
     labels: Sequence[str],
     *,
     anyway: bool = False,
     named: bool = True,
 ) -> Grid:
-    """Place the results by the axes or params `rows` and `columns`. Without `columns`, each metric has one.
+    """Place the results by the axes or params `rows` and `columns`, with a column for each `wanted` metric.
 
+    By default that is every metric, or with `columns` the one that chose the weights.
     Unless the user has `named` the results, a table by axes leaves out those that lie outside the grid.
     Each of `labels` is `OLD=NEW`.
     """
     rows = rows or [NAME]
     if not all_metrics(results):
         raise UserError("These results have no metrics: the data has no validation or test set.")
-    only = known_metric(metric, results) if metric else _default_metric(results) if columns else None
-    layout = place(results, rows, columns, only, named=named)
+    chosen = list(dict.fromkeys(known_metric(metric, results) for metric in wanted or ()))
+    if columns and not chosen:
+        chosen = [_default_metric(results)]
+    layout = place(results, rows, columns, chosen, named=named)
     results = list(layout.cells.values())
-    metrics = [only] if only else all_metrics(results)
+    metrics = chosen or all_metrics(results)
+    only = metrics[0] if columns and len(metrics) == 1 else None  # The caption names it, and no heading does.
     warnings = [
         f"{short_name(result)}: {note}" for result in results for note in training_caveats(result.summary)
     ]
@@ -56,7 +60,7 @@ def make_grid(
     tested: list[MetricComparison] = []
     marks: dict[str, dict[str, Literal["best", "tied"]]] = {name: {} for name in metrics}
     for name in metrics:
-        if not (only or any(result.summary.goal(name) for result in results)):
+        if not (chosen or any(result.summary.goal(name) for result in results)):
             continue
         for label, places in competing.groups.items():
             judged = _judged([layout.cells[cell] for cell in places], name, anyway)
@@ -76,7 +80,7 @@ def make_grid(
     cells = {
         row: [cell(row, column, name) for column in headers for name in metrics] for row, _ in layout.cells
     }
-    titles = headers if columns else [(name,) for name in metrics]
+    titles = headers if only else [(*column, name) for column in headers for name in metrics]
     parts = {*rows, *(part for label in (*cells, *titles) for part in label)}
     texts = dict(_split_label(option, parts) for option in labels)
 
@@ -91,7 +95,7 @@ def make_grid(
     for new in texts.values():
         if twice := [text for text in header if new in text and header.count(text) > 1]:
             raise UserError(f"--label gives two columns the same label, {twice[0]!r}. Give each its own.")
-    caption = _caption(results, only if columns else None, tested, competing.within, layout.notes)
+    caption = _caption(results, only, tested, competing.within, layout.notes)
     warnings, notes = list(dict.fromkeys([*warnings, *layout.notes])), list(dict.fromkeys(notes))
     return Grid(keys, headings, shown, caption, warnings, notes)
 

@@ -132,7 +132,7 @@ def new_repository(folder: Path) -> Path:
 def run_command(root: Path, *args: str, catch: bool = False) -> Result:
     """Run one of these commands in this process. A UserError is raised, unless `catch`."""
     app = typer.Typer()
-    for name in ("verify", "requirements", "compare", "table", "report", "paper"):
+    for name in ("verify", "requirements", "compare", "table", "report", "paper", "export", "predict"):
         app.command()(getattr(results, name))
     with chdir(root):
         return CliRunner().invoke(app, args, catch_exceptions=catch)

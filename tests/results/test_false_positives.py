@@ -31,7 +31,7 @@ def test_a_mark_in_a_table_is_the_verdict_of_compare():
             result(name, each, SCENARIOS["3 seeds"]) for name, each in zip("ab", values, strict=True)
         )
         (row,) = compare(base, [other])["b"]
-        (cells,) = make_grid([base, other], ["data.path"], ["name"], "test/accuracy", []).rows.values()
+        (cells,) = make_grid([base, other], ["data.path"], ["name"], ["test/accuracy"], []).rows.values()
         expected = {"better": [[None, "best"]], "worse": [["best", None]]}
         assert [cell.mark for cell in cells] in expected.get(
             row.verdict, [["best", "tied"], ["tied", "best"]]

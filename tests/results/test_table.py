@@ -8,7 +8,7 @@ from expcore import UserError
 from tests.results.fakes import CONFIG, commit, new_repository, run_command, save_experiment, write_results
 from tests.tex import HAS_TEX, document, needs_tex, typeset
 
-GRID = ("--rows", "data.path", "--columns", "model.target", "--metric", "val/accuracy")
+GRID = {"--rows": "data.path", "--columns": "model.target", "--metric": "val/accuracy"}
 ODD = r'=50%_{a}&b^~\#$<[x]>--"|*'
 CELLS = {
     "a": ("one.csv", "Linear", [0.70, 0.712, 0.721]),
@@ -36,7 +36,8 @@ def root(tmp_path_factory):
 
 
 def table(root, *args):
-    return run_command(root, "table", *CELLS, *GRID, *args).stdout
+    usual = [f"{option}={value}" for option, value in GRID.items() if option not in args]
+    return run_command(root, "table", *CELLS, *usual, *args).stdout
 
 
 def test_cells_are_rounded_to_their_spread_and_judged_within_their_row(root):
@@ -81,6 +82,33 @@ def test_without_keys_each_name_has_a_row_and_each_metric_a_column(root):
     lines = run_command(root, "table", "a", "d").stdout.splitlines()
     assert lines[0].split() == ["name", "val/loss", "val/accuracy", "test/accuracy"]
     assert [line[0] for line in lines[1:3]] == ["a", "d"]
+
+
+def test_each_metric_that_is_named_gets_a_column(root):
+    options = ["--metric", "test/accuracy", "--metric", "loss", "--format", "csv"]
+    assert run_command(root, "table", "a", "d", *options).stdout.startswith("name,test/accuracy,val/loss\n")
+    header, first, _ = csv.reader(table(root, *options).splitlines())
+    assert header[1:4] == ["Linear, test/accuracy", "Linear, val/loss", "Deep, test/accuracy"]
+    assert first[4] == "0.0951 ± 0.0046 *"
+
+
+@pytest.mark.parametrize("option", ["--rows", "--columns"])
+def test_repeated_keys_add_up(root, option):
+    assert table(root, option, "model.target", option, "name") == table(root, option, "model.target,name")
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        "compare a b --metric val/loss --metric val/accuracy",
+        "export a --seed 0 --seed 1",
+        "predict rows.csv --seed 0 --seed 1",
+        "predict rows.csv --name a --name b",
+    ],
+)
+def test_a_choice_of_one_is_refused_if_given_twice(root, args):
+    with pytest.raises(UserError, match=f"{args.split()[-2]} takes one value here"):
+        run_command(root, *args.split())
 
 
 @pytest.mark.parametrize(
