@@ -22,8 +22,9 @@ from expcore.results.settings import filled_params
 from expcore.results.staleness import load_current, require_current, stale_notes, with_staleness
 from expcore.results.verdicts import all_metrics
 from expcore.runs.folder import Files, copy_files
+from expcore.util.history import read_frame
 from expcore.util.layout import CONFIG, HISTORY, PARENTS, PROVENANCE, STATUS, TASK, WEIGHTS, examples_file
-from expcore.util.text import seed_list, unguard
+from expcore.util.text import seed_list
 
 if TYPE_CHECKING:
     import torch
@@ -123,11 +124,7 @@ class Experiment:
 
     def history(self) -> pd.DataFrame:
         """Return every seed's rows of history.csv."""
-        frames = {
-            seed: pd.read_csv(self._trained(seed)[HISTORY], engine="pyarrow").rename(columns=unguard)
-            for seed in self.seeds
-        }
-        return _with_seeds(frames)
+        return _with_seeds({seed: read_frame(self._trained(seed)[HISTORY]) for seed in self.seeds})
 
     def examples(self, split: str = "test") -> pd.DataFrame:
         """Return every seed's row for each example of a split. `index` is its place in that seed's split.

@@ -1,4 +1,4 @@
-"""Reads history.csv: as rows, as columns of arrays, as it grows, or as a trace of digests.
+"""Reads history.csv: as rows, as columns of arrays, as a DataFrame, as it grows, or as a trace of digests.
 
 `runs/history.py` writes it. Reading needs no torch.
 """
@@ -11,12 +11,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, takewhile
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from expcore.util.text import unguard
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 AXES = ("step", "epoch")
 _DENSE = 16  # Most reruns that depart do so at once, so all the first rows are traced.
@@ -54,6 +57,13 @@ def read_blocks(path: Path, rows: int) -> Iterator[dict[str, Series]]:
             yield _parse_columns(names, lines)
 
 
+def read_frame(path: Path) -> "pd.DataFrame":
+    """Return a whole history. A column of whole numbers with no empty cell stays one of integers."""
+    lines = b"".join(history_lines(path)) or b"\n"  # Arrow refuses an empty file.
+    frame: pd.DataFrame = _parse_table(history_columns(path), lines, types={}).to_pandas()
+    return frame.astype(dict.fromkeys(frame.select_dtypes(object), "float64"))  # These columns are empty.
+
+
 def _parse_header(line: bytes) -> list[str]:
     return [unguard(name) for name in next(csv.reader([line.decode(errors="replace")]), [])]
 
@@ -63,14 +73,18 @@ def _parse_row(names: Sequence[str], line: bytes) -> Row:
     return {name: int(cell) if cell.lstrip("-").isdecimal() else float(cell) for name, cell in cells if cell}
 
 
+def _parse_table(names: Sequence[str], lines: bytes, types: dict[str, str]) -> Any:
+    import pyarrow.csv  # Training imports this module, and has no need of Arrow.
+
+    options = pyarrow.csv.ConvertOptions(column_types=types, null_values=[""])
+    return pyarrow.csv.read_csv(io.BytesIO(lines), pyarrow.csv.ReadOptions(column_names=names), None, options)
+
+
 def _parse_columns(names: Sequence[str], lines: bytes) -> dict[str, Series]:
     """Return the columns that have a value in `lines`. Raise ValueError or KeyError if they are damaged."""
     if not lines:
         return {}
-    import pyarrow.csv  # Training imports this module, and has no need of Arrow.
-
-    types = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, "float64"), null_values=[""])
-    table = pyarrow.csv.read_csv(io.BytesIO(lines), pyarrow.csv.ReadOptions(column_names=names), None, types)
+    table = _parse_table(names, lines, dict.fromkeys(names, "float64"))
     found: dict[str, Any] = {}
     for name in names:
         if logged := table.select(["step", name]).drop_null():

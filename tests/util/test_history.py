@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from expcore.runs.history import History
-from expcore.util.history import HistoryTail, read_history
+from expcore.util.history import HistoryTail, read_frame, read_history
 
 ACTIONS = st.one_of(
     st.tuples(st.sampled_from(["loss", "val/loss", "=a,b"]), st.floats()),
@@ -49,6 +49,16 @@ def test_a_long_history_is_not_read_again(tmp_path):
     tail.refresh()
     assert tail.bytes_read - before < 40
     assert (tail.step, tail.latest(), len(tail.series("loss")[0])) == (100_001, {"loss": math.inf}, 100_001)
+
+
+def test_a_frame_keeps_its_integers_and_leaves_out_half_a_line(tmp_path):
+    path, header = tmp_path / "history.csv", "step,'=loss,unused\n"
+    path.write_text(header + "1,0.30000000000000004,\n2,inf,\n3,0.")
+    frame = read_frame(path)
+    assert frame.dtypes.to_dict() == {"step": "int64", "=loss": "float64", "unused": "float64"}
+    assert frame["=loss"].tolist() == [0.1 + 0.2, math.inf]
+    path.write_text(header)
+    assert read_frame(path).shape == (0, 3)
 
 
 def test_reading_columns_imports_no_pandas(tmp_path):
