@@ -138,11 +138,8 @@ def gradient_norm(module_or_parameters: nn.Module | Tensor | Iterable[Tensor], p
     if not gradients:
         return torch.zeros((), device=parameters[0].device if parameters else None)
     if p == 0:
-        return (
-            torch.stack([gradient.count_nonzero().to(gradients[0].device) for gradient in gradients])
-            .sum()
-            .float()
-        )
+        counts = [gradient.count_nonzero().to(gradients[0].device) for gradient in gradients]
+        return torch.stack(counts).sum().float()
     # Half precision overflows, so each such gradient is replaced by its norm in single precision.
     wide = [
         torch.linalg.vector_norm(gradient, p, dtype=torch.float32) if gradient.itemsize < 4 else gradient

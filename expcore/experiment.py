@@ -138,10 +138,8 @@ class Experiment:
             files = self._found(self._files.evaluated(seed), seed)
             if examples_file(split) not in files:
                 splits = [Path(name).stem for name in files if name.startswith("examples/")]
-                fix = (
-                    suggestion(split, splits)
-                    or " An earlier release made it: run `dvc repro -f -s evaluate`."
-                )
+                older = " An earlier release made it: run `dvc repro -f -s evaluate`."
+                fix = suggestion(split, splits) or older
                 raise UserError(f"{self.name} has no examples of the split {split!r}.{fix}")
             frames[seed] = _examples(files, split)
         return _with_seeds(frames)

@@ -29,7 +29,7 @@ Kind = Literal[
     "parameters",
 ]
 _RETRAIN = "Retrain in one environment with `dvc repro -f`"
-_SOFTWARE = ("module", "package", "variable")
+_SOFTWARE = ("module", "package", "variable")  # DVC tracks none of these.
 _DIGESTS = ("input", "evaluation input", "module", "examples")
 
 
@@ -51,16 +51,9 @@ class RecordDifference:
             for side in sides
         ]
 
-    @property
-    def changes_software(self) -> bool:
-        """Tell whether the two sides ran other code or under other settings that DVC does not track."""
-        return self.kind in _SOFTWARE
 
-
-def differing_params(results: Sequence[Result]) -> dict[str, list[Any]]:
-    """Map each dotted key on which the results disagree to its value in each."""
-    sides = [{"seeds": sorted(result.summary.seeds), **result.summary.record.params} for result in results]
-    return diff(*sides)
+def result_differences(base: Result, other: Result) -> list[RecordDifference]:
+    return record_differences(base.summary.record, other.summary.record)
 
 
 def record_differences(before: ResultRecord, after: ResultRecord) -> list[RecordDifference]:
@@ -72,12 +65,12 @@ def record_differences(before: ResultRecord, after: ResultRecord) -> list[Record
             if kind not in _SOFTWARE or (name in old and name in new):
                 found.append(RecordDifference(kind, name, *values))
     for split in before.examples:
-        if (digests := example_digests(before, after, split)) and digests[0] != digests[1]:
+        if (digests := _example_digests(before, after, split)) and digests[0] != digests[1]:
             found.append(RecordDifference("examples", split, *digests))
     return found
 
 
-def example_digests(before: ResultRecord, after: ResultRecord, split: str) -> tuple[str, str] | None:
+def _example_digests(before: ResultRecord, after: ResultRecord, split: str) -> tuple[str, str] | None:
     """Return the two results' digests of all a split's examples, if both have one of the same kind."""
     old, new = (side.examples.get(split, {}) for side in (before, after))
     return next(((old[kind], new[kind]) for kind in ("rows", "all") if kind in old and kind in new), None)
@@ -86,6 +79,7 @@ def example_digests(before: ResultRecord, after: ResultRecord, split: str) -> tu
 def _recorded(record: ResultRecord) -> list[tuple[Kind, Mapping[str, Any]]]:
     runs = record.runs
     variables = [{name: values[-1] for name, values in run.variables.items()} for run in runs]
+    totals = {kind: row[kind] for row in record.parameters[-1:] for kind in ("trainable", "frozen")}
     return [
         ("input", record.inputs),
         ("evaluation input", record.evaluation_inputs),
@@ -96,10 +90,7 @@ def _recorded(record: ResultRecord) -> list[tuple[Kind, Mapping[str, Any]]]:
         ("environment", _over_seeds([run.kernels for run in runs])),
         ("size", record.sizes),
         ("goal", record.goals),
-        (
-            "parameters",
-            {kind: row[kind] for row in record.parameters[-1:] for kind in ("trainable", "frozen")},
-        ),
+        ("parameters", totals),
     ]
 
 
@@ -125,14 +116,15 @@ def _machine(run: SeedRecord) -> dict[str, Any]:
 def incomparable_splits(base: Result, other: Result) -> dict[str, str]:
     """Map each split that was not scored on the same examples to the reason."""
     before, after = base.summary.record, other.summary.record
-    found, params = record_differences(before, after), list(differing_params([base, other]))
+    found = result_differences(base, other)
+    data_keys = [key for key in diff(before.params, after.params) if key.startswith("data.")]
     shared = [split for split in _splits(base) if split in _splits(other)]
     held_out = ({*before.sizes, *before.examples} & {*after.sizes, *after.examples}) - {"train"}
     resized = {change.name for change in found if change.kind == "size"}
     replaced = {change.name for change in found if change.kind == "examples"}
     added = _test_sets(before).keys() | _test_sets(after).keys()
-    causes = {split: _data_changes(before, after, params) for split in shared}
-    excused = set(shared) if _only_rounding(found, params) else set()
+    causes = {split: _data_changes(before, after, data_keys) for split in shared}
+    excused = set(shared) if _only_rounding(found) and not data_keys else set()
     for split in added.intersection(shared):
         if own := _test_set_changes(split, before, after):
             causes[split] += own
@@ -141,7 +133,7 @@ def incomparable_splits(base: Result, other: Result) -> dict[str, str]:
     for split in filter(held_out.__contains__, shared):
         if split in resized | (replaced - excused):
             reasons[split] = "the held-out examples differ"
-        elif causes[split] and not example_digests(before, after, split):
+        elif causes[split] and not _example_digests(before, after, split):
             reasons[split] = f"the held-out examples may differ ({listing(causes[split])})"
     # evaluate.target makes the other splits, from its own code and params and from any held-out examples.
     if held_out and (reasons.keys() - added or evaluation_changes(base, other)):
@@ -169,8 +161,8 @@ def obstacle(base: Result, other: Result) -> str | None:
             return f"the runs of {side.name} were made with more than one {listing(mixed)}. {_RETRAIN}"
     if changes := [
         f"{change.name.removeprefix('packages.')}: {' -> '.join(change.shown('unset'))}"
-        for change in record_differences(base.summary.record, other.summary.record)
-        if change.changes_software
+        for change in result_differences(base, other)
+        if change.kind in _SOFTWARE
     ]:
         return f"the two were made in different environments ({listing(changes)}). {_RETRAIN}"
     for side in sides:
@@ -187,9 +179,9 @@ def evaluation_changes(base: Result, other: Result) -> list[str]:
     before, after = base.summary.record, other.summary.record
     if not any(side.params.get("evaluate.target") for side in (before, after)):
         return []
-    files = [change.name for change in record_differences(before, after) if change.kind == "evaluation input"]
+    files = [change.name for change in result_differences(base, other) if change.kind == "evaluation input"]
     files = [name for name in files if not _is_test_set(name, before, after)]
-    keys = differing_params([base, other])
+    keys = diff(before.params, after.params)
     return files + [key for key in keys if key.startswith(("evaluate.target", "evaluate.params."))]
 
 
@@ -256,18 +248,15 @@ def _splits(result: Result) -> list[str]:
     return list(dict.fromkeys(metric.partition("/")[0] for metric in result.summary.scores))
 
 
-def _only_rounding(found: Sequence[RecordDifference], params: Sequence[str]) -> bool:
+def _only_rounding(found: Sequence[RecordDifference]) -> bool:
     """Tell whether only the machine differs. Another CPU can give the same examples other last bits."""
-    kinds = {"software" if change.changes_software else change.kind for change in found}
-    same_source = not kinds & {"input", "software"} and not any(key.startswith("data.") for key in params)
-    return same_source and "environment" in kinds
+    kinds = {change.kind for change in found}
+    return "environment" in kinds and kinds.isdisjoint(("input", *_SOFTWARE))
 
 
-def _data_changes(before: ResultRecord, after: ResultRecord, params: Sequence[str]) -> list[str]:
+def _data_changes(before: ResultRecord, after: ResultRecord, keys: Sequence[str]) -> list[str]:
     """List all that differs in the data. It decides for a split that has no digest of all its examples."""
-    keys = [key for key in params if key.startswith("data.")]
     if not (before.data and after.data):
-        return keys
-    return ["the content of data.path"] * (before.data != after.data) + [
-        key for key in keys if key != "data.path"
-    ]
+        return list(keys)
+    content = ["the content of data.path"] if before.data != after.data else []
+    return content + [key for key in keys if key != "data.path"]

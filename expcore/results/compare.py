@@ -11,11 +11,7 @@ from expcore.config.variants import BASE
 from expcore.dvc.internals import experiment_refs
 from expcore.errors import UserError, listing
 from expcore.results import revisions
-from expcore.results.comparability import (
-    RecordDifference,
-    incomparable_splits,
-    record_differences,
-)
+from expcore.results.comparability import incomparable_splits, result_differences
 from expcore.results.revisions import WORKSPACE, Result, Revision
 from expcore.results.settings import differing_axes, differing_values
 from expcore.results.staleness import load_current, require_current, stale_notes, with_staleness
@@ -180,7 +176,7 @@ def _json(
         "base": base.name,
         "axes": {other.name: differing_axes([base, other]) for other in others},
         "params": {other.name: differing_values([base, other], unknown=None) for other in others},
-        "differences": {other.name: list(map(vars, _differences(base, other))) for other in others},
+        "differences": {other.name: list(map(vars, result_differences(base, other))) for other in others},
         "stale": {result.name: result.stale for result in (base, *others) if result.stale},
         "warnings": notes,
     }
@@ -196,12 +192,10 @@ def _differing_settings(results: Sequence[Result]) -> list[tuple[str, list[Any]]
 
 
 def differences_table(base: Result, other: Result) -> Table:
-    rows = [[f"{found.kind}: {found.name}", *found.shown(ABSENT)] for found in _differences(base, other)]
+    rows = [
+        [f"{found.kind}: {found.name}", *found.shown(ABSENT)] for found in result_differences(base, other)
+    ]
     return Table(["other difference", base.name, other.name], rows)
-
-
-def _differences(base: Result, other: Result) -> list[RecordDifference]:
-    return record_differences(base.summary.record, other.summary.record)
 
 
 def _same_weights(base: Result, other: Result) -> bool:
@@ -260,7 +254,7 @@ def _ranking_table(
         line["params"] = ", ".join(f"{key}={brief(new)}" for key, (_, new) in params)
         line["other differences"] = ", ".join(
             found.name if found.kind in _NAMED else f"{found.name} {found.kind}"
-            for found in _differences(base, result)
+            for found in result_differences(base, result)
         )
         lines.append(line)
     last = ["other differences"] if any(line["other differences"] for line in lines) else []

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from expcore.config.variants import BASE
 from expcore.errors import UserError, listing, suggestion
-from expcore.results.comparability import record_differences
+from expcore.results.comparability import result_differences
 from expcore.results.datasets import separates_datasets
 from expcore.results.revisions import WORKSPACE, Result, split_name
 from expcore.results.settings import DEFAULT, differing_axes, differing_values, filled_params
@@ -161,9 +161,7 @@ def _two_in_one_cell(first: Result, second: Result, cell: Sequence[str]) -> User
         return UserError(
             f"{where} They differ in {listing(keys)}. Add that to --rows or --columns, or name fewer results."
         )
-    others = [
-        found.name for found in record_differences(first.summary.record, second.summary.record)
-    ] + params
+    others = [found.name for found in result_differences(first, second)] + params
     differ = (
         f"They differ in {listing(others)}, which is no param." if others else "They have the same params."
     )

@@ -161,30 +161,27 @@ def _plot_csv(header: list[str], rows: list[Any]) -> str:
     return re.sub("<(?=[/!])", f"<{_JOINER}", text)
 
 
-def parse_curves(content: bytes, name: str) -> Curves:
+def load_curves(root: Path, revision: Revision) -> Curves:
+    """Read the curves that a revision's results/ has, if any."""
     curves: Curves = {}
-    with parsing(CURVES, name):
-        for metric, step, *values in _rows(content):
+    with parsing(CURVES, revision.name):
+        for metric, step, *values in _rows(read_file(root, revision, CURVES)):
             curves.setdefault(metric, []).append(Point(int(step), *map(float, values)))
     return curves
 
 
-def parse_confusions(content: bytes, name: str) -> dict[str, Confusion]:
+def load_confusions(root: Path, revision: Revision) -> dict[str, Confusion]:
+    """Read each split's confusion matrix from a revision's results/, if it has any."""
     totals: dict[str, dict[tuple[str, str], int]] = {}
-    with parsing(CONFUSION, name):
-        for split, actual, predicted, count in _rows(content):
+    with parsing(CONFUSION, revision.name):
+        for split, actual, predicted, count in _rows(read_file(root, revision, CONFUSION)):
             totals.setdefault(split, {})[actual, predicted] = int(count)
     return {split: Confusion(counts) for split, counts in totals.items()}
 
 
-def _rows(content: bytes) -> list[list[str]]:
-    rows = from_csv(content.replace(f"<{_JOINER}".encode(), b"<"))
+def _rows(content: bytes | None) -> list[list[str]]:
+    rows = from_csv(content.replace(f"<{_JOINER}".encode(), b"<")) if content else []
     return [list(row.values()) for row in rows if any(row.values())]
-
-
-def load_curves(root: Path, revision: Revision) -> Curves:
-    """Read the curves that a revision's results/ has, if any."""
-    return parse_curves(read_file(root, revision, CURVES) or b"metric\n", revision.name)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ import io
 import math
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import astuple
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -24,30 +23,23 @@ from expcore import __version__
 from expcore.config.variants import BASE
 from expcore.errors import UserError, listing, suggestion
 from expcore.evaluation.mistakes import worst_mistakes
-from expcore.results.compare import (
-    comparison_table,
-    differences_table,
-    footnotes,
-    params_table,
-)
+from expcore.results.compare import comparison_table, differences_table, footnotes, params_table
 from expcore.results.placing import short_name
 from expcore.results.plots import (
     COLOURS,
-    CONFUSION,
     Confusion,
     Curves,
     chart,
     is_logarithmic,
     line_style,
+    load_confusions,
     load_curves,
-    parse_confusions,
 )
-from expcore.results.revisions import Result, Revision, RunFiles, commit_of, read_file, split_name
+from expcore.results.revisions import Result, Revision, RunFiles, commit_of, split_name
 from expcore.results.staleness import load_current
 from expcore.results.summary import parameters_table, score_caveats, seeds_table
 from expcore.results.verdicts import all_metrics, compare, warnings
 from expcore.runs.folder import Files
-from expcore.runs.metadata import Provenance
 from expcore.util.atomic import replacing, write_text
 from expcore.util.git import git
 from expcore.util.secrets import redact
@@ -105,8 +97,7 @@ def write_report(root: Path, names: Sequence[str], output: Path, *, anyway: bool
 
 
 def _section(root: Path, index: int, result: Result) -> dict[str, Any]:
-    revision, name, summary = result.revision, result.name, result.summary
-    confusions = read_file(root, revision, CONFUSION)
+    revision, summary = result.revision, result.summary
     files, commit = RunFiles(root, result), revision.commit
     trained, evaluated = files.trained(summary.seeds[0]), files.evaluated(summary.seeds[0])
     if commit is None and git("status", "--porcelain", "--", ".", cwd=root) == "":
@@ -115,11 +106,11 @@ def _section(root: Path, index: int, result: Result) -> dict[str, Any]:
     if not (trained or evaluated):
         notes.append("Its runs are not on this machine, so any images are left out. `dvc pull` fetches them.")
     return {
-        "name": name,
+        "name": result.name,
         "summary": summary,
         "style": Markup(line_style(index)),
         "curves": load_curves(root, revision),
-        "confusions": parse_confusions(confusions, name) if confusions else {},
+        "confusions": load_confusions(root, revision),
         "worst": worst_mistakes(evaluated, _MOST_WORST),
         "samples": images,
         "sample_notes": notes,
@@ -156,10 +147,12 @@ def _samples(trained: Files, evaluated: Files) -> tuple[list[dict[str, Any]], li
             shown.append(_sample(name, path))
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
             unreadable.append(name)
-    notes = (
-        [f"These are the first {_MOST_IMAGES} of {len(chosen)} images."] if len(chosen) > _MOST_IMAGES else []
-    )
-    return shown, notes + ([f"Not readable as images: {listing(unreadable)}."] if unreadable else [])
+    notes = []
+    if len(chosen) > _MOST_IMAGES:
+        notes.append(f"These are the first {_MOST_IMAGES} of {len(chosen)} images.")
+    if unreadable:
+        notes.append(f"Not readable as images: {listing(unreadable)}.")
+    return shown, notes
 
 
 def _images(files: Mapping[str, Path], folder: str) -> list[tuple[str, Path]]:
@@ -199,11 +192,7 @@ def _facts(result: Result, commit: str | None, files: RunFiles) -> dict[str, str
     """Return the page's lines of provenance."""
     record = result.summary.record
     environments = [run.environment for run in record.runs]
-    runs = []
-    for seed in result.summary.seeds:
-        with suppress(KeyError, OSError, ValueError):  # The cache may lack the file, or have a damaged one.
-            path = files.trained(seed)[Provenance.FILE]
-            runs.append(Provenance.model_validate_json(path.read_bytes()))
+    runs = list(filter(None, map(files.provenance, result.summary.seeds)))
     seconds = sum(run.seconds for run in runs)
 
     def environment(*keys: str) -> str:

@@ -24,6 +24,7 @@ from expcore.plan.run_id import WORKSPACE as WORKSPACE
 from expcore.plan.run_id import split_name as split_name
 from expcore.results.summary import RECORD, SEEDS, Summary, parse_summary
 from expcore.runs.folder import Files, files_in
+from expcore.runs.metadata import Provenance
 from expcore.util.git import git, git_bytes
 from expcore.util.layout import PROVENANCE, WEIGHTS
 
@@ -244,6 +245,12 @@ class RunFiles:
                     return files
         return {}
 
+    def provenance(self, seed: int) -> Provenance | None:
+        """Return a seed's provenance, or None if this machine lacks it or has a damaged one."""
+        with suppress(KeyError, ValueError, OSError):
+            return Provenance.model_validate_json(self.trained(seed)[PROVENANCE].read_bytes())
+        return None
+
     def evaluated(self, seed: int) -> Files:
         """Return the files of a seed's evaluation, or none if this machine lacks them."""
         scores = {name: values.get(seed) for name, values in self._result.summary.scores.items()}
@@ -252,10 +259,9 @@ class RunFiles:
                 splits = json.loads(files[METRICS].read_bytes())
                 found = {f"{split}/{name}": splits[split][name] for split in splits for name in splits[split]}
                 record = files.get(EvaluationRecord.FILE)
-                same_weights = not record or self._is_recorded(
-                    seed, json.loads(record.read_bytes())["weights"]
-                )
-                if same_weights and all(found.get(name) == value for name, value in scores.items()):
+                if record and not self._is_recorded(seed, json.loads(record.read_bytes())["weights"]):
+                    continue
+                if all(found.get(name) == value for name, value in scores.items()):
                     return files
         return {}
 

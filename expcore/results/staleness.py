@@ -39,9 +39,7 @@ from expcore.results.revisions import (
     written_params,
 )
 from expcore.results.summary import ResultRecord, Summary, folded
-from expcore.runs.metadata import Provenance
 from expcore.runs.modules import installed_packages, package_providers
-from expcore.util.layout import PROVENANCE
 from expcore.util.paths import overlaps
 from expcore.util.records import plain
 from expcore.util.secrets import HIDDEN, redact_settings
@@ -142,8 +140,7 @@ def input_changes(project: Project, summary: Summary, absent: Sequence[str], hom
     `home` is where the result was made. An absolute path into it was recorded as a relative one.
     """
     record, inputs = summary.record, Inputs(project, absent)
-    changes = _param_changes(summary, project.params, _settings(project.params))
-    changes = changes or _position_changes(record, project)
+    changes = _param_changes(summary, project, _settings(project.params))
     changes += [f"{key}: reordered" for key in reordered(record.key_orders, project.params.training())]
     pairs = [(record.inputs, inputs.plan.inputs)]
     if record.evaluation_inputs:  # An older result lacks these.
@@ -211,15 +208,11 @@ class _Commits:
         """List how a commit's params and Python files differ from those that made its results."""
         commit, variant, record = str(result.revision.commit), result.revision.variant, result.summary.record
         changes, params = [], self._files[commit, PARAMS]
-        with suppress(
-            UserError
-        ):  # If this release cannot read the params, they say nothing about the results.
+        with suppress(UserError):  # Params that this release cannot read say nothing about the results.
             if variant not in (BASE, *self._base(params).params.variants):
                 return [f"variants.{variant}: removed"]
             project, settings = self._base(params).select(variant), self._settings(params, variant)
-            changes = _param_changes(result.summary, project.params, settings) or _position_changes(
-                record, project
-            )
+            changes = _param_changes(result.summary, project, settings)
         older = tuple(f"{key}:" for key in changed_defaults(record, params_in(params)))
         edited = [
             f"{path}: edited"
@@ -253,17 +246,18 @@ def _settings(params: Params) -> dict[str, Any]:
     return flatten(plain(redact_settings(params.training() | {"evaluate": params.evaluate.model_dump()})))
 
 
-def _param_changes(summary: Summary, params: Params, now: Mapping[str, Any]) -> list[str]:
+def _param_changes(summary: Summary, project: Project, now: Mapping[str, Any]) -> list[str]:
+    """List the params and seeds that have changed, or else the presets."""
     if "evaluate.path" not in summary.record.params:
         now = {key: value for key, value in now.items() if not key.startswith("evaluate.")}
     changes = [line for line in differences(summary.record.params, now) if HIDDEN not in line]
     if not summary.record.params:
         changes = ["results/record.json is missing"]
-    if absent := [seed for seed in params.seeds if seed not in summary.seeds]:
+    if absent := [seed for seed in project.params.seeds if seed not in summary.seeds]:
         changes.append(f"no results for {seed_list(absent)}")
-    if dropped := [seed for seed in summary.seeds if seed not in params.seeds]:
+    if dropped := [seed for seed in summary.seeds if seed not in project.params.seeds]:
         changes.append(f"{seed_list(dropped)} no longer listed")
-    return changes
+    return changes or _position_changes(summary.record, project)
 
 
 def _position_changes(record: ResultRecord, project: Project) -> list[str]:
@@ -285,11 +279,9 @@ def recorded_packages(root: Path, result: Result) -> tuple[dict[str, str], bool]
     """
     if not result.summary.record.runs:
         return {}, False
-    run, installed = result.summary.record.runs[0], {}
-    with suppress(KeyError, OSError, ValueError):
-        installed = Provenance.model_validate_json(
-            RunFiles(root, result).trained(run.seed)[PROVENANCE].read_bytes()
-        ).installed
+    run = result.summary.record.runs[0]
+    provenance = RunFiles(root, result).provenance(run.seed)
+    installed = provenance.installed if provenance else {}
     versions: dict[str, str] = {canonicalize_name(name): version for name, version in installed.items()}
     for module, version in run.environment.get("packages", {}).items():
         name = _distribution(module)
@@ -317,13 +309,12 @@ def requirements_text(root: Path, result: Result) -> str:
             "# These are the packages that the code imported itself. After `dvc pull`, all are listed."
         )
     for name, version in versions.items():
-        if _NAME.fullmatch(name) and _VERSION.fullmatch(version):
-            # A package of this name in an index is not this one.
-            lines.append(
-                f"# expcore {version} comes from requirements-expcore.txt"
-                if name == "expcore"
-                else f"{name}=={version}"
-            )
+        if not (_NAME.fullmatch(name) and _VERSION.fullmatch(version)):
+            continue
+        if name == "expcore":  # A package of this name in an index is not this one.
+            lines.append(f"# expcore {version} comes from requirements-expcore.txt")
+        else:
+            lines.append(f"{name}=={version}")
     return "\n".join(lines) + "\n"
 
 

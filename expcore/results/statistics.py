@@ -126,9 +126,8 @@ def with_examples(
     before, after = _joined(base, count), _joined(other, count)
     variance = float((after.mean(0) - before.mean(0)).var(ddof=1)) / count
     sides = [after - before] if difference.paired else [before, after]
-    of_seeds = min(
-        variance, sum(float(side.var(0, ddof=1).mean()) / len(side) for side in sides) / (count - 1)
-    )
+    between_seeds = sum(float(side.var(0, ddof=1).mean()) / len(side) for side in sides)
+    of_seeds = min(variance, between_seeds / (count - 1))
     noise = ExampleNoise(variance - of_seeds, of_seeds * difference.seeds, count - 1)
     is_rounding = _is_rounding(math.sqrt(variance), [difference.value, np.abs(before).max()])
     terms = [] if is_rounding else [(math.sqrt(variance), count - 1)]
@@ -165,9 +164,8 @@ def seeds_needed(difference: Difference, tests: int, overlap: float = 0.0) -> in
         terms = [(_error(difference.spread, count, overlap), (count - 1) * (1 if difference.paired else 2))]
         if noise := difference.examples:
             terms.append((noise.error(count), noise.freedom))
-        return _half_width(terms, ALPHA / tests) + _half_width(terms, 2 * (1 - POWER)) <= abs(
-            difference.value
-        )
+        detectable = _half_width(terms, ALPHA / tests) + _half_width(terms, 2 * (1 - POWER))
+        return detectable <= abs(difference.value)
 
     counts = range(difference.seeds + 1, MOST_SEEDS + 1)
     index = bisect_left(counts, True, key=enough)

@@ -136,9 +136,8 @@ class Summary:
         return estimate(self.scores.get(metric, {}).values(), self.overlap)
 
     def limits(self, metric: str) -> tuple[float, float]:
-        return natural_limits(
-            metric, [value for value in self.scores.get(metric, {}).values() if value is not None]
-        )
+        values = self.scores.get(metric, {}).values()
+        return natural_limits(metric, [value for value in values if value is not None])
 
     def shown_interval(self, metric: str) -> str:
         return interval(clipped(self.estimate(metric).ci95, self.limits(metric)))

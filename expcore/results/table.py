@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 from expcore.errors import UserError, suggestion
 from expcore.results.comparability import obstacle
@@ -12,14 +11,14 @@ from expcore.results.revisions import Result
 from expcore.results.staleness import stale_notes
 from expcore.results.statistics import Estimate
 from expcore.results.summary import shared_parent_notes, training_caveats
-from expcore.results.table_formats import Cell, Grid
+from expcore.results.table_formats import Cell, Grid, Mark
 from expcore.results.verdicts import MetricComparison, all_metrics, compare, describe_test, known_metric
 from expcore.util.text import ABSENT, counted, number
 
 
 @dataclass(frozen=True)
 class _Judged:
-    marks: Mapping[str, Literal["best", "tied"]] = field(default_factory=dict)
+    marks: Mapping[str, Mark] = field(default_factory=dict)
     """The mark of each result that has one, by its name."""
     problem: str | None = None
     """Why no result is the best."""
@@ -58,7 +57,7 @@ def make_grid(
     ]
     notes, competing = stale_notes(results), contests(layout)
     tested: list[MetricComparison] = []
-    marks: dict[str, dict[str, Literal["best", "tied"]]] = {name: {} for name in metrics}
+    marks: dict[str, dict[str, Mark]] = {name: {} for name in metrics}
     for name in metrics:
         if not (chosen or any(result.summary.goal(name) for result in results)):
             continue
@@ -129,20 +128,15 @@ def _judged(rivals: Sequence[Result], metric: str, anyway: bool) -> _Judged:
         return _Judged(problem=f"Task.goals does not say one way in which {metric} is better.")
     best = (max if goals == {"max"} else min)(scored, key=lambda result: means[result.name])
     others = [result for result in scored if result is not best]
-    compared = {
-        name: own
-        for name, (own,) in compare(best, others, [metric], anyway=anyway, base_is_best=True).items()
-    }
-    if refused := [row.note for row in compared.values() if not row.comparable]:
+    compared = [row for (row,) in compare(best, others, [metric], anyway=anyway, base_is_best=True).values()]
+    if refused := [row.note for row in compared if not row.comparable]:
         return _Judged(problem=refused[0])
-    marks: dict[str, Literal["best", "tied"]] = {
-        name: "tied" for name, row in compared.items() if row.verdict != "worse"
-    }
+    marks: dict[str, Mark] = {row.name: "tied" for row in compared if row.verdict != "worse"}
     for name in means:
         if means[name] == means[best.name]:
             marks[name] = "best"
     overridden = [reason for result in others if anyway and (reason := obstacle(best, result))]
-    return _Judged(marks, None, list(compared.values()), overridden)
+    return _Judged(marks, None, compared, overridden)
 
 
 def rounded(estimate: Estimate) -> Cell:

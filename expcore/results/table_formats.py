@@ -9,14 +9,14 @@ from expcore.results.summary import to_csv
 from expcore.util.latex import escape_latex
 from expcore.util.text import Table, as_text, escape_markdown, printable
 
-_TIED = "marks those that the test cannot tell from it."
+Mark = Literal["best", "tied"]
 
 
 @dataclass(frozen=True)
 class Cell:
     mean: str
     std: str | None = None
-    mark: Literal["best", "tied"] | None = None
+    mark: Mark | None = None
 
 
 @dataclass(frozen=True)
@@ -104,4 +104,4 @@ def _marked(cell: Cell | None) -> str:
 
 def _legend(grid: Grid, beginning: str) -> str:
     is_marked = any(cell and cell.mark for cells in grid.rows.values() for cell in cells)
-    return f" {beginning} {_TIED}" if is_marked else ""
+    return f" {beginning} marks those that the test cannot tell from it." if is_marked else ""

@@ -57,9 +57,8 @@ class MetricComparison:
     """The largest possible difference of this metric, at which a shown interval is cut off."""
 
     def to_dict(self) -> dict[str, Any]:
-        fields = {
-            name: value for name, value in vars(self).items() if name not in ("widest", "covers_examples")
-        }
+        hidden = ("widest", "covers_examples")
+        fields = {name: value for name, value in vars(self).items() if name not in hidden}
         test = {name: fields[name] for name in ("ci95", "p", "p_adjusted", "verdict")}
         return fields | {"examples": test if self.covers_examples else None}
 
@@ -132,14 +131,12 @@ def describe_test(rows: Sequence[MetricComparison], corrected_over: str = "candi
     if not (tested := [row for row in rows if row.test]):
         return "No test was possible."
     titles = {"paired": "paired t-test (same seeds)", "welch": "Welch's t-test (different seeds)"}
-    text = "Test: " + " or ".join(
-        title for test, title in titles.items() if any(row.test == test for row in tested)
-    )
+    used = {row.test for row in tested}
+    text = "Test: " + " or ".join(title for test, title in titles.items() if test in used)
     fewest, most = min(row.tests for row in tested), max(row.tests for row in tested)
     if most > 1:
-        text += (
-            f", with Holm's correction over {most if fewest == most else f'up to {most}'} {corrected_over}"
-        )
+        count = most if fewest == most else f"up to {most}"
+        text += f", with Holm's correction over {count} {corrected_over}"
     text += "."
     if any(row.corrected for row in tested):
         text += " Folds share training rows, so it is the corrected resampled t of Nadeau and Bengio."

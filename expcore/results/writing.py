@@ -149,12 +149,14 @@ def _seed_record(
         changed_on_resume=_changed_on_resume(provenance),
         variables={name: variables[name] for name in sorted(variables) if not describes_machine(name)},
         packages=dict(sorted({**(evaluation.packages if evaluation else {}), **provenance.packages}.items())),
-        blocks=None
-        if blocks is None
-        else {metric: " ".join(f"{value:g}" for value in blocks[metric]) for metric in blocks},
+        blocks=None if blocks is None else {metric: _as_words(blocks[metric]) for metric in blocks},
         adjusted={name: count for name, count in counts if type(count) is int},
         ancestors=chain.ancestor_weights(provenance.parents | ((evaluation and evaluation.parents) or {})),
     )
+
+
+def _as_words(values: Sequence[float]) -> str:
+    return " ".join(f"{value:g}" for value in values)
 
 
 def _outside_modules(provenance: Provenance) -> dict[str, str]:

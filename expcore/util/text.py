@@ -96,6 +96,7 @@ def _text(block: Block) -> str:
 
 
 def _fitted(rows: list[list[str]], optional: Sequence[str], room: int) -> list[list[str]]:
+    """Fit the rows into `room` characters: drop `optional` columns, and then wrap the widest cells."""
     widths = {place: max(len(row[place]) for row in rows) for place in range(len(rows[0]))}
 
     def excess() -> int:
@@ -108,17 +109,11 @@ def _fitted(rows: list[list[str]], optional: Sequence[str], room: int) -> list[l
     least = {place: max(len(word) for row in rows for word in row[place].split(" ")) for place in widths}
     while excess() > 0 and (wide := [place for place in widths if widths[place] > least[place]]):
         widths[max(wide, key=widths.__getitem__)] -= 1
-    return [
-        list(line)
-        for row in rows
-        for line in zip_longest(
-            *(
-                textwrap.wrap(row[place], max(width, 1), break_on_hyphens=False)
-                for place, width in widths.items()
-            ),
-            fillvalue="",
-        )
-    ]
+    lines = []
+    for row in rows:
+        cells = [textwrap.wrap(row[place], max(widths[place], 1), break_on_hyphens=False) for place in widths]
+        lines += [list(line) for line in zip_longest(*cells, fillvalue="")]
+    return lines
 
 
 def _markdown(block: Block) -> str:

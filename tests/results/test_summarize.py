@@ -9,7 +9,8 @@ from xml.etree import ElementTree
 import pytest
 
 from expcore.errors import UserError
-from expcore.results.plots import MOST_POINTS, Point, chart, parse_confusions, parse_curves, read_curves
+from expcore.results.plots import MOST_POINTS, Point, chart, load_confusions, load_curves, read_curves
+from expcore.results.revisions import WORKSPACE, Revision
 from expcore.results.summary import parse_summary
 from tests.results.fakes import PARAMS, git, history_of, summarize, write_results, write_seed
 
@@ -86,8 +87,8 @@ def test_names_stay_text_in_every_format(tmp_path):
     assert rb"=x\|&lt;/script&gt;&lt;b&gt;[a]\(b)" in files["report.md"]
     assert "=x|</script><b>" in "".join(ElementTree.fromstring(files["curves.svg"]).itertext())
     assert list(parse_summary(files["seeds.csv"], None, "").scores) == [f"=s/{MARKUP}"]
-    assert list(parse_curves(files["plots/curves.csv"], "")) == [MARKUP]
-    matrix = parse_confusions(files["plots/confusion.csv"], "")["val"]
+    assert list(load_curves(tmp_path, Revision(WORKSPACE))) == [MARKUP]
+    matrix = load_confusions(tmp_path, Revision(WORKSPACE))["val"]
     assert (matrix.labels, matrix.row("-1")) == ((MARKUP, "-1"), [4, 0])
 
 

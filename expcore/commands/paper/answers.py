@@ -78,12 +78,11 @@ def answer_all(
     requests: Sequence[PaperRequest], results: PaperResults, *, anyway: bool = False
 ) -> list[Answer]:
     """Answer each request, in order. One that cannot be answered gets its `mistake`."""
+    answerers = {"result": _result, "param": _param, "claim": _claim}
     answers = []
     for request in requests:
         try:
-            answer = {"result": _result, "param": _param, "claim": _claim}[request.kind](
-                request, _options(request), _arguments(request), results
-            )
+            answer = answerers[request.kind](request, _options(request), _arguments(request), results)
             answers.append(_marked(answer, anyway))
         except UserError as error:
             answers.append(Answer(request, mistake=str(error)))

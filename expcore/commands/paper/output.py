@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,7 @@ from expcore.errors import UserError
 from expcore.plan.run_id import RunId, result_path
 from expcore.results.revisions import Result, RunFiles
 from expcore.results.summary import RECORD, SEEDS
-from expcore.runs.metadata import Provenance
 from expcore.util.latex import escape_latex
-from expcore.util.layout import PROVENANCE
 from expcore.util.records import Record, RecordFile
 
 HEADER = "% Written by `expcore paper`. Do not edit it."
@@ -45,9 +44,8 @@ def values_text(
 def source_digests(root: Path, variants: Iterable[str], folder: Path) -> dict[str, str]:
     """Map the files of these variants' results, as seen from `folder`, to the MD5 that LaTeX can compute."""
     digests = {}
-    for file in (
-        root.resolve() / result_path(name, variant) for variant in variants for name in (SEEDS, RECORD)
-    ):
+    for variant, name in product(variants, (SEEDS, RECORD)):
+        file = root.resolve() / result_path(name, variant)
         # With ./ in front, TeX searches no other folder.
         path = f"./{Path(os.path.relpath(file, folder.resolve())).as_posix()}"
         if file.is_file() and re.fullmatch(r"[\w./+=-]+", path, re.ASCII):
@@ -152,8 +150,7 @@ def recorded_runs(root: Path, results: Mapping[str, Result], folder: Path) -> di
     for name, weights in weights_of(list(results.values())).items():
         run, known = RunId.parse(name), earlier.get(name)
         runs[name] = known if known and known.weights == weights else PaperRun(weights=weights, commit=None)
-        with suppress(KeyError, OSError, ValueError):
-            provenance = files[run.variant].trained(run.seed)[PROVENANCE]
-            if git := Provenance.model_validate_json(provenance.read_bytes()).git:
-                runs[name] = PaperRun(weights=weights, commit=git.commit, uncommitted_edits=git.dirty)
+        provenance = files[run.variant].provenance(run.seed)
+        if provenance and (git := provenance.git):
+            runs[name] = PaperRun(weights=weights, commit=git.commit, uncommitted_edits=git.dirty)
     return runs

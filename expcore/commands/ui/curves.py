@@ -76,17 +76,12 @@ def row_lines(runs: Sequence[SeedCurves], view: View) -> dict[str, list[dict[str
 def stored_run(root: Path, row: Row, axis: str) -> SeedCurves:
     """Return the mean curves in git, for a result whose runs this machine lacks."""
     assert row.result is not None
-    curves = {
-        metric: (
-            np.array([point.step for point in points], float),
-            np.array([point.mean for point in points]),
-        )
-        for metric, points in load_curves(root, row.result.revision).items()
-    }
-    sizes = row.result.summary.record.sizes
-    return SeedCurves(
-        "mean", True, curves, {"step": _STEPS, "epoch": _epochs_by_size(row, sizes)}.get(axis, [])
-    )
+    curves = {}
+    for metric, points in load_curves(root, row.result.revision).items():
+        steps, means = np.array([(point.step, point.mean) for point in points], float).T
+        curves[metric] = steps, means
+    marks = {"step": _STEPS, "epoch": _epochs_by_size(row, row.result.summary.record.sizes)}
+    return SeedCurves("mean", True, curves, marks.get(axis, []))
 
 
 def seed_run(row: Row, seed: int, files: Files, tail: HistoryTail, axis: str) -> SeedCurves:
@@ -95,9 +90,8 @@ def seed_run(row: Row, seed: int, files: Files, tail: HistoryTail, axis: str) ->
         marks = []
         with suppress(KeyError, OSError, UserError):  # A trial that was pruned keeps few of its files.
             marks = _times(files, tail.step) if axis == "time" else _epochs(row, files, tail)
-    return SeedCurves(
-        f"seed {seed}", row.is_trained(seed), {name: tail.series(name) for name in tail.columns}, marks
-    )
+    curves = {name: tail.series(name) for name in tail.columns}
+    return SeedCurves(f"seed {seed}", row.is_trained(seed), curves, marks)
 
 
 def smoothed(values: Values, weight: float) -> Values:

@@ -27,11 +27,8 @@ def run_details(row: Row, seed: int | None, trained: Files, evaluated: Files) ->
     log = tail(trained[LOG]) if LOG in trained else None
     for failure in row.failures:
         # Only training writes its error to the log, and not when it is killed.
-        if (
-            failure.seed == seed
-            and failure.stage
-            and failure.message not in (log or "")[-len(failure.text) - 999 :]
-        ):
+        end_of_log = (log or "")[-len(failure.text) - 999 :]
+        if failure.seed == seed and failure.stage and failure.message not in end_of_log:
             log = f"{log or ''}{failure.text or failure.message}"
     images = defaultdict(list)
     for name in sorted(images_of(trained, evaluated)):

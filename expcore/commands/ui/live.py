@@ -76,21 +76,15 @@ class LiveRows:
             name, variant = revision.name, revision.variant
             result, plan = results.get(name), read_plan(self._root, variant)
             if plan:
-                seeds, attempts = (
-                    (plan.seeds or {}).get(variant, all_seeds),
-                    groups.pop((name, plan.fingerprint), {}),
-                )
+                seeds = (plan.seeds or {}).get(variant, all_seeds)
+                attempts = groups.pop((name, plan.fingerprint), {})
                 trained = self._trained(variant, seeds, plan)
                 is_unrecorded = not (_is_summarized(trained, result) or plan.fingerprint in is_experiment)
                 is_reevaluated = (
                     result and result.stale and any(_is_held(variant, seed, plan) for seed in trained)
                 )
-                if (
-                    attempts
-                    or is_unrecorded
-                    or is_reevaluated
-                    or any(self._is_queued(variant, seed, plan) for seed in seeds)
-                ):
+                is_queued = any(self._is_queued(variant, seed, plan) for seed in seeds)
+                if attempts or is_unrecorded or is_reevaluated or is_queued:
                     folders = trained | {record.seed: attempt.folder for attempt, record in attempts.items()}
                     rows.append(self._in_progress(name, variant, plan, seeds, folders))
                     continue
@@ -215,9 +209,8 @@ def _seed_state(folder: Path, *, is_queued: bool) -> tuple[SeedState, str | None
     """Return what a run is doing, and its error. It is read after the lock, which outlasts its last write."""
     was_live, stored = Attempt(folder).live, RunStatus.read(folder)
     if stored.status == "finished":
-        is_cut_short = (folder / EVALUATED).exists() and not (
-            folder / EVALUATED / EvaluationRecord.FILE
-        ).exists()
+        evaluated = folder / EVALUATED
+        is_cut_short = evaluated.exists() and not (evaluated / EvaluationRecord.FILE).exists()
         if was_live or (is_cut_short and Attempt(folder).live):
             return "evaluating", None
         return "failed" if is_cut_short and not is_queued else "trained", None

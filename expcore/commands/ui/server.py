@@ -38,9 +38,7 @@ _HEADERS = {
 class PageServer(ThreadingHTTPServer):
     """Listens on loopback. `reading` lets one request at a time use the catalog."""
 
-    request_queue_size = (
-        64  # A browser opens several connections at once, and waits a second after a refusal.
-    )
+    request_queue_size = 64  # A browser opens many connections, and waits a second after a refusal.
 
     def __init__(self, root: Path, port: int, *, anyway: bool = False) -> None:
         """Listen on `port`. With 0, take the last start's, or any free one if that is in use."""
