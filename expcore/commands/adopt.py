@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
+from expcore.commands.attempts import find_attempt
 from expcore.config.edges import changes_beyond_length
 from expcore.config.values import diff, differences, flatten
 from expcore.dvc.internals import LOCK, experiment_refs, files_in_cache
@@ -19,8 +20,8 @@ from expcore.plan.attempts import (
     Attempt,
     PlannedRun,
     all_attempts,
+    attempt_records,
     attempts_of,
-    find_attempt,
     other_work,
 )
 from expcore.plan.graph import parent_runs
@@ -221,17 +222,16 @@ def _named_work(name: str, planned: Mapping[RunId, PlannedRun], scratch: Path) -
     """Find the work, finished or not, in a folder or an attempt, or of an experiment, a variant or a run."""
     if name != WORKSPACE and is_run(Path(name)):
         return [SavedWork.at(Path(name), name)]
-    attempts, saved = all_attempts(), {experiment for experiment, _, _ in experiment_refs(Path.cwd())}
-    named = RunName.parse(name, {run.variant for run in planned})
-    if name != WORKSPACE and name in {*saved, *(attempt.record.experiment for attempt in attempts)}:
-        named = RunName(name)
+    records, saved = attempt_records(), {experiment for experiment, _, _ in experiment_refs(Path.cwd())}
+    experiments = {*saved, *(record.experiment for record in records.values())}
+    named = RunName.parse(name, {run.variant for run in planned}, experiments)
     wanted, experiment = [run for run in planned if named.includes(run)], named.revision or WORKSPACE
     if experiment == WORKSPACE and wanted:
         return [work for run in wanted if (work := _latest_work(planned[run].inputs.plan, run, scratch))]
     newest = {
-        attempt.record.run: attempt
-        for attempt in attempts
-        if attempt.record.experiment == experiment and attempt.has_work and named.includes(attempt.record.run)
+        record.run: attempt
+        for attempt, record in records.items()
+        if record.experiment == experiment and attempt.has_work and named.includes(record.run)
     }
     if newest:
         return [SavedWork.at(attempt.folder, attempt.name) for attempt in newest.values()]

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from expcore.commands.cancel import queued_attempts
-from expcore.errors import UserError, listing
+from expcore.errors import UserError, listing, suggestion
 from expcore.launch.slurm_queue import tidy
-from expcore.plan.attempts import Attempt, Busy, all_attempts, find_attempt, named_attempts, remove_leftovers
+from expcore.plan.attempts import Attempt, Busy, all_attempts, attempt_records, remove_leftovers
 from expcore.plan.failures import forget_failures
-from expcore.plan.run_id import RunId
+from expcore.plan.project import known_variants
+from expcore.plan.run_id import WORKSPACE, RunId, RunName
 from expcore.runs.metadata import Provenance, RunStatus
 from expcore.util.layout import LOG
 from expcore.util.records import to_json
@@ -35,7 +36,7 @@ def clean(
 ) -> None:
     """Remove the named idle attempts, or all. One that is finished and unrecorded needs its own name."""
     rows = _rows([attempt for name in names for attempt in _find(name)] if names else all_attempts())
-    singled_out = [find_attempt(name) for name in names if not named_attempts(name)]
+    singled_out = [find_attempt(name) for name in names if not _named_attempts(name)]
     idle = {}
     for attempt, row in rows.items():
         if row["status"] in ("running", "queued"):
@@ -76,22 +77,46 @@ def clean(
             say(f"Removed {attempt.name}.")
 
 
+def find_attempt(name: str) -> Attempt:
+    """Find an attempt by its own name, or by a start of that which is too long to be taken for a seed."""
+    attempts = all_attempts()
+    matches = [attempt for attempt in attempts if len(name) >= 4 and attempt.name.startswith(name)]
+    matches = [attempt for attempt in matches if attempt.name == name] or matches
+    if len(matches) != 1:
+        names = [attempt.name for attempt in matches or attempts]
+        problem = "names several attempts" if matches else "is no attempt, and no run that has one"
+        raise UserError(f"{name} {problem}.{suggestion(name, names)} `expcore attempts` lists them.")
+    return matches[0]
+
+
+def _named_attempts(name: str) -> list[Attempt]:
+    """List the attempts of an experiment, a variant or a run. A bare `wide-0` is the workspace's own."""
+    records = attempt_records()
+    variants = known_variants(record.run for record in records.values())
+    named = RunName.parse(name, variants, {record.experiment for record in records.values()})
+    is_own = named.revision in (None, WORKSPACE)
+    return [
+        attempt
+        for attempt, record in records.items()
+        if named.includes(record.run)
+        and (not record.ran_in_copy if is_own else record.experiment == named.revision)
+    ]
+
+
 def _find(name: str) -> list[Attempt]:
-    return named_attempts(name) or [find_attempt(name)]
+    return _named_attempts(name) or [find_attempt(name)]
 
 
 def _children(parent: Attempt, without: Container[Attempt]) -> list[str]:
     """Name the attempts that build on a finished one which DVC has not recorded."""
     if not parent.finished or parent.is_recorded(Path.cwd()):
         return []
-    weights, others = (
-        Provenance.read(parent.folder).weights,
-        [one for one in all_attempts() if one not in without],
-    )
+    weights = Provenance.read(parent.folder).weights
     return [
         attempt.name
-        for attempt in others
-        if (provenance := Provenance.find(attempt.folder))
+        for attempt in all_attempts()
+        if attempt not in without
+        and (provenance := Provenance.find(attempt.folder))
         and any(used.weights == weights for used in provenance.parents.values())
     ]
 
@@ -101,14 +126,12 @@ def _rows(attempts: Iterable[Attempt]) -> dict[Attempt, Row]:
     for attempt in attempts:
         with suppress(UserError):  # It may have finished, and been removed, since it was listed.
             record, stored = attempt.record, RunStatus.read(attempt.folder)
-            idle = (
-                "queued"
-                if attempt.name in queued
-                else "killed"
-                if stored.status == "running"
-                else stored.status
-            )
-            status = "running" if attempt.live else idle
+            if attempt.live:
+                status = "running"
+            elif attempt.name in queued:
+                status = "queued"
+            else:
+                status = "killed" if stored.status == "running" else stored.status
             error = stored.error if status in ("failed", "stopped") else None
             names = {"experiment": record.experiment, "seed": record.seed, "variant": record.variant}
             progress = {"step": attempt.step, "updated": attempt.updated, "size": attempt.size}

@@ -6,9 +6,9 @@ from contextlib import suppress
 from expcore.errors import UserError, listing, suggestion
 from expcore.launch.slurm_queue import cancel, read_queue, sent_tasks
 from expcore.launch.submissions import own_submissions
-from expcore.plan.attempts import Attempt, known_variants
+from expcore.plan.attempts import Attempt
 from expcore.plan.inputs import all_inputs
-from expcore.plan.project import Project
+from expcore.plan.project import Project, known_variants
 from expcore.plan.run_id import WORKSPACE, RunName
 
 

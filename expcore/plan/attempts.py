@@ -9,10 +9,10 @@ from itertools import count
 from pathlib import Path
 
 from expcore.dvc.internals import EXPERIMENT, dvc_root, locked_output, main_root, read_lock
-from expcore.errors import UserError, suggestion
+from expcore.errors import UserError
 from expcore.plan.inputs import Inputs
 from expcore.plan.project import Project, state_folder
-from expcore.plan.run_id import TRAIN, UNUSED, WORKSPACE, RunId, RunName, Stage
+from expcore.plan.run_id import TRAIN, UNUSED, RunId, Stage
 from expcore.plan.stage_watch import new_watch
 from expcore.plan.trials import current_trial
 from expcore.runs.folder import LOCK_WAIT, Files, files_in, is_run, write_status
@@ -155,15 +155,10 @@ class Attempt:
 
     def clear(self) -> None:
         """Remove all but the attempt's own records and its log."""
+        kept = (AttemptRecord.FILE, layout.STATUS, layout.LOG, layout.LOCK, layout.LOGGED)
         with writing(self.folder):
             for path in self.folder.glob("*"):
-                if path.name not in (
-                    layout.STATUS,
-                    layout.LOG,
-                    layout.LOCK,
-                    layout.LOGGED,
-                    AttemptRecord.FILE,
-                ):
+                if path.name not in kept:
                     remove(path)
 
     def update(self, **fields: object) -> None:
@@ -298,9 +293,9 @@ class PlannedRun:
         return PlannedRun(run, project, inputs, Attempt.of(inputs.plan, run))
 
 
-def all_attempts(pattern: str = "[!.]*") -> list[Attempt]:
-    """List this project's attempts from the oldest to the newest, or outside a project the repository's."""
-    top, found = main_root(Path.cwd()).resolve(), []
+def attempt_records(pattern: str = "[!.]*") -> dict[Attempt, AttemptRecord]:
+    """Read this project's attempts from the oldest to the newest, or outside a project the repository's."""
+    top, found = main_root(Path.cwd()).resolve(), {}
     # A state folder inside the repository is its own, even after the repository was moved or copied.
     is_own_folder = state_folder().resolve().is_relative_to(top)
     for attempt in _stored_attempts(pattern):
@@ -308,8 +303,12 @@ def all_attempts(pattern: str = "[!.]*") -> list[Attempt]:
             record = attempt.record
             in_project = record.project == project_name() or not Path("params.yaml").exists()
             if in_project and (is_own_folder or record.workspace in (None, str(top))):
-                found.append(attempt)
-    return sorted(found, key=lambda attempt: attempt.updated)
+                found[attempt] = record
+    return {attempt: found[attempt] for attempt in sorted(found, key=lambda attempt: attempt.updated)}
+
+
+def all_attempts(pattern: str = "[!.]*") -> list[Attempt]:
+    return list(attempt_records(pattern))
 
 
 def _stored_attempts(pattern: str = "[!.]*") -> list[Attempt]:
@@ -317,52 +316,10 @@ def _stored_attempts(pattern: str = "[!.]*") -> list[Attempt]:
     return [Attempt(path.parent) for path in records]
 
 
-def named_attempts(name: str) -> list[Attempt]:
-    """List the attempts of an experiment, a variant or a run. A bare `wide-0` is the workspace's own."""
-    records = {}
-    for attempt in all_attempts():
-        with suppress(UserError):  # Another process may be removing it.
-            records[attempt] = attempt.record
-    named = RunName.parse(name, known_variants(record.run for record in records.values()))
-    if any(record.experiment == name for record in records.values()):
-        named = RunName(name)
-    is_own = named.revision in (None, WORKSPACE)
-    return [
-        attempt
-        for attempt, record in records.items()
-        if named.includes(record.run)
-        and (not record.ran_in_copy if is_own else record.experiment == named.revision)
-    ]
-
-
-def known_variants(runs: Iterable[RunId]) -> set[str]:
-    """Name the variants of `runs` and of params.yaml, so that `size-0` is read alike with or without work."""
-    found = {run.variant for run in runs}
-    with suppress(UserError):
-        found |= set(Project.here().params.variants)
-    return found
-
-
-def find_attempt(name: str) -> Attempt:
-    """Find an attempt by its own name, or by a start of that which is too long to be taken for a seed."""
-    attempts = all_attempts()
-    matches = [attempt for attempt in attempts if len(name) >= 4 and attempt.name.startswith(name)]
-    matches = [attempt for attempt in matches if attempt.name == name] or matches
-    if len(matches) != 1:
-        names = [attempt.name for attempt in matches or attempts]
-        problem = "names several attempts" if matches else "is no attempt, and no run that has one"
-        raise UserError(f"{name} {problem}.{suggestion(name, names)} `expcore attempts` lists them.")
-    return matches[0]
-
-
 def attempts_of(run: RunId) -> list[Attempt]:
     """List this project's attempts at a run, from the oldest to the newest."""
-    found = []
-    for attempt in all_attempts(run.attempt_name("?" * 12) + "*"):
-        with suppress(UserError):  # Another process may be removing it.
-            if attempt.record.run == run:
-                found.append(attempt)
-    return found
+    records = attempt_records(run.attempt_name("?" * 12) + "*")
+    return [attempt for attempt, record in records.items() if record.run == run]
 
 
 def other_work(plan: Plan, run: RunId) -> list[Attempt]:

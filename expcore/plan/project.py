@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -169,6 +170,14 @@ class Project:
     def frozen_from(self) -> Path | None:
         """The workspace, if this is the frozen copy in which a cluster's jobs run."""
         return Path(frozen.workspace) if (frozen := Frozen.find(self.root / LOCAL)) else None
+
+
+def known_variants(runs: Iterable[RunId]) -> set[str]:
+    """Name the variants of `runs` and of params.yaml, so that `size-0` is read alike with or without work."""
+    found = {run.variant for run in runs}
+    with suppress(UserError):
+        found |= set(Project.here().params.variants)
+    return found
 
 
 def files_under(top: str, files: Mapping[str, str]) -> dict[str, str]:

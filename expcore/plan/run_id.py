@@ -102,10 +102,13 @@ class RunName:
     """None for every seed."""
 
     @staticmethod
-    def parse(text: str, variants: Container[str]) -> "RunName":
-        """Read a name. One of the `variants` that ends in a number, such as `size-64`, is taken whole."""
-        if text == WORKSPACE:
-            return RunName(WORKSPACE)
+    def parse(text: str, variants: Container[str], experiments: Container[str | None] = ()) -> "RunName":
+        """Read a name. One of the `variants` that ends in a number, such as `size-64`, is taken whole.
+
+        A name that one of the `experiments` shares with a variant or a run means the experiment.
+        """
+        if text == WORKSPACE or text in experiments:
+            return RunName(text)
         revision, own = split_name(text)
         last = own or text
         if last == BASE or last in variants:
