@@ -25,8 +25,8 @@ from expcore.plan.attempts import (
     other_work,
 )
 from expcore.plan.graph import parent_runs
-from expcore.plan.inputs import Inputs, all_inputs, describe_changes
-from expcore.plan.parents import describe_parent, find_trained, link_parents
+from expcore.plan.inputs import all_inputs, describe_changes
+from expcore.plan.parents import find_trained, is_same_parent, link_parents
 from expcore.plan.project import Project
 from expcore.plan.run_id import TRAIN, WORKSPACE, RunId, RunName
 from expcore.results.revisions import Revision, read_file, resolve
@@ -38,6 +38,7 @@ from expcore.util.written import loading
 
 log = logging.getLogger("expcore")
 _SPREADING = ("train.processes", "train.shard", "train.micro_batches")
+"""The keys that say how a step is spread over processes and passes. They leave a model's score as it is."""
 _LEAK = (
     "so the held-out splits may now hold examples that it was trained on. Run `dvc repro` to train from the "
     "start. With --anyway it is adopted, and its results are marked and get no verdict."
@@ -104,7 +105,7 @@ def _lost_parent(run: PlannedRun, work: SavedWork, changing: Container[RunId]) -
     """Return a parent whose weights will not be those that the work has used, if that is known already."""
     for name, parent in parent_runs(run.project, run.id.seed, TRAIN).items():
         used, folder = work.provenance.parents.get(name), find_trained(run.inputs.parents[name], parent)
-        if folder and used and not used.is_same(describe_parent(folder, whole=bool(used.history))):
+        if folder and used and not is_same_parent(used, folder):
             return parent
         if parent in changing or not (folder or used):
             return parent
@@ -121,7 +122,7 @@ def _adopt(run: PlannedRun, work: SavedWork, anyway: bool) -> bool:
     changes = describe_changes(work.plan, plan)
     origin, step = work.plan.fingerprint, work.attempt.step
     adoption = Adoption(fingerprint=origin, step=step, differences=changes, other_data=other_data)
-    log.info("Run %s: adopting %s at step %d. What differs:", run.id, work.name, work.attempt.step)
+    log.info("Run %s: adopting %s at step %d. What differs:", run.id, work.name, step)
     log.info("%s", "\n".join(f"  {change}" for change in changes or ["nothing"]))
     draft = Attempt(target.folder.with_name(f".{target.name}.adopting"))
     with target.held():
@@ -139,7 +140,7 @@ def _adopt(run: PlannedRun, work: SavedWork, anyway: bool) -> bool:
         finally:
             remove(draft.folder)
     log.info("Run %s: the attempt %s is at step %d of %d.", run.id, target.name, target.step, steps)
-    if spread := _spreading(work.plan, plan):
+    if spread := [key for key in _changed_keys(work.plan, plan) if key in _SPREADING]:
         message = "Run %s goes on with another %s, so its bits will differ from those of a run from nothing."
         log.info(message, run.id, " and ".join(spread))
     if adoption.exact:
@@ -152,27 +153,19 @@ def _data_of(plan: Plan) -> tuple[object, ...]:
     return plan.data, data.get("params"), data.get("folds")
 
 
-def _spreading(before: Plan, now: Plan) -> list[str]:
-    """List the changed keys that say how a step is spread over processes and passes."""
-    return [key for key in diff(flatten(before.config), flatten(now.config)) if key in _SPREADING]
-
-
-def _scores_alike(before: Plan, now: Plan) -> bool:
-    """Tell whether only the spreading has changed, which leaves the best weights' score as it was."""
-    changed = diff(flatten(before.config), flatten(now.config))
-    return (before.inputs, before.parents) == (now.inputs, now.parents) and changed.keys() <= set(_SPREADING)
-
-
-def _is_only_longer(before: Plan, inputs: Inputs) -> bool:
-    """Tell whether only the length and the schedule have changed, and no code can see that in params.yaml."""
-    now = inputs.plan
-    is_same = (before.inputs, before.parents) == (now.inputs, now.parents)
-    return is_same and not (changes_beyond_length(before.config, now.config) or inputs.reads_params)
+def _changed_keys(before: Plan, now: Plan) -> list[str]:
+    return list(diff(flatten(before.config), flatten(now.config)))
 
 
 def _fit(run: PlannedRun, work: SavedWork, adoption: Adoption, anyway: bool) -> int:
     """Copy the work into the run's attempt, and return the run's length under the current inputs."""
-    source, draft, params = work.attempt, run.attempt, run.project.params
+    source, draft, params, plan = work.attempt, run.attempt, run.project.params, run.inputs.plan
+    same_files = (work.plan.inputs, work.plan.parents) == (plan.inputs, plan.parents)
+    only_spread = same_files and all(key in _SPREADING for key in _changed_keys(work.plan, plan))
+    # Code that reads params.yaml can see the length.
+    only_longer = same_files and not (
+        changes_beyond_length(work.plan.config, plan.config) or run.inputs.reads_params
+    )
     same_setting = work.plan.config["train"]["threads"] == params.train.threads
     threads = work.provenance.environment["threads"] if same_setting else thread_count(params)
     import_torch(threads, params.train)
@@ -181,26 +174,23 @@ def _fit(run: PlannedRun, work: SavedWork, adoption: Adoption, anyway: bool) -> 
     from expcore.training.continuing import OF_THE_END, copy_state
     from expcore.training.refit import refit
 
-    draft.begin(run.inputs.plan, run.id, threads)
+    draft.begin(plan, run.id, threads)
     with source.held() if source in all_attempts() else nullcontext(), writing(draft.folder):
         # The notes list the files that the work has used, which must be in the new plan too.
         files = source.outputs() | {name: path for name in NOTES if (path := source.folder / name).exists()}
-        copy_files(
-            {name: path for name, path in files.items() if not name.startswith(OF_THE_END)}, draft.folder
-        )
+        files = {name: path for name, path in files.items() if not name.startswith(OF_THE_END)}
+        copy_files(files, draft.folder)
         copy_state(source.folder, draft.folder, finished=source.finished)
     parents = parent_runs(run.project, run.id.seed, TRAIN)
     found = {name: find_trained(run.inputs.parents[name], parent) for name, parent in parents.items()}
-    link_parents(
-        replace(run, parents={name: path for name, path in found.items() if path}), TRAIN, draft.folder
-    )
+    trained = {name: path for name, path in found.items() if path}
+    link_parents(replace(run, parents=trained), TRAIN, draft.folder)
     logging.disable(logging.INFO)
     try:
         with suppress(Stopped), open_attempt(run, Stopper()) as context:
             with loading(run.project.root):
                 # A sharded model is whole and on the CPU here, where a validation could take hours.
-                rescore = not (params.train.shard and _scores_alike(work.plan, run.inputs.plan))
-                only_longer = _is_only_longer(work.plan, run.inputs)
+                rescore = not (params.train.shard and only_spread)
                 steps, is_exact = refit(context, params, only_longer=only_longer, rescore=rescore)
             before, now = (dict(TaskRecord.read(side.folder)) for side in (source, draft))
             if changed := changed_data(before, now):  # The same files and params may be split otherwise.

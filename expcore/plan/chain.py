@@ -108,19 +108,16 @@ def prepared_plan(training: Inputs) -> EvaluationPlan:
 
 def is_prepared(training: Inputs) -> bool:
     """Tell whether the plan on which DVC makes this evaluation depend is the current one."""
-    project = training.project
+    folder = training.project.root / evaluation_plan_folder(training.project.variant)
     with suppress(UserError):
-        return EvaluationPlan.read(project.root / evaluation_plan_folder(project.variant)) == prepared_plan(
-            training
-        )
+        return EvaluationPlan.read(folder) == prepared_plan(training)
     return False
 
 
 def require_prepared(training: Inputs) -> None:
     if not is_prepared(training):
-        raise stale_plan(
-            training.project.root, "The evaluate section, or its code, has changed since prepare-run."
-        )
+        problem = "The evaluate section, or its code, has changed since prepare-run."
+        raise stale_plan(training.project.root, problem)
 
 
 def expected_evaluation(plan: EvaluationPlan, fingerprint: str, weights: str) -> EvaluationRecord:

@@ -78,13 +78,14 @@ class Inputs:
         seeds = own_seeds(self.project, TRAIN)
         return self.plan.model_copy(update={"seeds": seeds}) if seeds else self.plan
 
+    def matches(self, plan: Plan | None) -> bool:
+        """Tell whether a stored plan is that of these inputs."""
+        return plan is not None and plan.fingerprint == self.plan.fingerprint
+
     def is_prepared(self) -> bool:
-        """Tell whether the plan on which DVC makes the training depend is that of these inputs."""
+        """Tell whether the plan on which DVC makes the training depend matches, also in its seeds."""
         plan = read_plan(self.project.root, self.project.variant)
-        return plan is not None and (plan.fingerprint, plan.seeds) == (
-            self.plan.fingerprint,
-            self.plan_file.seeds,
-        )
+        return plan is not None and self.matches(plan) and plan.seeds == self.plan_file.seeds
 
     def require_prepared(self) -> None:
         if not self.is_prepared():
@@ -93,7 +94,7 @@ class Inputs:
 
     def require(self, plan: Plan | None, made: str) -> None:
         """Fail, in a way that plain `dvc repro` fixes, unless `plan` is that of these inputs."""
-        if plan is None or plan.fingerprint != self.plan.fingerprint:
+        if not self.matches(plan):
             changes = f" ({listing(describe_changes(plan, self.plan))})" if plan else ""
             raise self._stale(f"The inputs have changed since {made}{changes}.")
 

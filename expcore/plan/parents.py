@@ -44,7 +44,7 @@ def is_trained(inputs: Inputs, seed: int, folder: Path) -> bool:
         provenance = Provenance.read(folder)
         return (
             RunStatus.read(folder).status == "finished"
-            and (provenance.plan and provenance.plan.fingerprint) == inputs.plan.fingerprint
+            and inputs.matches(provenance.plan)
             and not reordered(provenance.key_orders or {}, inputs.project.params.training())
             and changed_parent(inputs, seed, TRAIN, provenance.parents) is None
         )
@@ -57,9 +57,14 @@ def changed_parent(inputs: Inputs, seed: int, stage: Stage, used: Mapping[str, P
         if name not in used or used[name].seed != run.seed:
             return run
         folder = find_trained(inputs.parents[name], run)
-        if folder and not used[name].is_same(describe_parent(folder, whole=bool(used[name].history))):
+        if folder and not is_same_parent(used[name], folder):
             return run
     return None
+
+
+def is_same_parent(used: Parent, folder: Path) -> bool:
+    """Tell whether the run in `folder` has the weights, and any history, that a child has `used`."""
+    return used.is_same(describe_parent(folder, whole=bool(used.history)))
 
 
 def describe_parent(folder: Path, *, whole: bool = False) -> Parent:
@@ -135,9 +140,8 @@ def _stored_parents(root: Path, run: RunId, stage: Stage) -> Mapping[str, Parent
 
 def _link(run: PlannedRun, parent: RunId, destination: Path) -> None:
     name = parent.variant
-    if (
-        source := run.parents[name] if run.parents else find_trained(run.inputs.parents[name], parent)
-    ) is None:
+    source = run.parents[name] if run.parents else find_trained(run.inputs.parents[name], parent)
+    if source is None:
         raise UserError(f"Run {run.id} builds on run {parent}, which is not trained. Run `dvc repro`.")
     files, is_whole = Attempt(source).outputs(), name == run.project.params.train.continue_from
     with writing(destination):
