@@ -40,9 +40,8 @@ def fetch_inputs(
     and data that cannot be had is no error.
     """
     project, settings = checkout.project, _settings(checkout.workspace)
-    if not internals.is_initialized(project) or not internals.dvc_root(project).is_relative_to(
-        checkout.scratch
-    ):
+    is_in_checkout = internals.dvc_root(project).is_relative_to(checkout.scratch)
+    if not (internals.is_initialized(project) and is_in_checkout):
         raise UserError("The revision has no .dvc folder. Commit .dvc/config.")
     # The checkout lacks the paths and logins of the workspace's remotes.
     copy_settings(project, settings, checkout.scratch / "cache")

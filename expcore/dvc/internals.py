@@ -17,6 +17,7 @@ from expcore.config.yaml12 import parse_as_text, parse_yaml
 from expcore.errors import UserError
 from expcore.util.atomic import remove, write_bytes, write_text, writing
 from expcore.util.git import git
+from expcore.util.paths import overlaps
 
 DVC = (sys.executable, "-m", "dvc")
 LOCK, LOCK_SCHEMA = "dvc.lock", "2.0"
@@ -137,10 +138,8 @@ def parse_status(output: str) -> list[StatusEntry] | None:
                 entries.append(StatusEntry(stage, "command", "", "modified"))
             elif isinstance(change, dict):
                 for kind in ("deps", "outs"):
-                    paths = change.get(f"changed {kind}", {})
-                    entries += [
-                        StatusEntry(stage, kind, Path(path).as_posix(), paths[path]) for path in paths
-                    ]
+                    for path, state in change.get(f"changed {kind}", {}).items():
+                        entries.append(StatusEntry(stage, kind, Path(path).as_posix(), state))
     return entries
 
 
@@ -245,8 +244,7 @@ def files_in_cache(root: Path, lock: bytes | None, under: Path) -> dict[str, Pat
     for stage in _locked_stages(lock).values():
         for out in stage.get("outs", ()):
             md5 = str(out.get("md5"))
-            overlaps = folder.startswith(f"{out['path']}/") or out["path"].startswith(folder)
-            if overlaps and md5.endswith(".dir") and cached(md5).is_file():
+            if overlaps(out["path"], [under.as_posix()]) and md5.endswith(".dir") and cached(md5).is_file():
                 for entry in json.loads(cached(md5).read_bytes()):
                     if (path := f"{out['path']}/{entry['relpath']}").startswith(folder):
                         files[path.removeprefix(folder)] = cached(entry["md5"])
@@ -315,10 +313,8 @@ def is_running(root: Path) -> bool:
 def is_dvc(pid: int) -> bool:
     """Tell whether another process can have DVC's locks. `expcore repro` and a sweep's jobs take them too."""
     with suppress(psutil.Error):
-        words = psutil.Process(pid).cmdline()[:3]
-        return pid != os.getpid() and any(
-            Path(word).name.split(".")[0] in ("dvc", "expcore") for word in words
-        )
+        programs = {Path(word).name.split(".")[0] for word in psutil.Process(pid).cmdline()[:3]}
+        return pid != os.getpid() and not programs.isdisjoint(("dvc", "expcore"))
     return False
 
 

@@ -136,16 +136,12 @@ def _is_hidden_edit(remembered: str | None, stamp: str, digest: str) -> bool:
 
 def _reveal(path: Path) -> str:
     """Touch a file, so that DVC hashes it again, and return its new stamp."""
-    log = logging.getLogger("expcore")
     try:
         os.utime(path)
-        log.warning(
-            "%s has new content with its old size and mtime. It was touched, so that DVC sees that.", path
-        )
+        result = ". It was touched, so that DVC sees that."
     except OSError:
-        log.warning(
-            "%s has new content with its old size and mtime, so dvc.lock will hold its old hash.", path
-        )
+        result = ", so dvc.lock will hold its old hash."
+    logging.getLogger("expcore").warning("%s has new content with its old size and mtime%s", path, result)
     return _stamp(path.stat())
 
 

@@ -8,24 +8,14 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from expcore.dvc.internals import (
-    DVC,
-    EXPERIMENT,
-    EXPERIMENT_BASE,
-    LOCK,
-    STAGE,
-    locked_outputs,
-    parse_status,
-    read_lock,
-    stashes_by_dvc,
-)
+from expcore.dvc import internals as dvc
 from expcore.errors import UserError, listing
 from expcore.plan.digests import Stamps, hidden_edits, scan
 from expcore.plan.inputs import Inputs
 from expcore.plan.packages import installed_release, other_release, read_pin
 from expcore.plan.project import Project, state_folder
-from expcore.plan.run_id import EVALUATE, PREPARE, Stage
-from expcore.util.git import git
+from expcore.plan.run_id import PREPARE, Stage
+from expcore.util.git import git, git_names
 from expcore.util.paths import overlaps, within
 
 _LARGE_FILE = 10**6
@@ -36,7 +26,7 @@ _OWN_STAGES = 6
 def edits_hidden_from_dvc(project: Project) -> Stamps:
     """Stamp the dependencies that have new content with their old size and mtime."""
     stamps: Stamps = {}
-    for dependency in {*project.dependencies("prepare-run"), *project.dependencies(EVALUATE.name)}:
+    for dependency in set(project.all_dependencies):
         with suppress(UserError):  # It may be the output of a stage that has not run yet.
             stamps |= scan(project.root, dependency)
     return {path: stamps[path] for path in sorted(hidden_edits(project.root, stamps))}
@@ -44,15 +34,14 @@ def edits_hidden_from_dvc(project: Project) -> Stamps:
 
 def before_planning(project: Project) -> list[str]:
     """List the warnings for prepare-run. Plain `dvc repro` needs neither a git identity nor a commit."""
-    found = wrong_release(project.root)
-    return found + (
-        no_identity(project.main_workspace()) if EXPERIMENT in os.environ else detached_head(project.root)
-    )
+    if dvc.EXPERIMENT in os.environ:
+        return wrong_release(project.root) + no_identity(project.main_workspace())
+    return wrong_release(project.root) + detached_head(project.root)
 
 
 def require_safe_experiment(project: Project) -> None:
     """Fail if `dvc exp run` would lose this experiment, run it without a file, or put raw data into git."""
-    if EXPERIMENT not in os.environ:
+    if dvc.EXPERIMENT not in os.environ:
         return
     workspace = project.main_workspace()
     if workspace == project.root.resolve():
@@ -86,12 +75,10 @@ def require_workspace_whole(project: Project) -> None:
 
 def stashed_edits(root: Path) -> list[str]:
     """Find the edits that a killed `dvc exp run` took out of the workspace."""
-    for entry, commit in stashes_by_dvc(root):
-        edited, unlike = (
-            set((git("diff", "--name-only", "-z", *commits, "--", cwd=root) or "").split("\0"))
-            for commits in ([f"{commit}^", commit], [commit])
-        )
-        if missing := sorted(name for name in edited & unlike if name and Path(name).name != LOCK):
+    for entry, commit in dvc.stashes_by_dvc(root):
+        edited = git_names("diff", "--name-only", "-z", f"{commit}^", commit, "--", cwd=root)
+        unlike = git_names("diff", "--name-only", "-z", commit, "--", cwd=root)
+        if missing := sorted(name for name in set(edited) & set(unlike) if Path(name).name != dvc.LOCK):
             return [
                 f"A killed `dvc exp run` has left your edits to {listing(missing)} in git's stash. Run "
                 f"`git stash pop {entry}` to bring them back, or `git stash drop {entry}` to give them up."
@@ -101,27 +88,23 @@ def stashed_edits(root: Path) -> list[str]:
 
 def stale_earlier_stages(project: Project) -> list[str]:
     """Ask DVC what has changed for the stages that make prepare-run's dependencies, if there may be any."""
-    made = (
-        locked_outputs(read_lock(project.root))
-        if len(project.pipeline.content["stages"]) > _OWN_STAGES
-        else {}
-    )
+    has_more_stages = len(project.pipeline.content["stages"]) > _OWN_STAGES
+    made = dvc.locked_outputs(dvc.read_lock(project.root)) if has_more_stages else {}
     needed = project.dependencies(PREPARE)
-    if STAGE in os.environ or not any(path.startswith("../") or overlaps(path, made) for path in needed):
+    if dvc.STAGE in os.environ or not any(path.startswith("../") or overlaps(path, made) for path in needed):
         return []  # Within a stage, DVC has just run the earlier ones.
-    asked = subprocess.run(
-        [*DVC, "status", "--json", "--with-deps", PREPARE], cwd=project.root, capture_output=True, text=True
-    )
+    command = [*dvc.DVC, "status", "--json", "--with-deps", PREPARE]
+    asked = subprocess.run(command, cwd=project.root, capture_output=True, text=True)
     return [
         f"the stage {stage}: {path or 'its command'} edited"
-        for stage, kind, path, state in parse_status(asked.stdout) or ()
+        for stage, kind, path, state in dvc.parse_status(asked.stdout) or ()
         if stage != PREPARE and kind != "outs" and (state == "modified" or isinstance(state, dict))
     ]
 
 
 def require_own_command(project: Project, stage: Stage) -> None:
     """Fail if dvc.yaml gives the stage a command of the user's own, and DVC has not started it."""
-    if project.own_command(stage) and STAGE not in os.environ:
+    if project.own_command(stage) and dvc.STAGE not in os.environ:
         raise UserError(
             f"dvc.yaml gives {stage.name_for(project.variant)} a command of your own, and work that began "
             "without it cannot be recorded under it. Run the stage through `dvc repro`."
@@ -161,7 +144,7 @@ def shallow_clone(root: Path) -> list[str]:
 
 def detached_head(root: Path) -> list[str]:
     """Report a HEAD that a killed `dvc exp run` left detached. A running experiment looks the same."""
-    answer = git("rev-parse", "HEAD", EXPERIMENT_BASE, "--symbolic-full-name", "HEAD", "--", cwd=root)
+    answer = git("rev-parse", "HEAD", dvc.EXPERIMENT_BASE, "--symbolic-full-name", "HEAD", "--", cwd=root)
     head, base, name = answer.split()[:3] if answer else ("", "", "")
     if name != "HEAD" or head != base:
         return []
@@ -177,11 +160,10 @@ def detached_head(root: Path) -> list[str]:
 
 def undone_staging(root: Path) -> list[str]:
     """Report staged changes that the working tree undoes, as after a killed `dvc exp run`."""
-    staged, edited = (
-        set((git("diff", "--name-only", "--no-renames", "-z", *args, "--", cwd=root) or "").split("\0"))
-        for args in (["--cached", "HEAD"], ["HEAD"])
-    )
-    if not (undone := sorted(staged - edited)):
+    diff = ("diff", "--name-only", "--no-renames", "-z")
+    staged = git_names(*diff, "--cached", "HEAD", "--", cwd=root)
+    edited = git_names(*diff, "HEAD", "--", cwd=root)
+    if not (undone := sorted(set(staged) - set(edited))):
         return []
     return [
         f"A staged change to {listing(undone)} is undone in the working tree, so `dvc exp run` fails with "
@@ -194,8 +176,7 @@ def untracked(project: Project, folder: Path) -> tuple[list[str], list[str]]:
     top = git("rev-parse", "--show-toplevel", cwd=folder)
     if top is None:
         return [], []
-    paths = ["dvc.yaml", "params.yaml", "stages"]
-    paths += [*project.dependencies("prepare-run"), *project.dependencies("evaluate")]
+    paths = ["dvc.yaml", "params.yaml", "stages", *project.all_dependencies]
     # A queued run restores what DVC tracks from the .dvc file of the path, or of a folder above it.
     paths += [
         f"{folder.as_posix()}.dvc" for path in paths for folder in (Path(path), *Path(path).parents[:-1])
@@ -203,7 +184,7 @@ def untracked(project: Project, folder: Path) -> tuple[list[str], list[str]]:
     inside = [path for path in paths if (folder / path).resolve().is_relative_to(Path(top).resolve())]
 
     def others(*args: str) -> list[str]:
-        names = (git("ls-files", "--others", "-z", *args, cwd=folder) or "").split("\0")
+        names = git_names("ls-files", "--others", "-z", *args, cwd=folder)
         return [name for name in names if (folder / name).is_file() and "__pycache__" not in name]
 
     loose = others("--exclude-standard", "--", *(f":(literal){path}" for path in inside))
@@ -235,14 +216,13 @@ def missed_code(names: list[str]) -> list[str]:
 
 def submodules(project: Project) -> list[str]:
     """Report each submodule among the dependencies, since it is empty in DVC's copy of the repository."""
-    entries = (git("ls-files", "--stage", "-z", cwd=project.main_workspace()) or "").split("\0")
+    entries = git_names("ls-files", "--stage", "-z", cwd=project.main_workspace())
     folders = [entry.partition("\t")[2] for entry in entries if entry.startswith("160000 ")]
-    used = [*project.dependencies("prepare-run"), *project.dependencies(EVALUATE.name)] if folders else []
     return [
         f"{folder} is a git submodule, which queued and --temp experiments run without. Run "
         "experiments in the workspace, or commit its files in this repository with `git subtree add`."
         for folder in folders
-        if any(within(folder, path) or within(path, folder) for path in used)
+        if overlaps(folder, project.all_dependencies)
     ]
 
 

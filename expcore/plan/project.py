@@ -18,7 +18,7 @@ from expcore.config.yaml12 import read_yaml
 from expcore.dvc.internals import dvc_root, main_root
 from expcore.dvc.pipeline import PARAMS, Pipeline, StageDefinition
 from expcore.errors import UserError, suggestion
-from expcore.plan.run_id import PLANS, RunId, Stage
+from expcore.plan.run_id import EVALUATE, PLANS, PREPARE, RunId, Stage
 from expcore.runs.metadata import Frozen
 from expcore.util.atomic import write_text
 from expcore.util.layout import LOCAL
@@ -138,6 +138,11 @@ class Project:
         """List the deps that dvc.yaml gives a stage for all its runs, but for the plans and params.yaml."""
         paths = dict.fromkeys(self.relative(path) for path in self.stage(stage).dependencies())
         return [path for path in paths if not (within(path, PLANS.as_posix()) or path == PARAMS)]
+
+    @property
+    def all_dependencies(self) -> list[str]:
+        """The deps of prepare-run and of the base's evaluation."""
+        return [*self.dependencies(PREPARE), *self.dependencies(EVALUATE.name)]
 
     @cached_property
     def users(self) -> dict[str, list[str]]:

@@ -113,8 +113,7 @@ def _check_records(rerun: Rerun, outcome: Outcome) -> bool:
 def _complete_inputs(checkout: Checkout, base: Project, outcome: Outcome) -> list[str]:
     """Run the stages before training. If data is lacking, make empty stand-ins instead, and list those."""
     lock = internals.read_lock(base.root)
-    needed = [*base.dependencies(PREPARE), *base.dependencies(EVALUATE.name)]
-    absent = [path for path in needed if not (base.root / path).exists()]
+    absent = [path for path in base.all_dependencies if not (base.root / path).exists()]
     if all(overlaps(path, internals.locked_outputs(lock)) for path in absent):
         checkout.dvc("repro", "--no-run-cache", "--no-commit", PREPARE, failure="The plan cannot be made.")
         return []
