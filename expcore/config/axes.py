@@ -35,10 +35,8 @@ def position_of(base: Params, variant: str) -> Position:
     axes, explained = {}, [start]
     for axis, presets in base.presets.items():
         axes[axis] = use.get(axis)
-        for is_last in (
-            True,
-            False,
-        ):  # Presets of two axes may set the same key, and then their order counts.
+        # Presets of two axes may set the same key, and then their order counts.
+        for is_last in (True, False):
             if axes[axis] is None:
                 options = {
                     name: _merged(base, [*used, changes] if is_last else [changes, *used])

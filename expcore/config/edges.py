@@ -16,10 +16,6 @@ class Edge(NamedTuple):
     key: str
     parent: Any
 
-    @property
-    def is_evaluations(self) -> bool:
-        return self.key.startswith("evaluate.")
-
 
 def find_edges(sections: Mapping[str, Any]) -> list[Edge]:
     """List the edges in a configuration's sections, whether or not their parents exist."""

@@ -8,8 +8,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import ValidationError
 from ruamel.yaml import AliasEvent
 
-from expcore.config.fitting import for_estimator
-from expcore.config.schema import Params, Section, Target
+from expcore.config.schema import Params, Section, Target, TrainParams
 from expcore.config.values import leaves, thaw
 from expcore.config.variants import merge_variant, variant_layers
 from expcore.config.yaml12 import Date, read_yaml, yaml_reader
@@ -18,6 +17,8 @@ from expcore.util.secrets import is_secret_setting
 
 S = TypeVar("S", bound=Section)
 
+ESTIMATOR, FIT = "expcore.tasks.Estimator", "expcore.tasks.fit"
+_APPLIED_TO_ESTIMATORS = ("threads", "deterministic", "track_code", "continue_from")
 HYDRA_HINT = "_target_ is Hydra's spelling. Write {target: NAME, params: {ARGUMENTS}} to have it built."
 _EXPECTED = {
     "int_type": "a whole number",
@@ -49,7 +50,7 @@ def parse_params(values: Any, name: str) -> Params:
         if values.get(optional) is None:
             values[optional] = {}
     written = validate(Params, values, name)
-    if (params := for_estimator(written)) is not written:
+    if (params := _for_estimator(written)) is not written:
         params._written = written
     return params
 
@@ -70,7 +71,26 @@ def variant_params(base: Params, name: str) -> Params:
             f"params.yaml: variants.{name}.seeds has {extra[0]}, which seeds lacks. Add it there too, since "
             "DVC makes its stages from that list."
         )
-    return for_estimator(params, f"{own}.", thaw(layers[own]))
+    return _for_estimator(params, f"{own}.", thaw(layers[own]))
+
+
+def _for_estimator(params: Params, where: str = "", own: Mapping[str, Any] | None = None) -> Params:
+    """Give an Estimator one step and no optimizer. Refuse a network's setting among a variant's `own`."""
+    if params.task.target != ESTIMATOR:
+        return params
+    kept = {key: getattr(params.train, key) for key in _APPLIED_TO_ESTIMATORS}
+    train = TrainParams(steps=1, monitor=None, device="cpu", loop=Target(target=FIT), **kept)
+    applied = dict(leaves({"train": train.model_dump()}))
+    for key, value in leaves(own or {}):
+        if key.startswith(("optimizer", "scheduler", "train.")) and value not in (None, applied.get(key)):
+            raise UserError(
+                f"params.yaml: {where}{key} cannot apply to an Estimator, which is fitted in one step. "
+                "Remove it. The estimator's own settings go under model.params."
+            )
+    runtime = params.runtime.model_copy(update={"nodes": 1})
+    return params.model_copy(
+        update={"optimizer": None, "scheduler": None, "train": train, "runtime": runtime}
+    )
 
 
 def validate(section: type[S], values: Mapping[str, Any], name: str, prefix: str = "") -> S:

@@ -9,7 +9,7 @@ from expcore.plan.run_id import EVALUATE, TRAIN, RunId, Stage
 
 
 def edges_of(project: Project, stage: Stage) -> list[Edge]:
-    return [edge for edge in project.edges if edge.is_evaluations == (stage == EVALUATE)]
+    return [edge for edge in project.edges if edge.key.startswith("evaluate.") == (stage == EVALUATE)]
 
 
 def parents_of(project: Project, *stages: Stage) -> dict[str, Project]:

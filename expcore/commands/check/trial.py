@@ -15,7 +15,7 @@ from expcore.commands.check.observations import (
     observe_tracked,
 )
 from expcore.config.edges import CONTINUE_FROM
-from expcore.config.fitting import FIT
+from expcore.config.params import FIT
 from expcore.config.schema import Target
 from expcore.data.loader import MicroBatch
 from expcore.data.streams import has_state
