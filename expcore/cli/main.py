@@ -1,6 +1,5 @@
 """Defines the `expcore` command. Each subcommand imports its code when it runs, so `--help` stays quick."""
 
-import shlex
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -77,26 +76,7 @@ def init(
     """
     from expcore.commands.init import init_project, move_pin
 
-    if pin:
-        typer.echo("\n".join(move_pin(folder)))
-        return
-    outcome = init_project(folder)
-    tops = dict.fromkeys("".join(name.partition("/")[:2]) for name in outcome.written)
-    typer.echo(f"Wrote {', '.join(tops)}." if tops else "No file was missing.")
-    for name, merge in outcome.kept.items():
-        typer.echo(f"Kept your {name}: {merge}")
-    if outcome.kept:
-        typer.echo("To see expcore's versions of these, run `expcore init` in an empty folder.")
-    for note in outcome.notes:
-        typer.echo(note)
-    if outcome.written:
-        move = [] if folder.resolve() == Path.cwd().resolve() else [f"cd {shlex.quote(str(folder))}"]
-        steps = [*move, "dvc repro", "git add .", 'git commit -m "Start the project"']
-        if outcome.kept:
-            typer.echo("\nOnce those are merged:")
-        else:
-            typer.echo("\nNext, with the sample or with your own model in params.yaml:")
-        typer.echo("\n".join(f"    {step}" for step in steps))
+    typer.echo("\n".join(move_pin(folder) if pin else init_project(folder)))
 
 
 @app.command()

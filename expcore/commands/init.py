@@ -1,8 +1,8 @@
 """Starts a project from the very files that expcore's own repository runs."""
 
 import os
+import shlex
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
 from expcore.dvc.internals import dvc_root
@@ -43,14 +43,6 @@ _MERGE_HINTS = {
 }
 
 
-@dataclass(frozen=True)
-class InitResult:
-    written: list[str]
-    kept: dict[str, str]
-    """What the user should merge into each existing file that has other content."""
-    notes: list[str]
-
-
 def template_files(release: Release) -> dict[str, bytes]:
     """Return the content of each file of a new project that pins `release`."""
     packaged = Path(__file__).with_name("template")
@@ -72,8 +64,8 @@ def template_files(release: Release) -> dict[str, bytes]:
     return files | {PIN: pin_text(release).encode(), "requirements.txt": _REQUIREMENTS.encode()}
 
 
-def init_project(folder: Path) -> InitResult:
-    """Write the files that `folder` lacks. Nothing outside it changes, and nothing is committed."""
+def init_project(folder: Path) -> list[str]:
+    """Write the files that `folder` lacks, and return the lines to show the user. Nothing is committed."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Name a folder.")
     if shutil.which("git") is None:
@@ -110,7 +102,25 @@ def init_project(folder: Path) -> InitResult:
             f"GitHub reads workflows only at the repository's top. Move {WORKFLOW} there, and set its "
             f"defaults.run.working-directory to {root.relative_to(top).as_posix()}."
         )
-    return InitResult(written, kept, notes)
+    return _report(folder, written, kept, notes)
+
+
+def _report(folder: Path, written: list[str], kept: dict[str, str], notes: list[str]) -> list[str]:
+    """Say what was written, what to merge into each file that was `kept`, and what to do next."""
+    tops = dict.fromkeys("".join(name.partition("/")[:2]) for name in written)
+    lines = [f"Wrote {', '.join(tops)}." if tops else "No file was missing."]
+    if kept:
+        lines += [f"Kept your {name}: {merge}" for name, merge in kept.items()]
+        lines.append("To see expcore's versions of these, run `expcore init` in an empty folder.")
+    lines += notes
+    if written:
+        move = [] if folder.resolve() == Path.cwd().resolve() else [f"cd {shlex.quote(str(folder))}"]
+        steps = [*move, "dvc repro", "git add .", 'git commit -m "Start the project"']
+        when = (
+            "Once those are merged" if kept else "Next, with the sample or with your own model in params.yaml"
+        )
+        lines += [f"\n{when}:", *(f"    {step}" for step in steps)]
+    return lines
 
 
 def move_pin(folder: Path) -> list[str]:

@@ -60,20 +60,17 @@ def predict(
         for names, inputs in batches:
             if isinstance(rules, Classification) and classes:
                 chances = class_probabilities(rules, inputs)[:, : len(classes)]
-                labels = (
-                    task.predict(inputs)
-                    if isinstance(task, Estimator)
-                    else [classes[row.argmax()] for row in chances]
-                )
+                if isinstance(task, Estimator):
+                    labels = task.predict(inputs)
+                else:
+                    labels = [classes[row.argmax()] for row in chances]
                 pairs = zip(labels, chances.tolist(), strict=True)
                 cells = [[label, *(float(f"{p:.6g}") for p in row)] for label, row in pairs]
             else:
-                cells = [
-                    [value] for value in (task if isinstance(task, Estimator) else rules).predict(inputs)
-                ]
-            file.write(
-                csv_lines([label, *row, *mark.values()] for label, row in zip(names, cells, strict=True))
-            )
+                predictor = task if isinstance(task, Estimator) else rules
+                cells = [[value] for value in predictor.predict(inputs)]
+            rows = ([label, *row, *mark.values()] for label, row in zip(names, cells, strict=True))
+            file.write(csv_lines(rows))
             count += len(names)
     return count
 

@@ -389,7 +389,8 @@ def test_packages_at_the_top_of_a_repository_stay_where_they_are(tmp_path):
         "old-runs/a.py",
     ):
         space.write(name, "VALUE = 1\n")
-    assert "activations.py, data/loading.py, models, train.py, utils." in init_project(space.root).notes[-1]
+    (note,) = [line for line in init_project(space.root) if line.startswith("dvc.yaml tracks your own")]
+    assert "activations.py, data/loading.py, models, train.py, utils." in note
     space.set(QUICK | {"model.params": {}, "model.target": "models.mlp.Network"})
     space.run("dvc", "repro", "train-wrapper@0")
     script = "import expcore, torch; print(expcore.load('old/runs/train/0')(torch.zeros(1, 64)).shape)"

@@ -32,21 +32,18 @@ class CommittedPaper:
         if self.check.problems or not self.answers:
             return self.check
         if not is_whole:
-            return replace(
-                self.check, notes=[*self.check.notes, "A partial rerun cannot compute them again."]
-            )
+            note = "A partial rerun cannot compute them again."
+            return replace(self.check, notes=[*self.check.notes, note])
         requests = [answer.request for answer in self.answers]
         try:
             answers = answer_all(requests, PaperResults.load(project, requests))
         except UserError as error:
             return replace(self.check, problems=[str(error)])
-        moved = {
-            str(
-                new.request
-            ): f"{new.request.where}: {new.request} is {old.text}, and {new.text} in the rerun."
-            for old, new in zip(self.answers, answers, strict=True)
-            if new.request.kind == "result" and new.text != old.text and not new.mistake
-        }
+        moved = {}
+        for old, new in zip(self.answers, answers, strict=True):
+            if new.request.kind == "result" and new.text != old.text and not new.mistake:
+                asked = str(new.request)
+                moved[asked] = f"{new.request.where}: {asked} is {old.text}, and {new.text} in the rerun."
         problems = [f"In the rerun, {answer.problem}" for answer in answers if answer.problem]
         notes = [*moved.values()] or ["The rerun gives the same numbers."] * (not problems)
         return replace(self.check, problems=problems, notes=[*self.check.notes, *notes])
@@ -66,10 +63,8 @@ def committed_papers(project: Path) -> list[CommittedPaper]:
         except UserError as error:
             papers.append(CommittedPaper(PaperCheck(name, [str(error).replace(f"{top}/", "")])))
     # Beside a paper with a record, one without is taken for a copy, such as that for arXiv.
-    note, has_paper = (
-        f"Its {VALUES} cannot be checked, since {PaperRecord.FILE} is not committed.",
-        bool(papers),
-    )
+    has_paper = bool(papers)
+    note = f"Its {VALUES} cannot be checked, since {PaperRecord.FILE} is not committed."
     for name, is_own in unrecorded:
         is_problem = is_own and not has_paper
         check = PaperCheck(name, [f"{note} {_FIX}"]) if is_problem else PaperCheck(name, notes=[note])

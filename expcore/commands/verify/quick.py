@@ -100,9 +100,8 @@ def _check_records(rerun: Rerun, outcome: Outcome) -> bool:
         for result in rerun.results:
             outcome.problems += _record_problems(checkout.workspace, base, result, absent)
         for parent in ancestor_results(checkout.workspace, rerun.results[:1], without=rerun.results):
-            if changed := input_changes(
-                base.select(parent.revision.variant), parent.summary, absent, checkout.workspace
-            ):
+            project = base.select(parent.revision.variant)
+            if changed := input_changes(project, parent.summary, absent, checkout.workspace):
                 outcome.problems.append(f"{parent.name} was made from other inputs ({listing(changed)}).")
     if not outcome.problems:
         inputs_seen = "params and code" if absent else "params, code and data"
@@ -281,8 +280,15 @@ def _check_stored_runs(rerun: Rerun, outcome: Outcome) -> None:
 
 
 def _rescore(rerun: Rerun, run: RunId, outcome: Outcome) -> None:
-    """Score a run's stored weights again, and compare the metrics with the committed ones."""
-    summary, limits, output = rerun.results[0].summary, rerun.limits, _score(rerun.checkout, run)
+    """Score a run's stored weights in another process, and compare the metrics with the committed ones."""
+    summary, limits, output = (
+        rerun.results[0].summary,
+        rerun.limits,
+        rerun.checkout.scratch / f"rescored-{run}",
+    )
+    succeeded, said = rerun.checkout.run(sys.executable, "-m", rescore.__name__, str(run), str(output))
+    if not succeeded:
+        raise UserError(f"The stored weights could not be scored.\n{said}")
     recorded = summary.run(run.seed)
     assert recorded is not None
     changed = _changes(summary, run, output / chain.METRICS, replace(limits, rounding=False))
@@ -297,15 +303,6 @@ def _rescore(rerun: Rerun, run: RunId, outcome: Outcome) -> None:
         outcome.checked.append(f"the metrics of run {run}, scored again from its weights, {how}")
     else:
         outcome.problems.append(f"The stored weights of run {run} do not score as committed.")
-
-
-def _score(checkout: Checkout, run: RunId) -> Path:
-    """Score a run's weights in another process, and return the folder that it wrote."""
-    output = checkout.scratch / f"rescored-{run}"
-    succeeded, said = checkout.run(sys.executable, "-m", rescore.__name__, str(run), str(output))
-    if not succeeded:
-        raise UserError(f"The stored weights could not be scored.\n{said}")
-    return output
 
 
 def _changes(summary: Summary, run: RunId, metrics: Path, limits: Tolerances) -> list[MetricChange]:

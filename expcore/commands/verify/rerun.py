@@ -126,13 +126,11 @@ class Rerun:
             if name == BASE:
                 written["train"], inherited = {**written["train"], **changes}, changes
             else:  # A variant would inherit the base's changes, so it is given its own values again.
-                own = {
-                    "train": {key: getattr(train, key) for key in inherited} | changes,
-                    "runtime": _RUNTIME,
-                }
                 variant = written["variants"][name]
+                own = {key: getattr(train, key) for key in inherited} | changes
                 written["variants"][name] = variant | {
-                    key: (variant.get(key) or {}) | own[key] for key in own
+                    "train": (variant.get("train") or {}) | own,
+                    "runtime": (variant.get("runtime") or {}) | _RUNTIME,
                 }
         written["runtime"] = {**(written.get("runtime") or {}), **_RUNTIME}
         write_text(path, to_yaml(written))
