@@ -42,3 +42,8 @@ def test_a_run_gives_its_paths_stage_names_and_attempt(variant, names):
 )
 def test_a_name_gives_its_revision_variant_and_seed(text, parts):
     assert RunName.parse(text, {"wide", "wide-64", "workspace"}) == RunName(*parts)
+
+
+@pytest.mark.parametrize("text", ["wide", "wide-0", "0"])
+def test_an_experiment_keeps_a_name_that_a_run_has_too(text):
+    assert RunName.parse(text, {"wide"}, {text, None}) == RunName(text)
