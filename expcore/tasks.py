@@ -266,7 +266,7 @@ class Estimator(Task):
         return self.scored_as.metrics(outputs)
 
     def objectives(self) -> Any:
-        return self(torch.empty(0))  # An unfitted estimator says which loop it needs.
+        return self(torch.empty(0))  # This raises the error that says which loop an estimator needs.
 
     def predict(self, inputs: Tensor) -> list[Any]:
         """Return each example's class, by its name if it has one, or its value in the target's own units."""
@@ -276,7 +276,7 @@ class Estimator(Task):
 
 
 def fit(run: Any, task: Estimator, data: Data, most: int | None = None) -> None:
-    """Fit an `Estimator` in one step, as its train.loop. `expcore check` keeps about the `most` examples."""
+    """Fit an `Estimator` in one step, as its train.loop. `expcore check` uses about `most` examples."""
     for _ in run.steps(1):
         inputs, targets = _all_examples(data.train, data, run.seed)
         rows = torch.arange(0, len(inputs), max(1, len(inputs) // (most or len(inputs))))
@@ -303,9 +303,8 @@ def _all_examples(split: Any, data: Data, seed: int) -> tuple[Tensor, Tensor]:
     if split is None or isinstance(split, IterableDataset):
         raise UserError("An Estimator is fitted on all examples at once. Give it a dataset with a length.")
     jobs = enumerate(torch.arange(len(split)).split(_PREDICTION_BATCH))
-    batches = load_batches(
-        BatchReader(split, data.collate, seed, "data"), jobs, LoaderOptions(torch.device("cpu"))
-    )
+    reader = BatchReader(split, data.collate, seed, "data")
+    batches = load_batches(reader, jobs, LoaderOptions(torch.device("cpu")))
     inputs, targets = zip(*(_pair(parts[0].batch) for parts in batches), strict=True)
     return torch.cat(inputs), torch.cat(targets)
 

@@ -4,7 +4,7 @@ import logging
 from bisect import bisect_left
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ log = logging.getLogger("expcore")
 
 @dataclass
 class _Source:
-    """The settings that both kinds of source share. Steps and epochs count from 1."""
+    """What the three kinds of source share. Steps and epochs count from 1."""
 
     data: Data
     seed: int
@@ -32,6 +32,15 @@ class _Source:
     micro_batches: int
     ranks: Ranks
     options: LoaderOptions
+    shift: int = field(default=0, kw_only=True)
+    """What to add to a step to get its batch's number. Only `IndexedSource.keep_epochs` makes it nonzero."""
+
+    def epochs_in(self, steps: int) -> int | None:
+        """Count the epochs that this many steps begin, if an epoch's length is known."""
+        return None
+
+    def sync(self) -> None:
+        """Collect the ranks' places in the data for a checkpoint, if they differ. Every rank must call it."""
 
     def _batch_reader(self, examples: Any) -> BatchReader:
         split = self.micro_batches, self.ranks.rank, self.ranks.size
@@ -42,10 +51,8 @@ class _Source:
 class IndexedSource(_Source):
     """Takes batches from a dataset with a length."""
 
-    shift: int = 0
-    """What to add to a step to get its batch's number. Only `keep_epochs` makes it other than 0."""
     always_lists: bool = False
-    """Whether to list an order of any length, as the earlier release did under which the run began."""
+    """Whether the run began under a release that listed the order of any length, so that it still must."""
 
     def __post_init__(self) -> None:
         examples, batch_size = len(self.data.train), self.batch_size
@@ -60,7 +67,6 @@ class IndexedSource(_Source):
         return steps if steps is not None else (epochs or 0) * self.steps_per_epoch - self.shift
 
     def epochs_in(self, steps: int) -> int:
-        """Count the epochs that this many steps begin."""
         return -(-steps // self.steps_per_epoch)
 
     def epoch(self, step: int) -> int:
@@ -79,9 +85,6 @@ class IndexedSource(_Source):
         alone = replace(self, micro_batches=parts, ranks=Ranks(), options=options)
         with closing(alone.batches(step, step)) as batches:
             return next(batches)[0].batch
-
-    def sync(self) -> None:
-        """Do nothing: the ranks share one place in the data, so a checkpoint needs no exchange."""
 
     def state_dict(self) -> dict[str, Any]:
         state = {"shift": self.shift, "per_epoch": self.steps_per_epoch}
@@ -135,7 +138,6 @@ class StreamSource(_Source):
     """
 
     shuffle_buffer: int | None
-    shift: int = 0
 
     def __post_init__(self) -> None:
         self._shards = self.ranks if self.data.sharded else Ranks()
@@ -154,9 +156,6 @@ class StreamSource(_Source):
                 "train.epochs to null."
             )
         return steps
-
-    def epochs_in(self, steps: int) -> None:
-        """Return None: a stream's length is unknown."""
 
     def epoch(self, step: int) -> int:
         return bisect_left(self._ends, step) + 1
@@ -184,11 +183,9 @@ class StreamSource(_Source):
         self._reader.rewind()
         if not (examples := next(filter(None, self._shards.gather(examples)), [])):
             raise self._empty()
-        reader = BatchReader(examples, self.data.collate, self.seed, "data")
-        return moved(reader.read((0, list(range(len(examples)))), self.options.device), self.options)[0].batch
+        return BatchReader(examples, self.data.collate, self.seed, "data").read_all(0, self.options)[0].batch
 
     def sync(self) -> None:
-        """Collect the place of each shard, for a checkpoint of this step. Every rank must call it."""
         if self._shards.size > 1 and self._places is None:
             self._places = self._shards.gather(self._storable_place())
 
@@ -269,11 +266,12 @@ class StreamSource(_Source):
         return _Step(examples, max(counts))
 
     def _micro_batches(self, found: _Step, step: int) -> list[MicroBatch]:
-        indices, reader = list(range(len(found.examples))), self._batch_reader(found.examples)
+        reader = self._batch_reader(found.examples)
         if self._shards.size == 1:
-            return moved(reader.read((step, indices), self.options.device), self.options)
+            return reader.read_all(step, self.options)
         # Every rank takes as many micro-batches, since SyncBatchNorm syncs in each forward pass.
-        count, real = min(self.micro_batches, found.longest), [] if found.is_dummy else indices
+        count = min(self.micro_batches, found.longest)
+        real = [] if found.is_dummy else list(range(len(found.examples)))
         parts = [(own or [0], len(own)) for own in (part(real, index, count) for index in range(count))]
         return moved(reader.read_parts(step, parts, self.options.device), self.options)
 
@@ -292,12 +290,8 @@ class StreamSource(_Source):
 class StepSource(_Source):
     """Gives each step the batch None, for a task that makes its own data. There are no epochs."""
 
-    shift: int = 0
-
     def last_step(self, epochs: int | None, steps: int | None) -> int:
         return steps or 0
-
-    def epochs_in(self, steps: int) -> None: ...
 
     def epoch(self, step: int) -> None: ...
 
@@ -305,14 +299,9 @@ class StepSource(_Source):
         return False
 
     def batches(self, first: int, last: int) -> Generator[list[MicroBatch]]:
-        return (
-            [MicroBatch(None, self.batch_size) for _ in range(self.micro_batches)]
-            for _ in range(first, last + 1)
-        )
+        return ([MicroBatch(None, self.batch_size)] * self.micro_batches for _ in range(first, last + 1))
 
     def peek(self, step: int) -> None: ...
-
-    def sync(self) -> None: ...
 
     def state_dict(self) -> dict[str, Any]:
         return {"shift": 0}

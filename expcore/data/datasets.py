@@ -40,9 +40,9 @@ class RowOrigin:
     read: Callable[[], "Sheet"]
     """Reads the file again. Its cells would take several times the tensors' memory."""
 
-    def cells(self, rows: NDArray[np.int64]) -> list[dict[str, str]]:
+    def cells(self, indices: list[int]) -> list[dict[str, str]]:
         sheet = self.read()
-        columns, places = sheet.columns.values(), np.searchsorted(sheet.rows, rows).tolist()
+        columns, places = sheet.columns.values(), np.searchsorted(sheet.rows, self.rows[indices]).tolist()
         return [{column.name: column.cells[place].as_py() or "" for column in columns} for place in places]
 
 
@@ -79,7 +79,7 @@ class Data:
     """These two give a held-out split, by its name, a `collate` and a batch size of its own."""
 
     def require_fit(self, task: Any, train: Any, *, trial: bool) -> None:
-        """Do nothing. A subclass that has settings of its own refuses a run with others."""
+        """Let a subclass refuse a task or `train` params that conflict with its own settings."""
 
     def held_out(self) -> dict[str, Any]:
         """Return the splits that are scored, by name, with val first."""
@@ -99,10 +99,9 @@ def check_data(data: Data, source: str) -> None:
         if name in ("train", "val"):
             raise UserError(f"{source} names a test set {name!r}, as another split is named. Rename it.")
     for name, split in {"train": data.train, **data.held_out()}.items():
-        map_style = hasattr(split, "__len__") and hasattr(split, "__getitem__")
         if isinstance(split, IterableDataset):
             continue
-        if not map_style:
+        if not (hasattr(split, "__len__") and hasattr(split, "__getitem__")):
             raise UserError(
                 f"{source}: the {name} split is a {type(split).__name__}. Give a dataset with __len__ and "
                 "__getitem__, or an IterableDataset: expcore does the batching."
@@ -117,7 +116,7 @@ def check_data(data: Data, source: str) -> None:
             raise UserError(f"{source}: Data.weights draws at random, so Data.shuffle cannot be False.")
         weights = torch.as_tensor(data.weights)
         one_each = weights.shape == (len(data.train),)
-        if not (one_each and weights.isfinite().all() and weights.min() >= 0 < weights.sum()):
+        if not (one_each and weights.isfinite().all() and weights.min() >= 0 and weights.sum() > 0):
             raise UserError(
                 f"{source}: Data.weights needs a finite number from 0 up for each of the {len(data.train)} "
                 "training examples, not all 0."

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 from expcore.data.order import LONGEST_LIST
-from expcore.data.workers import KeptWorkers, Workers
+from expcore.data.workers import KeptWorkers, Workers, one_thread
 from expcore.util.randomness import reseed
 
 
@@ -47,6 +47,10 @@ class BatchReader(Dataset[list[MicroBatch]]):
 
     def read(self, job: tuple[int, list[int]], device: torch.device | None) -> list[MicroBatch]:
         return self.read_parts(job[0], self.parts(job[1]), device)
+
+    def read_all(self, number: int, options: LoaderOptions) -> list[MicroBatch]:
+        """Read the whole dataset, which is a stream's examples, as one batch on the device."""
+        return moved(self.read((number, list(range(len(self.dataset)))), options.device), options)
 
     def read_parts(
         self, number: int, parts: list[tuple[Any, int]], device: torch.device | None
@@ -150,17 +154,9 @@ def _sliced(
 def _in_this_process(
     reader: BatchReader, jobs: Iterable[tuple[int, list[int]]], device: torch.device
 ) -> Generator[list[MicroBatch]]:
-    threads = torch.get_num_threads()
     for job in jobs:
-        if threads == 1:
-            yield reader.read(job, device)
-            continue
-        # A worker has one thread, and the count changes the last bits of an augmentation's sums.
-        torch.set_num_threads(1)
-        try:
+        with one_thread():
             micro_batches = reader.read(job, device)
-        finally:
-            torch.set_num_threads(threads)
         yield micro_batches
 
 

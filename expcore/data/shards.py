@@ -20,7 +20,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from expcore.data.streams import content_digest, packed, set_state, state_of, unpacked
-from expcore.data.workers import IteratorWorkers
+from expcore.data.workers import IteratorWorkers, one_thread
 from expcore.errors import UserError
 from expcore.util.randomness import random_state, reseed, set_random_state
 
@@ -172,15 +172,12 @@ def _read_shard(shard: Shard, seed: int, epoch: int, place: Any = None) -> Gener
 @contextmanager
 def _as_in_a_worker(seed: int, name: str, index: int) -> Iterator[None]:
     """Give the block one thread and random numbers of its own, since both can change an example's bits."""
-    threads, state = torch.get_num_threads(), random_state()
+    state = random_state()
     reseed(seed, name, index)
-    if threads > 1:
-        torch.set_num_threads(1)
     try:
-        yield
+        with one_thread():
+            yield
     finally:
-        if threads > 1:
-            torch.set_num_threads(threads)
         set_random_state(state)
 
 

@@ -14,8 +14,8 @@ Rows = NDArray[np.int64]
 Splits = dict[str, Rows]
 
 _WHOLE = 2**24
-_MOST_TO_PLACE = 100_000  # This is groups times classes. So many groups even out when dealt by size.
-_MOST_TO_SWAP = 2_000_000  # This is pairs of groups times classes.
+_MOST_TO_PLACE = 100_000  # groups times classes, above which dealing them out by size is even enough
+_MOST_TO_SWAP = 2_000_000  # pairs of groups times classes
 
 
 @dataclass(frozen=True)

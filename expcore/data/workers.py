@@ -86,10 +86,7 @@ class Workers:
 
     def close(self) -> None:
         self._loader = None
-        while self._processes:  # A worker stuck in an example ignores the loader's SIGTERM.
-            worker = self._processes.pop()
-            worker.kill()
-            worker.join()
+        _kill(self._processes)
 
 
 class KeptWorkers:
@@ -161,12 +158,29 @@ class IteratorWorkers:
 
     def close(self) -> None:
         self._own = []
-        while self._processes:
-            worker = self._processes.pop()
-            worker.kill()
-            worker.join()
+        _kill(self._processes)
         while self._pipes:
             self._pipes.pop().close()
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Give torch one thread, as in a worker. The count changes the last bits of an augmentation's sums."""
+    if (threads := torch.get_num_threads()) > 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)
+
+
+def _kill(workers: set[BaseProcess] | list[BaseProcess]) -> None:
+    """Kill and forget the workers, which ignore SIGTERM."""
+    while workers:
+        worker = workers.pop()
+        worker.kill()
+        worker.join()
 
 
 def _advance(

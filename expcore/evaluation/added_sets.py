@@ -33,11 +33,9 @@ def read_test_sets(params: Params, data: Data, info: Mapping[str, Any]) -> dict[
         else:
             offers = {"info": deepcopy(info)}
             made = call(spec.target, spec.params, key, given={"path": Path(spec.path)}, offers=offers)
-            sets[name] = _test_split(made, info, spec.target, key)
-            check_data(
-                Data(sets[name] if data.train is None else data.train, test={name: sets[name]}),
-                f"params.yaml: {key}.target: {spec.target}",
-            )
+            where = f"params.yaml: {key}.target: {spec.target}"
+            sets[name] = split = _test_split(made, info, spec.target, where)
+            check_data(Data(split if data.train is None else data.train, test={name: split}), where)
     return sets
 
 
@@ -49,18 +47,16 @@ def _read_as_trained(
         if isinstance(data.train, TrainingRows):
             return read_test_rows(path, options, data.train, info, key)
         if params.data and isinstance(data.train, ImageDataset):
-            return read_test_images(
-                path, {"group": params.data.params.get("group"), **options}, data, info, key
-            )
+            options = {"group": params.data.params.get("group"), **options}
+            return read_test_images(path, options, data, info, key)
     except UserError as error:
         raise UserError(f"{error} This concerns {key} alone: the trained weights stay.") from error
     source = params.data.target if params.data else "the task"
     raise UserError(f"params.yaml: {key} needs a target, since training's data came from {source}.")
 
 
-def _test_split(made: Any, info: Mapping[str, Any], target: str, key: str) -> Any:
+def _test_split(made: Any, info: Mapping[str, Any], target: str, where: str) -> Any:
     """Return the one test split among what a target has returned."""
-    where = f"params.yaml: {key}.target: {target}"
     if isinstance(made, Data):
         own = plain_info(made.info, target)
         if refitted := [name for name in _FITTED if name in own and name in info and own[name] != info[name]]:

@@ -2,19 +2,18 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import IterableDataset, Subset
 
 from expcore.data.datasets import Split
+from expcore.data.splits import Rows, shuffled
 from expcore.data.streams import chunks
 from expcore.evaluation.scoring import CONFUSION, Scorer, Scores, as_floats
 from expcore.task import Task, evaluating
@@ -37,22 +36,23 @@ def block_deviations(
     itself: from its outputs if they are per example, and otherwise by one more pass with `fresh_task()`,
     which gives the task as it was when it was scored.
     """
-    if (
-        scores.examples < 2
-        or (units := shuffled_units(scores.examples, groups_of(examples, scores.examples))).max() == 0
-    ):
+    if scores.examples < 2:
         return {}
-    outputs, from_outputs = scores.per_example.values(), partial(_metrics_of, scorer.task, split, scores)
+    units = shuffled_units(scores.examples, groups_of(examples, scores.examples))
+    if units.max() == 0:
+        return {}
+    are_numbers = all(isinstance(values, Tensor) for values in scores.per_example.values())
     try:
-        if scores.row_shapes is not None and all(isinstance(values, Tensor) for values in outputs):
+        if scores.row_shapes is not None and are_numbers:
             blocks = units % _JACKKNIFE_BLOCKS
-            rows = [from_outputs(np.flatnonzero(blocks != block)) for block in np.unique(blocks)]
+            rests = (np.flatnonzero(blocks != block) for block in np.unique(blocks))
+            rows = _metrics_of(scorer.task, split, scores, rests)
             weights = np.full(len(rows), 1.0 - len(rows))
         else:
             blocks = units % _SCORED_BLOCKS
             parts = [np.flatnonzero(blocks == block) for block in np.unique(blocks)]
             if scores.row_shapes is not None:
-                rows, sizes = list(map(from_outputs, parts)), list(map(len, parts))
+                rows, sizes = _metrics_of(scorer.task, split, scores, parts), list(map(len, parts))
             else:
                 scored = _score_blocks(scorer, split, examples, parts, fresh_task)
                 rows, sizes = [part.metrics for part in scored], [part.examples for part in scored]
@@ -70,11 +70,7 @@ def block_deviations(
 
 
 def _score_blocks(
-    scorer: Scorer,
-    split: str,
-    examples: Split,
-    parts: Sequence[NDArray[np.int64]],
-    fresh_task: Callable[[], Task],
+    scorer: Scorer, split: str, examples: Split, parts: Sequence[Rows], fresh_task: Callable[[], Task]
 ) -> list[Scores]:
     """Score each block by itself. The ranks take whole blocks, unless they must keep in step."""
     takers, sharers = (Ranks(), scorer.ranks) if scorer.lockstep else (scorer.ranks, Ranks())
@@ -102,25 +98,29 @@ def groups_of(examples: Split, size: int) -> list[Any] | None:
     return groups if isinstance(groups, list) and len(groups) == size else None
 
 
-def shuffled_units(size: int, groups: list[Any] | None = None) -> NDArray[np.int64]:
+def shuffled_units(size: int, groups: list[Any] | None = None) -> Rows:
     """Number the examples, or their groups, in a fixed random order. A split's own may follow its labels."""
     units = np.unique(groups, return_inverse=True)[1] if groups else np.arange(size)
-    return np.asarray(np.random.RandomState(0).permutation(units.max() + 1)[units])
+    return shuffled(units.max() + 1, 0)[units]
 
 
-def _metrics_of(task: Task, split: str, scores: Scores, chosen: NDArray[np.int64]) -> dict[str, Any]:
-    """Compute the metrics from the outputs of some of the examples."""
-    shapes = scores.row_shapes or {}
-    outputs: dict[str, Any] = {
-        name: values[chosen].view(-1, *shapes[name]) if name in shapes else [values[row] for row in chosen]
-        for name, values in scores.per_example.items()
-    }
+def _metrics_of(task: Task, split: str, scores: Scores, parts: Iterable[Rows]) -> list[dict[str, Any]]:
+    """Compute the metrics of each part of the examples, from their outputs."""
+    shapes, found = scores.row_shapes or {}, []
     with evaluating(task, split), torch.enable_grad():
-        metrics = task.metrics(outputs)
-    return as_floats({name: metrics[name] for name in metrics if name != CONFUSION}, "Task.metrics")
+        for part in parts:
+            outputs: dict[str, Any] = {
+                name: values[part].view(-1, *shapes[name])
+                if name in shapes
+                else [values[row] for row in part]
+                for name, values in scores.per_example.items()
+            }
+            metrics = {name: value for name, value in task.metrics(outputs).items() if name != CONFUSION}
+            found.append(as_floats(metrics, "Task.metrics"))
+    return found
 
 
-def _splits(examples: Any, parts: Sequence[NDArray[np.int64]], seed: int, split: str) -> Iterator[Any]:
+def _splits(examples: Any, parts: Sequence[Rows], seed: int, split: str) -> Iterator[Any]:
     """Yield each block as a split. A stream cannot skip, so its blocks are runs of examples."""
     if isinstance(examples, IterableDataset):
         with closing(chunks(examples, max(map(len, parts)), seed, f"stream/{split}")) as found:

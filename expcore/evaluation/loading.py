@@ -229,7 +229,7 @@ def _imports_from(node: ast.AST, tops: set[str]) -> bool:
 
 
 def _require_own_code(folder: Path, home: Path | None, provenance: Provenance) -> None:
-    """Refuse a module that differs from the run's, unless it is the run's own project that has edited it."""
+    """Refuse a module that differs from the run's because it was imported from another project."""
     for name in _changed_modules(provenance):
         used = Path(str(sys.modules[name].__file__)).resolve()
         if home is None:

@@ -132,9 +132,9 @@ def write_evaluation(
         except NeedsWholeModel:
             log.info("This evaluation cannot run on shards, so one process loads the whole model.")
         context.shards = None
-        return (
-            work.write_unshared(work.scorer(max_batches, None)) if ranks.rank == 0 else Evaluation({}, {}, {})
-        )
+        if ranks.rank > 0:
+            return Evaluation({}, {}, {})
+        return work.write_unshared(work.scorer(max_batches, None))
 
 
 @dataclass(frozen=True)
@@ -290,7 +290,7 @@ def write_examples(path: Path, task: Task, examples: Split, scores: Scores) -> N
     columns = example_columns(task, scores.per_example)
     arrays = {"index": array_of(np.arange(scores.examples))}
     if groups := groups_of(examples, scores.examples):
-        arrays["group"] = text_of(list(map(str, groups)))
+        arrays["group"] = text_of(map(str, groups))
     for name, values in columns.items():
         if (array := _array(values)) is not None:
             arrays.setdefault(name, array)

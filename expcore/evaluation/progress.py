@@ -49,7 +49,7 @@ class SavedProgress:
     """Keeps one rank's scored batches in `folder`, and saves them every `seconds`.
 
     Saved batches are used again only if `key` is as it was. `notes()` is stored with them, and may raise a
-    UserError to prevent a save. `accept(notes)` has the last word on whether to use them.
+    UserError to prevent a save. `accept(notes)` must also be true for them to be used.
     """
 
     def __init__(

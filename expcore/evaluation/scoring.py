@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from expcore.data.datasets import Split
-from expcore.data.loader import BatchReader, LoaderOptions, MicroBatch, load_batches, moved
+from expcore.data.loader import BatchReader, LoaderOptions, MicroBatch, load_batches
 from expcore.data.shards import using_workers
 from expcore.data.streams import chunks
 from expcore.data.workers import KeptWorkers
@@ -85,7 +85,7 @@ class Scorer:
                 # torchmetrics cannot join the state of a rank that had no batch, so each scores them all.
                 stateful.keep_local()
                 ranks = Ranks()
-            # Whole batches go to the ranks, with randomness keyed by the batch, so their number is no matter.
+            # Whole batches go to the ranks, with randomness keyed by the batch, so any number will do.
             by_rank = ranks.gather(self._own_outputs(split, examples, most, ranks, stateful))
             batches = sorted((batch for own in by_rank for batch in own), key=lambda batch: batch.start)
             if not (total := sum(batch.examples for batch in batches)):
@@ -154,11 +154,7 @@ class Scorer:
             workers = using_workers(examples, self.options.workers, size * ranks.size)
             with workers, closing(chunks(examples, size, self.seed, f"stream/{split}")) as found:
                 for start, chunk in islice(found, first, most, ranks.size):
-                    reader, job = (
-                        BatchReader(chunk, collate, self.seed, name),
-                        (start, list(range(len(chunk)))),
-                    )
-                    yield start, moved(reader.read(job, self.options.device), self.options)
+                    yield start, BatchReader(chunk, collate, self.seed, name).read_all(start, self.options)
             return
         starts = range(0, len(examples), size)[:most][first :: ranks.size]
         jobs = ((start, torch.arange(start, min(start + size, len(examples)))) for start in starts)
@@ -206,7 +202,7 @@ class Scorer:
         return outputs
 
     def _keep_step(self, split: str, examples: Split) -> None:
-        """Score the split's first batch for nothing, while another rank still has a batch of its own."""
+        """Score the split's first batch and discard it, while another rank still has a batch of its own."""
         alone = replace(self, options=replace(self.options, workers=0))
         with closing(alone._batches(split, examples, 1, Ranks())) as batches, StatefulMetrics(self.task):
             for start, [batch] in batches:

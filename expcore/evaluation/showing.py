@@ -41,6 +41,8 @@ def origin_columns(examples: Split) -> dict[str, pa.Array]:
 
 def write_mistakes(output: Path, split: str, examples: Split) -> None:
     """Save the picture or the cells of the split's worst mistakes, beside its outputs under `output`."""
+    if isinstance(examples, IterableDataset):  # A stream cannot go back to an example.
+        return
     worst = rank_mistakes(*read_columns(output / examples_file(split))).order[:_MOST_SHOWN].tolist()
     try:
         shown = dict(zip(worst, _shown(examples, worst), strict=True)) if worst else {}
@@ -69,10 +71,8 @@ def _files(examples: Any) -> list[Any]:
 
 
 def _shown(examples: Split, indices: list[int]) -> list[dict[str, Any]]:
-    if isinstance(examples, IterableDataset):
-        return [{} for _ in indices]
     if isinstance(examples, HeldOutRows):
-        return [{"cells": _cells(cells)} for cells in examples.origin.cells(examples.origin.rows[indices])]
+        return [{"cells": _cells(cells)} for cells in examples.origin.cells(indices)]
     if isinstance(examples, ImageDataset):
         return [_stored_picture(examples.files[index][0], examples.preprocessing.about) for index in indices]
     return [_own_example(examples[index]) for index in indices]

@@ -17,7 +17,7 @@ from expcore.config.params import validate
 from expcore.config.schema import Count, Index, Positive, Section
 from expcore.data.datasets import Data
 from expcore.data.image_folders.decoding import deep_values, eight_bits, resized
-from expcore.data.image_folders.listing import Labelled, Listing, folded, labelled_files
+from expcore.data.image_folders.listing import Labelled, Listing, labelled_files
 from expcore.data.image_folders.preprocessing import (
     Pixels,
     Preprocessing,
@@ -187,12 +187,8 @@ def _split(
         raise UserError(f"{source} has a test folder, which data.folds would not use. Remove one of the two.")
     val, test = (0 if name in given else getattr(options, name) for name in ("val", "test"))
     paths, labels = [path for path, _ in found.files], np.array([label for _, label in found.files])
-    classes, names, groups = list(map(folded, found.classes)), None, None
-    folders = subfolders(found.below, [classes[label] for label in labels])
-    if options.group is not False and any(folders):
-        names = [
-            folder or path.relative_to(source).as_posix() for folder, path in zip(folders, paths, strict=True)
-        ]
+    names, groups = None, None
+    if options.group is not False and (names := found.groups(Path(source))):
         groups = numbered(names)
         if shared := shared_groups(given, groups):
             both = sorted({names[row] for row in np.flatnonzero(np.isin(groups, shared[2]))})
@@ -272,14 +268,3 @@ def pixel_copies(paths: Sequence[Path], pixels: Iterable[Pixels], about: Mapping
         (kind, repeated and content(path))
         for kind, repeated, path in zip(kinds.tolist(), is_repeated.tolist(), paths, strict=True)
     )
-
-
-def subfolders(below: Sequence[tuple[str, ...]], classes: Sequence[str]) -> list[str | None]:
-    """Name each image's subfolder, given its folders `below` its class.
-
-    A folder is skipped if it contains every image, as `images` may, or repeats the name of its class.
-    """
-    inner = [folders[folders[:1] == (name,) :] for folders, name in zip(below, classes, strict=True)]
-    while inner[0] and all(folders[:1] == inner[0][:1] for folders in inner):
-        inner = [folders[1:] for folders in inner]
-    return [folders[0] if folders else None for folders in inner]

@@ -10,8 +10,8 @@ import numpy as np
 from expcore.config.params import validate
 from expcore.config.schema import Section
 from expcore.data.datasets import Data
-from expcore.data.image_folders import ImageDataset, file_copies, pixel_copies, read_pixels, subfolders
-from expcore.data.image_folders.listing import files_of_test_set, folded
+from expcore.data.image_folders import ImageDataset, file_copies, pixel_copies, read_pixels
+from expcore.data.image_folders.listing import files_of_test_set
 from expcore.data.image_folders.preprocessing import Preprocessing
 from expcore.errors import UserError, listing
 from expcore.util.text import counted
@@ -28,19 +28,14 @@ def read_test_images(
     options = validate(_Options, given, "params.yaml", prefix=f"{key}.params.")
     found = files_of_test_set(path, info["classes"])
     seen = [split for split in (data.train, data.val) if split is not None]
-    folders, groups = (
-        subfolders(found.below, [folded(info["classes"][label]) for _, label in found.files]),
-        None,
-    )
-    if options.group is not False and any(folders):
-        if shared := {name for split in seen for name in split.groups or ()}.intersection(folders):
-            raise UserError(
-                f"{path.as_posix()} shares subfolders with training or validation "
-                f"({listing(sorted(shared))}), so the metrics would be too good. Remove them, rename those "
-                f"that are not the same patient or clip, or set {key}.params.group to false."
-            )
-        pairs = zip(folders, found.files, strict=True)
-        groups = [folder or file.relative_to(path).as_posix() for folder, (file, _) in pairs]
+    groups = None if options.group is False else found.groups(path)
+    known = {name for split in seen for name in split.groups or ()}
+    if groups and (shared := known.intersection(found.subfolders())):
+        raise UserError(
+            f"{path.as_posix()} shares subfolders with training or validation "
+            f"({listing(sorted(shared))}), so the metrics would be too good. Remove them, rename those "
+            f"that are not the same patient or clip, or set {key}.params.group to false."
+        )
     preprocessing = Preprocessing(info["image"], data.train.preprocessing.strict)
     pixels = read_pixels(found.files, preprocessing)
     images = ImageDataset(found.files, preprocessing, None if pixels is None else list(pixels), groups)

@@ -38,6 +38,24 @@ class Listing:
     below: list[tuple[str, ...]]
     """The folders between each file and its class's."""
 
+    def subfolders(self) -> list[str | None]:
+        """Name each image's subfolder within its class.
+
+        A folder is skipped if it contains every image, as `images` may, or repeats the name of its class.
+        """
+        classes = (_folded(self.classes[label]) for _, label in self.files)
+        inner = [folders[folders[:1] == (name,) :] for folders, name in zip(self.below, classes, strict=True)]
+        while inner[0] and all(folders[:1] == inner[0][:1] for folders in inner):
+            inner = [folders[1:] for folders in inner]
+        return [folders[0] if folders else None for folders in inner]
+
+    def groups(self, top: Path) -> list[str] | None:
+        """Name each image's group, if any is in a subfolder. One that is not goes by its path from `top`."""
+        if not any(folders := self.subfolders()):
+            return None
+        pairs = zip(folders, self.files, strict=True)
+        return [folder or file.relative_to(top).as_posix() for folder, (file, _) in pairs]
+
 
 def image_files(folder: Path) -> list[Path]:
     """List the images at any depth, in an order that is the same on every system."""
@@ -71,7 +89,7 @@ def files_of_test_set(path: Path, classes: list[str]) -> Listing:
 
 
 def _listed(names: list[str], splits: Mapping[str, Path]) -> Listing:
-    numbers = {folded(name): number for number, name in enumerate(names)}
+    numbers = {_folded(name): number for number, name in enumerate(names)}
     found = Listing(names, [], [], [])
     for split, top in splits.items():
         _warn_of_loose_images(top)
@@ -85,11 +103,11 @@ def _listed(names: list[str], splits: Mapping[str, Path]) -> Listing:
             depth = len(folder.parts)
             found.files.extend((file, numbers[name]) for file in own)
             found.splits.extend([split] * len(own))
-            found.below.extend(tuple(map(folded, file.parts[depth:-1])) for file in own)
+            found.below.extend(tuple(map(_folded, file.parts[depth:-1])) for file in own)
     return found
 
 
-def folded(name: str) -> str:
+def _folded(name: str) -> str:
     """Normalise a folder's name, so that Cat in one split is cat in another."""
     return _composed(name).casefold()
 
@@ -129,7 +147,7 @@ def _require_classes(path: Path, classes: Mapping[str, Path], *, has_group: bool
     names, where = listing(child.name for child in classes.values()), path.as_posix()
     if len(classes) < 2:
         raise UserError(f"{where} needs a folder for each class, and has {len(classes)}. {_LAYOUTS}")
-    inner = Counter(folded(child.name) for folder in classes.values() for child in _folders_in(folder))
+    inner = Counter(_folded(child.name) for folder in classes.values() for child in _folders_in(folder))
     if len(_split_kinds(classes)) > 1:
         raise UserError(f"The folders of {where} ({names}) name splits, and not classes. {_LAYOUTS}")
     if classes.keys() & _IMAGES and classes.keys() & _MASKS:
@@ -172,7 +190,7 @@ def _warn_of_loose_images(folder: Path) -> None:
 def _subfolders(folder: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for child in _folders_in(folder):
-        if (other := found.setdefault(folded(child.name), child)) != child:
+        if (other := found.setdefault(_folded(child.name), child)) != child:
             raise UserError(
                 f"{other.as_posix()} and {child.name} differ only in their letter case. Merge them."
             )

@@ -17,6 +17,9 @@ from expcore.config.params import validate
 from expcore.config.schema import Section
 from expcore.data.datasets import Data
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
 MISSING = ("NA", "N/A", "#N/A", "NaN", "null", "?")
 
 # A name or a marker may be written as a number, and is kept as text.
@@ -76,10 +79,6 @@ class TableOptions(Section):
             return validate(value)
         except ValidationError:
             raise ValueError(f"is {value!r}. Give {cls.model_fields[info.field_name].description}") from None
-
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
 
 
 def table(

@@ -17,9 +17,9 @@ from expcore.data.tables.columns import category_codes, decimal_mark, read_numbe
 from expcore.data.tables.encoding import encode_inputs, labelled_rows
 from expcore.data.tables.holdout import Files, copies_of, times_of
 from expcore.data.tables.leaks import read_groups
-from expcore.data.tables.reader import TrainingRows, new_rows_form, rows_digest, with_marks
+from expcore.data.tables.reader import TrainingRows, labelled_sheets, new_rows_form, rows_digest, with_marks
 from expcore.data.tables.sheet import Column, Sheet
-from expcore.data.tables.sources import read_file, read_sheets
+from expcore.data.tables.sources import read_file
 from expcore.data.tables.spelling import category_finder
 from expcore.data.tables.spelling import key as column_key
 from expcore.errors import UserError, listing
@@ -36,7 +36,8 @@ def read_test_rows(
     reading = {**info["reading"], "header": options.header, "missing": options.missing}
     form = new_rows_form(reading, changes.get("decimal"))
     names = options.header if isinstance(options.header, list) else reading["names"]
-    sheet = (read := partial(read_file, path, form, [names]))()
+    read = partial(read_file, path, form, [names])
+    sheet = read()
     label = sheet.column(info["label"], "the label")
     sheet = labelled_rows(sheet, label.name, key)
 
@@ -46,10 +47,7 @@ def read_test_rows(
     (inputs,), _ = encode_inputs(sheet, mark, info["columns"], [rows], respell=True)
     targets = _targets(sheet.column(info["label"], "the label"), mark, info)
 
-    sheets = read_sheets(train.path, train.options)
-    known, _ = with_marks(
-        {name: labelled_rows(own, train.options.label) for name, own in sheets.items()}, numbers
-    )
+    known, _ = with_marks(labelled_sheets(train.path, train.options), numbers)
     files = Files({**known.sheets, _ADDED: sheet}, {**known.marks, _ADDED: mark})
     groups = _unseen_groups(files, train.seen, options.group, key) if options.group else None
     if options.time is not None:
@@ -118,11 +116,7 @@ def _refuse_copies(
     ]
     if (copies := copies_of(files, inputs, options)) is None:
         return
-    if len(
-        rows := sheet.column(info["label"], "the label").rows[
-            np.isin(copies[files.rows[_ADDED]], copies[seen])
-        ]
-    ):
+    if len(rows := sheet.rows[np.isin(copies[files.rows[_ADDED]], copies[seen])]):
         raise UserError(
             f"{sheet.source} repeats training or validation examples in {counted(len(rows), 'row')} "
             f"({listing(rows, 10)}), so the metrics would be too good. Remove those rows from it. If equal "

@@ -21,7 +21,10 @@ def flags(mask: pa.Array) -> NDArray[np.bool_]:
 
 
 def array_of(values: NDArray[Any]) -> pa.Array:
-    """Wrap contiguous numbers, or convert booleans. `Array.from_dlpack` needs a very recent Arrow."""
+    """Wrap contiguous numbers, or convert booleans.
+
+    `pa.array` and `pa.scalar` import pandas, and `Array.from_dlpack` needs a very recent Arrow.
+    """
     if values.dtype == bool:
         return array_of(values.view(np.int8)).cast(pa.bool_())
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)])

@@ -123,22 +123,20 @@ def read_numbers(column: Column, mark: str, fix: str, *, booleans: bool = False)
     """
     mark = "." if column.declared == "number" else mark
     values = column.plain if mark == "." else None
-    present = flags(column.cells.is_valid())
     if values is None:
         _refuse_two_currencies(column)
         cells = _strip_formatting(column.cells)
         if booleans:
-            cells = pc.replace_substring_regex(
-                pc.replace_substring_regex(cells, "(?i)^true$", "1"), "(?i)^false$", "0"
-            )
-        if (wrong := present & ~_matches(cells, _grammar(mark))).any():
+            cells = pc.replace_substring_regex(cells, "(?i)^true$", "1")
+            cells = pc.replace_substring_regex(cells, "(?i)^false$", "0")
+        if (wrong := column.present & ~_matches(cells, _grammar(mark))).any():
             other = "," if mark == "." else "."
             if _matches(cells, _grammar(other))[wrong.argmax()]:
                 raise column.error(wrong, f"is not a number with the decimal mark {mark!r}. Use one mark.")
             raise column.error(wrong, f"is not a number. {fix}")
         cells = pc.replace_substring_regex(cells, rf"[{',' if mark == '.' else '.'}{_GAP}]", "")
         values = to_numpy(pc.replace_substring(cells, mark, ".").cast(pa.float64()), np.nan)
-    if (wrong := present & ~(np.abs(values) <= _LARGEST)).any():
+    if (wrong := column.present & ~(np.abs(values) <= _LARGEST)).any():
         raise column.error(wrong, "is not a finite float32. Correct the cell, or empty it.")
     return values
 

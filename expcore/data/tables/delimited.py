@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
-from itertools import islice
+from functools import cache, cached_property
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
@@ -40,12 +40,12 @@ class TopRow:
     start: int
     end: int
 
-    @property
+    @cached_property
     def filled(self) -> int:
-        return sum(bool(cell.strip()) for cell in self.cells)
+        return len(self.cells) - list(map(str.strip, self.cells)).count("")
 
     def has_any(self, names: Collection[str]) -> bool:
-        return not {key(cell) for cell in self.cells}.isdisjoint(map(key, names))
+        return not {key(name) for name in names}.isdisjoint(map(key, self.cells))
 
 
 def read_text(source: str, content: bytes, form: Form, expected: Sequence[Sequence[str]]) -> Sheet:
@@ -113,10 +113,8 @@ def _read_delimited(
         _refuse_swallowed_rows(source, table, names, rows, top.delimiter)
     if form.new_rows and skipped:
         everything = np.arange(len(rows) + len(skipped)) + first_row
-        places = array_of(np.searchsorted(rows, everything))
-        table = table.take(
-            pc.if_else(array_of(np.isin(everything, rows)), places, pa.nulls(1, pa.int64())[0])
-        )
+        places, is_read = array_of(np.searchsorted(rows, everything)), array_of(np.isin(everything, rows))
+        table = table.take(pc.if_else(is_read, places, pa.nulls(1, pa.int64())[0]))
         rows = everything
     arrays = table.columns
     del table
@@ -241,10 +239,10 @@ def _named_row(rows: list[TopRow], keys: set[str], width: int) -> TopRow | None:
 
 def _filled_rows(lines: list[bytes], delimiter: str) -> list[TopRow]:
     reader = csv.reader((line.decode() for line in lines), delimiter=delimiter, skipinitialspace=True)
-    rows, start = [], 0
+    rows, start, ends = [], 0, list(accumulate(map(len, lines)))
     with suppress(csv.Error):  # The wrong delimiter can make a cell longer than the csv module takes.
         for number, cells in enumerate(reader, 1):
-            end = sum(map(len, lines[: reader.line_num]))
+            end = ends[reader.line_num - 1]
             rows.append(TopRow(delimiter, cells, number, start, end))
             start = end
     return [row for row in rows if row.filled]

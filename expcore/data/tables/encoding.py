@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expcore.data.splits import Rows
-from expcore.data.tables.arrays import flags
 from expcore.data.tables.columns import (
     category_codes,
     has_leading_zeros,
@@ -183,17 +182,16 @@ def labelled_rows(sheet: Sheet, name: str, section: str = "data") -> Sheet:
     label = sheet.column(name, "data.params.label")
     if not label.cells.null_count:
         return sheet
-    present = flags(label.cells.is_valid())
     hint = f"If a word such as NA names a class, set {section}.params.missing: []."
-    if not present.any():
+    if not label.present.any():
         raise UserError(
             f"{sheet.source}: the label {label.name!r} is missing in every row. Fill it in. {hint}"
         )
     log.warning(
         f"{sheet.source}: the label {label.name!r} is missing in {counted(label.cells.null_count, 'row')} "
-        f"of {len(sheet):,}. These rows are left out: {listing(label.rows[~present])}. {hint}"
+        f"of {len(sheet):,}. These rows are left out: {listing(label.rows[~label.present])}. {hint}"
     )
-    return sheet.select(present)
+    return sheet.select(label.present)
 
 
 def read_labels(

@@ -89,9 +89,8 @@ def split_table(
     if options.time is not None:
         times = times_of(files, options.time)
         _require_time_order(files, times, options.time)
-    classes = (
-        np.concatenate(labels.values) if labels.classes else np.zeros(sum(map(len, given.values())), int)
-    )
+    targets = np.concatenate(labels.values)
+    classes = targets if labels.classes else np.zeros(len(targets), int)
     val, test = (0 if isinstance(share, str) else share for share in (options.val, options.test))
     fold = None if options.fold is None or options.folds is None else (options.fold, options.folds)
     pool = Pool(source, "rows", given, classes, copies, groups, times)
@@ -102,9 +101,8 @@ def split_table(
             "data.params.copies to true to drop them, or to false if equal rows are different cases."
         )
     if adjusted:
-        log.info(
-            f"{source}: {listing(f'{count:,} {name}'.replace('_', ' ') for name, count in adjusted.items())}."
-        )
+        counts = (f"{count:,} {name}".replace("_", " ") for name, count in adjusted.items())
+        log.info(f"{source}: {listing(counts)}.")
     return splits, adjusted, names
 
 

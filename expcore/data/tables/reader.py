@@ -19,7 +19,7 @@ from torch.utils.data import TensorDataset
 from expcore.data.datasets import Data, HeldOutRows, RowOrigin
 from expcore.data.splits import Rows, Splits
 from expcore.data.tables import TableOptions
-from expcore.data.tables.arrays import array_of, flags, text_of, to_numpy
+from expcore.data.tables.arrays import array_of, text_of, to_numpy
 from expcore.data.tables.columns import content_of, decimal_mark, has_leading_zeros, read_numbers, shows
 from expcore.data.tables.encoding import (
     FIX,
@@ -65,7 +65,7 @@ def read_data(path: Path, options: TableOptions) -> Data:
 
 
 def _read_data(path: Path, options: TableOptions) -> Data:
-    sheets = {name: labelled_rows(sheet, options.label) for name, sheet in read_sheets(path, options).items()}
+    sheets = labelled_sheets(path, options)
     first = sheets["train"]
     label = first.column(options.label, "data.params.label")
     categories, kept = _named(first, options, "categories"), _named(first, options, "keep")
@@ -86,7 +86,7 @@ def _read_data(path: Path, options: TableOptions) -> Data:
     inputs = _without_counters(inputs, mark, kept, slice(None))
     if (copies := copies_of(files, inputs, options)) is not None:
         distinct = distinct[copies[distinct] == distinct]
-        inputs = _without_counters(inputs, mark, kept, distinct)  # It may have been copied with its row.
+        inputs = _without_counters(inputs, mark, kept, distinct)  # Copied rows repeat a counter's values.
     splits, adjusted, groups = split_table(files, labels, copies, options)
     if options.group is None and len(splits) > 1:
         time = options.time and first.column(options.time, "data.params.time")
@@ -101,9 +101,8 @@ def _read_data(path: Path, options: TableOptions) -> Data:
         )
     targets, target_info = _targets(label, labels, splits["train"])
     target = f"{label.name} as {target_info['kind']}"
-    datasets, respelled = _datasets(
-        files, splits, encodings, targets, target, groups, partial(_sheet_of, path, options)
-    )
+    read_again = partial(_sheet_of, path, options)
+    datasets, respelled = _datasets(files, splits, encodings, targets, target, groups, read_again)
     respelled += sum(
         files.marks[name] == "," and shows(sheet, numbers, ".") and not shows(sheet, numbers, ",")
         for name, sheet in sheets.items()
@@ -122,6 +121,10 @@ def _read_data(path: Path, options: TableOptions) -> Data:
     seen = np.concatenate([rows for name, rows in splits.items() if name != "test"])
     train = TrainingRows(*datasets["train"].tensors, path=path, options=options, seen=seen)
     return Data(train, datasets.get("val"), datasets.get("test"), info=info)
+
+
+def labelled_sheets(path: Path, options: TableOptions) -> dict[str, Sheet]:
+    return {name: labelled_rows(sheet, options.label) for name, sheet in read_sheets(path, options).items()}
 
 
 def with_marks(sheets: Mapping[str, Sheet], numbers: Sequence[str]) -> tuple[Files, str | None]:
@@ -150,8 +153,11 @@ def _inputs(sheet: Sheet, options: TableOptions, label: Column, categories: set[
     """Pair each input column with its content. The group and the time are left out, as are dates."""
     dropped = {label.name}.union(*(_named(sheet, options, option) for option in ("drop", "group", "time")))
     inputs = []
-    for column in (column for column in sheet.columns.values() if column.name not in dropped):
-        if (content := "category" if column.name in categories else content_of(column)) == "date":
+    for column in sheet.columns.values():
+        if column.name in dropped:
+            continue
+        content = "category" if column.name in categories else content_of(column)
+        if content == "date":
             log.warning(
                 f"{column.source}: column {column.name!r} holds dates or times, and is left out. "
                 "To use it, turn it into numbers or list it in data.params.categories."
@@ -257,13 +263,11 @@ def rows_digest(sheet: Sheet, rows: NDArray[np.int64], target: str) -> str:
     Their tensors could not identify held-out rows, since they change with the training rows' scaling.
     """
     chosen = np.bincount(rows, minlength=len(sheet)) > 0
-    digest = hashlib.sha256(target.encode())
-    for name in sorted(sheet.columns):
-        cells = sheet.columns[name].cells
-        present = flags(cells.is_valid())
-        text = cells.filter(array_of(chosen & present))
+    digest, mask, separator = hashlib.sha256(target.encode()), array_of(chosen), text_of([""])[0]
+    for _, column in sorted(sheet.columns.items()):
+        text = column.cells.filter(mask).drop_null()
         lengths = to_numpy(pc.binary_length(text), 0).astype("<i8")
-        digest.update(present[chosen].tobytes() + lengths.tobytes())
+        digest.update(column.present[chosen].tobytes() + lengths.tobytes())
         as_one_list = pa.LargeListArray.from_arrays(array_of(np.array([0, len(text)])), text)
-        digest.update(pc.binary_join(as_one_list, text_of([""])[0])[0].as_buffer())
+        digest.update(pc.binary_join(as_one_list, separator)[0].as_buffer())
     return digest.hexdigest()[:32]

@@ -46,6 +46,10 @@ class Column:
     """The type that a Parquet file or a dataframe gives the column: "number" or "category"."""
 
     @cached_property
+    def present(self) -> NDArray[np.bool_]:
+        return flags(self.cells.is_valid())
+
+    @cached_property
     def plain(self) -> NDArray[np.float64] | None:
         """Parse the cells if all are numbers as programs write them. This is much faster than a pattern."""
         try:
@@ -71,8 +75,7 @@ class Column:
     def require_filled(self, option: str) -> None:
         """Refuse a missing cell in the column that data.params.`option` names."""
         if self.cells.null_count:
-            problem = f"is missing, and data.params.{option} needs it. Fill it in."
-            raise self.error(flags(self.cells.is_null()), problem)
+            raise self.error(~self.present, f"is missing, and data.params.{option} needs it. Fill it in.")
 
     def error(self, wrong: NDArray[np.bool_], problem: str) -> UserError:
         """Make the error for the first of the `wrong` cells. `problem` follows the cell's text."""
@@ -97,7 +100,7 @@ class Sheet:
     """The columns of new rows that contain lists or other objects, and so cannot be inputs."""
 
     def __len__(self) -> int:
-        return len(next(iter(self.columns.values())).cells)
+        return len(self.rows)
 
     @property
     def rows(self) -> NDArray[np.int64]:
@@ -120,12 +123,10 @@ class Sheet:
             raise UserError(f"{self.source}: column {name!r} ({why}) holds objects. Give it numbers or text.")
         if key(name) in self.columns:
             return self.columns[key(name)]
+        are_numbers = 2 * sum(not title[:1].isalpha() for title in self.names) > len(self.names)
         if self.form.header is False:
             fix = f" Without a header, the columns are numbered from 1 to {len(self.names)}."
-        elif (
-            not self.form.new_rows
-            and sum(not title[:1].isalpha() for title in self.names) > len(self.names) / 2
-        ):
+        elif are_numbers and not self.form.new_rows:
             fix = " If the file has no header, set data.params.header: false and give the column's number."
         else:
             fix = suggestion(name, self.names)
@@ -146,7 +147,7 @@ def make_sheet(
     names = [" ".join(name.split()) for name in names]
     _refuse_repeats(source, names)
     trimmed = [pc.utf8_trim_whitespace(text) for text in texts]
-    used = np.full(len(rows), delimiter is None or form.new_rows)  # Here an empty row is a row too.
+    used = np.full(len(rows), delimiter is None or form.new_rows)  # These keep their empty rows.
     for place, (name, text) in enumerate(zip(names, trimmed, strict=True), 1):
         filled = flags(pc.binary_length(text).cast(pa.bool_()))
         used |= filled
