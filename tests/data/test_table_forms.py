@@ -297,6 +297,14 @@ def test_a_workbook_names_the_extra_that_it_needs(tmp_path, monkeypatch):
         table(saved(tmp_path, FORMS["xlsx"]), label="type")
 
 
+@pytest.mark.parametrize("delimiter", [",", "\t", " "])
+def test_a_line_may_be_longer_than_the_csv_module_lets_a_cell_be(tmp_path, delimiter):
+    names = [*(letter * 50_000 for letter in "abc"), "type"]
+    content = "".join(delimiter.join(row) + "\n" for row in (names, "123x", "456y"))
+    data = table(saved(tmp_path, content), label="type", val=0, test=0, scale="none")
+    assert data.train.tensors[0].tolist() == [[1, 2, 3], [4, 5, 6]]
+
+
 def test_another_column_settles_the_mark(tmp_path):
     data = table(saved(tmp_path, "x;z;y\n1.234;0,5;a\n2.500;1;b\n"), label="y", val=0, test=0, scale="none")
     assert data.train.tensors[0].tolist() == [[1234, 0.5], [2500, 1]]

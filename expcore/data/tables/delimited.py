@@ -55,9 +55,12 @@ def read_text(source: str, content: bytes, form: Form, expected: Sequence[Sequen
     header, names = form.header is True, [name for choice in expected for name in choice]
     top = find_top_row(content, DELIMITERS, header=header, names=names)
     spaced = find_top_row(content, " ", header=header, names=names)
-    if top is None or spaced is None:
-        raise UserError(f"{source} has no rows of data.")
-    if header:
+    # A wide table's line is too long to pass for one cell, so only its own delimiter finds a row.
+    if spaced is None:
+        return _read_delimited(source, content, top, form, expected)
+    if top is None:
+        aligned = True
+    elif header:
         # Commas within aligned cells make a later row pass for the top of a CSV file.
         header_above = spaced.start < top.start and spaced.has_any(names)
         aligned = not top.has_any(names) and (len(top.cells) == 1 or header_above)
