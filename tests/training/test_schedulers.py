@@ -1,5 +1,6 @@
 import os
 from statistics import fmean
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -8,6 +9,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from expcore import Stopped
 from expcore.commands.adopt import adopt
+from expcore.config.schema import Ticking
+from expcore.training.schedulers import Scheduler, replay
 from tests.training.driving import column, interrupted, outcome, train_in
 
 PARAMS = {"patience": 0, "factor": 0.9, "threshold": 0.5}
@@ -51,3 +54,21 @@ def test_adopt_replays_a_plateau_up_to_and_with_the_checkpoints_step(tiny, monit
     history = "runs/train/0/history.csv"
     assert tiny.starts()[-1] == 8
     assert tiny.outcome()[history] == tiny.uninterrupted()[history]
+
+
+def test_a_replay_steps_two_schedulers_of_one_optimizer_in_turn():
+    def chained():
+        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+        halving = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8, eta_min=0.1)
+        return optimizer, [halving, cosine]
+
+    trained, schedulers = chained()
+    for _ in range(4):
+        trained.step()
+        for scheduler in schedulers:
+            scheduler.step()
+    replayed, schedulers = chained()
+    wrapped = [Scheduler(own, replayed, Ticking(), None, "Task.optimizers") for own in schedulers]
+    replay(wrapped, SimpleNamespace(shift=0, ends_epoch=lambda step: False), 4, {})
+    assert replayed.param_groups[0]["lr"] == trained.param_groups[0]["lr"]
