@@ -15,8 +15,6 @@ import torch
 from expcore.errors import UserError
 
 _NVIDIA_DEVICES = Path("/dev")
-
-
 _BACKWARD_PASSES = (
     "_scaled_dot_product_flash_attention_backward",
     "_scaled_dot_product_efficient_attention_backward",

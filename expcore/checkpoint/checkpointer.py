@@ -26,8 +26,6 @@ REVISION = 1
 
 Position = Callable[[], Mapping[str, Any]]
 """A function that returns the run's position in its data and its logs, for a checkpoint to store."""
-
-
 Flags = dict[str, bool]
 """The value of each flag by its path, such as `model.0.weight.requires_grad` or `model.1.training`."""
 
@@ -86,8 +84,9 @@ class Checkpointer:
         # The settings are read first, since restoring one state can change another object's settings.
         settings = {name: states.settings_of(thing) for name, thing in things.items() if is_optimizer(thing)}
         for name, thing in states.in_restoring_order(things):
-            storable(state_of(thing), name, lambda tensor, _: tensor)  # Fail now, not at a save.
-            if not self._shards and any(map(is_sharded, state_of(thing).values())):
+            state = state_of(thing)
+            storable(state, name)  # Fail now, not at a save.
+            if not self._shards and any(map(is_sharded, state.values())):
                 raise UserError(
                     f"Cannot track {name}, which is sharded: only the first rank's rows would be saved. "
                     "Give the pipeline the whole model, and set train.shard."

@@ -183,11 +183,11 @@ class _Walk:
 
     def _items(self, container: Any, path: str) -> Any:
         if isinstance(container, dict):
-            keys = (storable(key, f"a key of {path}", lambda tensor, _: tensor) for key in container)
+            keys = (storable(key, f"a key of {path}") for key in container)
             pairs = zip(keys, container.values(), strict=True)
             return {key: self.read(item, _key_path(container, path, key)) for key, item in pairs}
         if isinstance(container, set | frozenset):
-            return storable(set(container), path, lambda tensor, _: tensor)
+            return storable(set(container), path)
         return [self.read(item, f"{path}[{index}]") for index, item in enumerate(container)]
 
     def _array(self, array: Any, path: str, entry: dict[str, Any]) -> Any:

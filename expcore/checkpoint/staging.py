@@ -78,10 +78,8 @@ class StagingBuffers:
         unclaimed, new = Counter(map(_form, chain(self._buffers.values(), *self.reserved.values()))), []
         for tensor in filter(is_dense, wanted.values()):
             unclaimed[form := _form(tensor)] -= 1
-            if unclaimed[form] < 0 and type(tensor) in (
-                Tensor,
-                nn.Parameter,
-            ):  # A subclass may own no memory.
+            # A subclass may own no memory.
+            if unclaimed[form] < 0 and type(tensor) in (Tensor, nn.Parameter):
                 new.append(torch.empty_like(tensor, device="cpu", requires_grad=False))
                 self.reserved.setdefault(form, []).append(new[-1])
         return new

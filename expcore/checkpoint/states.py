@@ -27,11 +27,8 @@ log = logging.getLogger("expcore")
 
 Settings = list[dict[str, Any]]
 """The settings of each of an optimizer's parameter groups."""
-
-
 Shapes = list[list[int] | None]
 """The shape of each of an optimizer's parameters, or None for a lazy one."""
-
 
 _BASE = "expcore.base_optimizer"
 _TRAIN_MODE = "expcore.train_mode"

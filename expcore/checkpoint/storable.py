@@ -17,7 +17,9 @@ _ARRAY = "__ndarray__"
 PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 
 
-def storable(value: Any, where: str, on_tensor: Callable[[Tensor, str], Any]) -> Any:
+def storable(
+    value: Any, where: str, on_tensor: Callable[[Tensor, str], Any] = lambda tensor, _: tensor
+) -> Any:
     """Convert `value` to the types that torch loads without running code."""
     if is_sharded(value):
         return {ROWS: (on_tensor(local(value), where), len(value))}

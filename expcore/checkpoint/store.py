@@ -109,7 +109,6 @@ class CheckpointStore:
                         bad.replace(bad.with_suffix(".damaged"))
             if tidy:
                 self._staging.remember(checkpoint)
-                self.needs = list(checkpoint["needs"])
             return checkpoint
         if damaged:
             raise Damaged(

@@ -30,7 +30,6 @@ from expcore.util.layout import SHARDS, WEIGHTS, last_checkpoint, saved_checkpoi
 
 _Weights = dict[str, Any]
 
-
 _MODEL_KEYS = ("task", "state_dict", "model_state_dict", "model")
 _ZIP, _PICKLE = b"PK", b"\x80"
 _SKIPPED_GLOBALS = (
@@ -103,7 +102,7 @@ def start_from(
     partial: bool,
     ema: bool = False,
 ) -> Fit:
-    """Do as `warm_start` does, with content that is already read. `file` names it in messages."""
+    """Load weights from a file's `content`, with the options of `warm_start`. `file` names it in messages."""
     patterns = (exclude,) if isinstance(exclude, str) else tuple(exclude)
     found = _find_candidates(content, part=part, ema=ema, source=file)
     match = max(_matches(module, found, patterns), key=_match_score)
@@ -189,9 +188,7 @@ def _is_excluded(prefix: str, key: str, patterns: Iterable[str]) -> bool:
     """Say whether a pattern names the key or a layer above it, as the file, task or model spells it."""
     bare = bare_name(key)
     spellings = {key, bare, prefix + bare, bare.removeprefix("model.")}
-    spellings |= {
-        re.sub("_(orig|mask)$", "", spelling) for spelling in spellings
-    }  # Pruning adds these suffixes.
+    spellings |= {re.sub("_(orig|mask)$", "", spelling) for spelling in spellings}  # Pruning adds these.
     globs = [pattern + end for pattern in patterns for end in ("", ".*")]
     return any(fnmatchcase(spelling, glob) for glob in globs for spelling in spellings)
 

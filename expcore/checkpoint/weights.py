@@ -34,6 +34,7 @@ _EXTRA_STATE = "expcore.extra_state"
 _MARK = "expcore.unchanged:"
 _MATRIX_FUNCTIONS = ("linalg_", "svd", "qr", "matmul", "__matmul__", "mm", "bmm", "addmm", "einsum")
 _PROJECTIONS = 4
+_HALF = (torch.bfloat16, torch.float16)
 
 _DTYPES = {
     torch.float64: "F64",
@@ -200,9 +201,6 @@ def raw_bytes(tensor: Tensor) -> memoryview:
 
 def checksum(tensor: Tensor) -> int:
     return zlib.crc32(raw_bytes(local(tensor)))
-
-
-_HALF = (torch.bfloat16, torch.float16)
 
 
 def checksums(tensors: Mapping[str, Tensor]) -> dict[str, int]:

@@ -15,6 +15,7 @@ from expcore.lightning.hooks import TRANSFER, lightning_base, overrides, refuse_
 from expcore.lightning.view import OneProcess
 
 LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
+_PLAIN_SAMPLERS = (loading.SequentialSampler, loading.RandomSampler, loading.SubsetRandomSampler)
 
 
 @dataclass
@@ -129,11 +130,7 @@ def _examples(loader: Any, source: str, split: str) -> Any:
     if type(sampler) is loading.SubsetRandomSampler:
         dataset = loading.Subset(dataset, torch.as_tensor(sampler.indices).tolist())
     is_weighted = type(sampler) is loading.WeightedRandomSampler and split == "train"
-    is_plain = type(sampler) in (
-        loading.SequentialSampler,
-        loading.RandomSampler,
-        loading.SubsetRandomSampler,
-    )
+    is_plain = type(sampler) in _PLAIN_SAMPLERS
     if (
         not (is_plain or is_weighted)
         or len(sampler) != len(dataset)

@@ -2,8 +2,6 @@
 
 import dis
 from collections.abc import Mapping
-from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 from expcore.errors import UserError
@@ -41,11 +39,6 @@ def lightning_base(thing: Any, name: str = "LightningModule") -> type | None:
     return next(
         (kind for kind in kinds if kind.__module__.startswith(("lightning.", "pytorch_lightning."))), None
     )
-
-
-def lightning_part(module: Any, name: str) -> ModuleType:
-    """Import a part of the package that the module was written for."""
-    return import_module(lightning_base(module).__module__.replace("core.module", name))
 
 
 def overrides(thing: Any, hook: str) -> bool:

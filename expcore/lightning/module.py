@@ -89,21 +89,6 @@ class Module(Task):
                 batch = getattr(owner, hook)(batch, *[self.run.device] * (hook == TRANSFER[1]), loader)
         return batch
 
-    def log_value(self, name: str, value: Any, options: Mapping[str, Any]) -> None:
-        """Take a call of `self.log`. In validation and tests, every value is reduced over the split."""
-        in_step = self.view.training and self.examples is not None
-        on_step = in_step and options["on_step"] is not False
-        on_epoch = bool(options["on_epoch"]) or not in_step
-        if isinstance(value, nn.Module):
-            self.epoch_log.add_metric(name, value, on_epoch=on_epoch)
-            value = vars(value).get("_forward_cache")  # `update` leaves none.
-        elif on_epoch:
-            weight = options["batch_size"] or self.examples or 1
-            self.epoch_log.add(name, scalar(name, value), weight, options["reduce_fx"])
-        if on_step and value is not None:
-            self.view.callback_metrics[name] = value = scalar(name, value)
-            self.step_log.setdefault(name, []).append(value)
-
     def score_split(self, batches: Iterable[MicroBatch]) -> dict[str, Any]:
         """Run Lightning's loop of validation or testing. With no test_step, the former does both."""
         view, is_test = self.view, self.split != "val" and overrides(self.model, "test_step")
@@ -118,10 +103,8 @@ class Module(Task):
             for event in ("model_eval", "start", "epoch_start"):
                 self.call(f"on_{phase}_{event}")
             for index, (batch, self.examples) in enumerate(batches):
-                batch, place = (
-                    self.transferred(batch, loader or 0),
-                    {"batch_idx": index, "dataloader_idx": loader},
-                )
+                batch = self.transferred(batch, loader or 0)
+                place = {"batch_idx": index, "dataloader_idx": loader}
                 self.call(f"on_{phase}_batch_start", batch, **place)
                 outputs = self.call(f"{phase}_step", batch, **place)
                 self.call(f"on_{phase}_batch_end", outputs, batch, **place)
@@ -218,8 +201,18 @@ class _Log:
         batch_size: int | None = None,
         **others: Any,
     ) -> None:
-        options = {"on_step": on_step, "on_epoch": on_epoch, "reduce_fx": reduce_fx, "batch_size": batch_size}
-        self._task.log_value(name, value, options)
+        """Record a value. In validation and tests, every value is reduced over the split."""
+        task = self._task
+        in_step = task.view.training and task.examples is not None
+        on_step, on_epoch = in_step and on_step is not False, bool(on_epoch) or not in_step
+        if isinstance(value, nn.Module):
+            task.epoch_log.add_metric(name, value, on_epoch=on_epoch)
+            value = vars(value).get("_forward_cache")  # `update` leaves none.
+        elif on_epoch:
+            task.epoch_log.add(name, scalar(name, value), batch_size or task.examples or 1, reduce_fx)
+        if on_step and value is not None:
+            task.view.callback_metrics[name] = value = scalar(name, value)
+            task.step_log.setdefault(name, []).append(value)
 
     def __deepcopy__(self, memo: object) -> "_Log":
         return self

@@ -29,7 +29,7 @@ def packed(state: Any) -> Tensor:
             return [type(value).__name__, str(value).removeprefix("torch.")]
         return ["literal", repr(value)] if isinstance(value, bytes | complex) else value
 
-    tree = json.dumps(encoded(storable(state, "self", lambda tensor, _: tensor)))
+    tree = json.dumps(encoded(storable(state, "self")))
     return _as_tensor(save(tensors | {_TREE: _as_tensor(tree.encode())}))
 
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from expcore.checkpoint.states import parameters_of
 from expcore.config.schema import TRAIN_LOSS
 from expcore.config.values import diff
 from expcore.data.loader import MicroBatch
@@ -20,6 +19,7 @@ from expcore.lightning.datamodule import LOADERS, ModuleData, settings_of
 from expcore.lightning.hooks import lightning_base, overrides, refuse_hooks
 from expcore.lightning.logs import renamed
 from expcore.training.objectives import Metrics, numbered, rate_columns
+from expcore.training.optimizers import has_gradient
 from expcore.training.preparing import try_monitors
 from expcore.training.strategies import sum_gradients
 from expcore.training.trainer import Trainer
@@ -43,10 +43,7 @@ class LightningTrainer(Trainer):
         self._scale = 1.0  # This is the batch's share of the step's examples on this rank.
         self._share: float | None = None  # With that share, the ranks' gradients are now to be averaged.
         self._loss: Tensor | None = None
-        for (
-            layer,
-            training,
-        ) in task.modes.items():  # Lightning leaves each layer in the mode that it was given.
+        for layer, training in task.modes.items():  # Lightning leaves each layer's mode as it is.
             layer.training = training
         self.view._configure_optimizers()
         self.optimizers = numbered("loss", self.view.optimizers)
@@ -99,7 +96,7 @@ class LightningTrainer(Trainer):
 
         def with_hooks() -> Any:
             loss = closure()
-            if self.scaler is not None and self._has_gradient(optimizer):
+            if self.scaler is not None and has_gradient(optimizer):
                 self.scaler.unscale_(optimizer)
             self.task.call("on_before_optimizer_step", optimizer)
             if self.module.automatic_optimization:
@@ -112,7 +109,7 @@ class LightningTrainer(Trainer):
             result = optimizer.step(closure=with_hooks, **kwargs)
         else:
             result = with_hooks()
-            if self._has_gradient(optimizer):
+            if has_gradient(optimizer):
                 self.scaler.step(optimizer, **kwargs)
                 self.scaler.update()
         if not self.module.automatic_optimization:
@@ -255,10 +252,8 @@ class LightningTrainer(Trainer):
 
     def _step_schedulers(self, interval: str, count: int, *, on_plateau: bool) -> None:
         for config in self.view.lr_scheduler_configs if self.module.automatic_optimization else ():
-            if (config.interval, config.reduce_on_plateau) != (
-                interval,
-                on_plateau,
-            ) or count % config.frequency:
+            is_wanted = config.interval == interval and config.reduce_on_plateau == on_plateau
+            if not is_wanted or count % config.frequency:
                 continue
             logged = self.view.callback_metrics
             if not on_plateau:
@@ -271,10 +266,6 @@ class LightningTrainer(Trainer):
                     f"A scheduler of configure_optimizers monitors {config.monitor!r}, which has not been "
                     f"logged by step {self.context.loop.step}.{suggestion(config.monitor, logged)}"
                 )
-
-    @staticmethod
-    def _has_gradient(optimizer: Any) -> bool:
-        return any(parameter.grad is not None for parameter in parameters_of(optimizer))
 
     def _require_supported(self) -> None:
         name, train = type(self.module).__name__, self.settings

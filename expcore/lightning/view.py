@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
+from importlib import import_module
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from expcore.checkpoint.states import parameters_of
 from expcore.errors import UserError
-from expcore.lightning.hooks import Unsupported, lightning_part
+from expcore.lightning.hooks import Unsupported, lightning_base
 from expcore.runs.metadata import TaskRecord
 from expcore.runs.run import Run
 
@@ -70,7 +72,8 @@ class TrainerView(OneProcess):
 
     def _configure_optimizers(self) -> None:
         """Have Lightning read what `configure_optimizers` returns, and wrap each optimizer in its own way."""
-        part = lightning_part(self.model, "core.optimizer")
+        # The module may be written for either of Lightning's packages.
+        part = import_module(lightning_base(self.model).__module__.replace("core.module", "core.optimizer"))
         self.optimizers, self.lr_scheduler_configs = part._init_optimizers_and_lr_schedulers(self.model)
         wrap = part.LightningOptimizer._to_lightning_optimizer
         self.strategy._lightning_optimizers = [
@@ -148,11 +151,9 @@ class _Strategy(StandIn):
         return self._trainer("optimizer.step").step_optimizer(optimizer, closure, **kwargs)
 
     def clip_gradients(self, optimizer: Any, limit: float, algorithm: str) -> None:
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        clip = torch.nn.utils.clip_grad_value_ if algorithm == "value" else torch.nn.utils.clip_grad_norm_
         if limit > 0:
-            (torch.nn.utils.clip_grad_value_ if algorithm == "value" else torch.nn.utils.clip_grad_norm_)(
-                parameters, limit
-            )
+            clip(parameters_of(optimizer), limit)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if self._view.world_size > 1:

@@ -18,8 +18,6 @@ from expcore.training.objectives import Metrics, OptimizedLoss
 from expcore.training.strategies import Strategy
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-
-
 FIRST_SCALE = 2.0**16
 """The initial fp16 loss scale, which is halved at each skipped update."""
 _LEAST_SCALE = 2.0**-16

@@ -22,13 +22,7 @@ from expcore.devices import set_tf32
 from expcore.diagnostics import parameter_table
 from expcore.errors import UserError
 from expcore.runs.context import RunContext
-from expcore.runs.factories import (
-    LENGTHS,
-    build_data,
-    describe_data,
-    offers,
-    require_same_data,
-)
+from expcore.runs.factories import LENGTHS, build_data, describe_data, offers, require_same_data
 from expcore.runs.log import FILE_ONLY
 from expcore.runs.metadata import TaskRecord
 from expcore.task import Task, defines
@@ -36,11 +30,7 @@ from expcore.training.backward import FIRST_SCALE, DivergenceCheck, Gradients
 from expcore.training.compiling import compile_networks
 from expcore.training.continuing import MADE_BY, apply_schedules, exact_schedules
 from expcore.training.objectives import build_objectives
-from expcore.training.preparing import (
-    convert_layers,
-    prepare_task,
-    try_monitors,
-)
+from expcore.training.preparing import convert_layers, prepare_task, try_monitors
 from expcore.training.schedulers import watched_metric
 from expcore.training.settings import SettingsCheck
 from expcore.training.sharding import FullySharded, require_no_closure

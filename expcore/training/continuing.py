@@ -43,7 +43,7 @@ OF_THE_END = (
     layout.WEIGHTS,
     layout.EARLIER_BEST,
 )
-"""The starts of the paths in a run that one which continues it writes anew."""
+"""The prefixes of the parent's paths that are not copied, since the continuing run writes its own."""
 
 Schedule = tuple[Scheduler, list[dict[str, Any]]]
 """A scheduler that has been advanced, with each parameter group's settings that differ for its length."""

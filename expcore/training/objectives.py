@@ -138,9 +138,7 @@ def _from_params(
     offered = offers(task.data.info, batches.last_step(params.train.epochs, params.train.steps))
     for name, (groups, loss) in declared.items():
         entries = (entry for group in groups for entry in group["params"])
-        parameters = [
-            entry[1] if isinstance(entry, tuple) else entry for entry in entries
-        ]  # They may be named.
+        parameters = [entry[1] if isinstance(entry, tuple) else entry for entry in entries]  # Some are named.
         if not parameters:
             raise UserError(
                 f"{type(task).__name__} has no parameters for {name!r}. Keep its networks as attributes."
@@ -200,9 +198,8 @@ def _entries(value: Any, source: str) -> Iterator[Mapping[str, Any]]:
 
 
 def _require_kept(task: Task, parameters: list[Tensor], source: str) -> None:
-    if others := {id(parameter) for parameter in parameters} - set(
-        map(id, task.state_dict(keep_vars=True).values())
-    ):
+    kept = task.state_dict(keep_vars=True).values()
+    if others := set(map(id, parameters)) - set(map(id, kept)):
         raise UserError(
             f"{source} optimizes {len(others)} tensors that are no part of the task, and so would not be "
             "saved. Make each an nn.Parameter of the task."

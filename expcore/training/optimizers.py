@@ -13,7 +13,7 @@ from expcore.checkpoint.sharded import is_sharded
 from expcore.checkpoint.states import is_optimizer, parameters_of
 from expcore.checkpoint.weights import plain_parameters
 from expcore.config.schema import Target
-from expcore.config.targets import call, resolve
+from expcore.config.targets import build, call, declares, resolve
 from expcore.config.values import flatten, thaw
 from expcore.errors import UserError, listing
 from expcore.task import Task
@@ -48,6 +48,22 @@ def build_optimizer(
     if not is_optimizer(optimizer):
         raise UserError(f"params.yaml: {key}.target: {spec.target} does not return an optimizer.")
     return optimizer
+
+
+def trial_optimizer(optimizer: Any, parameter: Tensor, spec: Target | None = None) -> Any:
+    """Build another such optimizer over one parameter, ready to step: from `spec`, or else its defaults."""
+    if spec:
+        trial = build({"target": spec.target, "params": spec.params}, [parameter])
+    else:
+        kind, defaults = type(optimizer), getattr(optimizer, "defaults", {})
+        trial = kind([parameter], **{key: value for key, value in defaults.items() if declares(kind, key)})
+    for modal in with_modes([trial]):
+        modal.train()
+    return trial
+
+
+def has_gradient(optimizer: Any) -> bool:
+    return any(parameter.grad is not None for parameter in parameters_of(optimizer))
 
 
 def needs_closure(optimizer: Any) -> bool:

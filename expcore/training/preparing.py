@@ -60,9 +60,7 @@ def prepare_task(
             apply_init(task, train, context.seed)
         weights.upcast(task)
     weighted = _try_loss(context, task, train, batches)
-    weights.require_savable(
-        weights.plain_state(task), WEIGHTS
-    )  # It is better to fail now than after the last step.
+    weights.require_savable(weights.plain_state(task), WEIGHTS)  # Fail now, not after the last step.
     buffers = weights.checksums(weights.saved_buffers(task))
     if saves_all:
         if not checkpointer.resumed:

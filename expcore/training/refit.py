@@ -15,7 +15,6 @@ from expcore.checkpoint.matching import compare_weights, load_weights
 from expcore.checkpoint.states import Settings, optimizer_state, parameters_of, restore_optimizer
 from expcore.checkpoint.store import PARTS, write_checkpoint
 from expcore.config.schema import OptimizerParams, Target, TrainingParams
-from expcore.config.targets import build, declares
 from expcore.errors import UserError, listing
 from expcore.runs.context import RunContext
 from expcore.runs.factories import build_data, build_task
@@ -23,7 +22,7 @@ from expcore.runs.metadata import TaskRecord
 from expcore.task import Task, defines
 from expcore.training.build import build_parts
 from expcore.training.continuing import MADE_BY, NotExact, exact_schedules, history_by_step
-from expcore.training.optimizers import with_modes
+from expcore.training.optimizers import trial_optimizer
 from expcore.training.schedulers import replay
 from expcore.training.trainer import Trainer
 from expcore.training.validation import NO_SELECTION
@@ -143,15 +142,10 @@ def _require_same_kind(optimizer: Any, spec: Target | None, saved: Mapping[str, 
     with suppress(Exception):  # not every optimizer can take a trial step on a made-up parameter
         probe = torch.zeros([2] * parameters_of(optimizer)[0].dim(), requires_grad=True)
         probe.grad = torch.ones_like(probe)
-        if spec:
-            trial = build({"target": spec.target, "params": spec.params}, [probe])
-        else:
-            known = (key for key in optimizer.defaults if declares(type(optimizer), key))
-            trial = type(optimizer)([probe], **{key: optimizer.defaults[key] for key in known})
-        for modal in with_modes([trial]):
-            modal.train()
-        trial.step()
-        needed = set(trial.state[probe])
+        if spec or hasattr(optimizer, "defaults"):
+            trial = trial_optimizer(optimizer, probe, spec)
+            trial.step()
+            needed = set(trial.state[probe])
     held = {key for state in saved["state"].values() for key in state}
     defaults = getattr(optimizer, "defaults", {})
     if not defaults.keys() <= then[0].keys() or (held and not needed <= held):

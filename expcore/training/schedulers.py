@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
@@ -19,6 +20,7 @@ from expcore.training.optimizers import raise_refusal
 
 _COUNTS = ("epoch", "step", "t")
 _REFUSALS = (ValueError, TypeError, ZeroDivisionError)
+_ignoring_warnings = partial(warnings.catch_warnings, action="ignore", category=UserWarning)
 
 
 def wants_metric(scheduler: Any) -> bool:
@@ -81,11 +83,7 @@ class Scheduler:
             self._value = self._loss_sum / self._loss_count if self._loss_count else None
             self._loss_sum, self._loss_count = 0.0, 0
         # At its first tick, torch warns if the optimizer has not stepped, as when fp16 skips the update.
-        with (
-            warnings.catch_warnings(action="ignore", category=UserWarning)
-            if self._ticks == 1
-            else nullcontext()
-        ):
+        with _ignoring_warnings() if self._ticks == 1 else nullcontext():
             try:
                 if self._metric is None:
                     self._scheduler.step(*([self._ticks] if self._counts else []))
@@ -121,7 +119,7 @@ def replay(
     before_step: Callable[[int], None] = lambda step: None,
 ) -> None:
     """Advance new schedulers together to their state after `step`. Shifted epochs begin before step 1."""
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
+    with _ignoring_warnings():
         for past in range(min(1, 1 - batches.shift), step + 1):
             before_step(past)
             row, ends_epoch = history.get(past, {}), batches.ends_epoch(past)
@@ -138,9 +136,8 @@ def build_scheduler(optimizer: Any, params: TrainingParams, batches: BatchSource
     metric, steps = watched_metric(spec, train), batches.last_step(train.epochs, train.steps)
     epochs = train.epochs or batches.epochs_in(steps)
     validations = -(-steps // train.eval_every) if train.eval_every else epochs
-    length = {"step": steps, "epoch": epochs, "eval": validations}[
-        spec.interval or ("eval" if metric else "step")
-    ]
+    interval = spec.interval or ("eval" if metric else "step")
+    length = {"step": steps, "epoch": epochs, "eval": validations}[interval]
     target = resolve(spec.target, "params.yaml: scheduler")
     needed = [name for name in LENGTHS if declares(target, name) and name not in spec.params]
     if length is None and needed:

@@ -155,9 +155,8 @@ def _changed_settings(params: TrainingParams, train_keys: Iterable[str]) -> dict
     default_optimizer = TrainingParams.model_fields["optimizer"].get_default(call_default_factory=True)
     defaults["scheduler.interval"] = "step"
     defaults["optimizer.closure"] = False
-    if not (
-        params.optimizer and params.optimizer.params
-    ):  # Otherwise the section is meant, and so is its class.
+    # A section that has params was written on purpose, so even the default class must be used.
+    if not (params.optimizer and params.optimizer.params):
         defaults["optimizer.target"] = default_optimizer.target
     return {
         key: value

@@ -13,14 +13,13 @@ from expcore.checkpoint import weights
 from expcore.checkpoint.sharded import is_sharded, local, whole
 from expcore.checkpoint.states import parameters_of
 from expcore.config.schema import TrainParams
-from expcore.config.targets import declares
 from expcore.errors import UserError, listing
 from expcore.runs.context import RunContext
 from expcore.runs.sharded_task import ShardedTask
 from expcore.runs.units import choose_units
 from expcore.task import Loss, Task
 from expcore.training.objectives import Metrics, OptimizedLoss, as_metrics
-from expcore.training.optimizers import with_modes
+from expcore.training.optimizers import trial_optimizer
 from expcore.training.strategies import Distributed, sum_gradients
 
 _WAY_ON = "Change that, or set train.shard to null."
@@ -134,14 +133,11 @@ def _require_sharded_step(optimizer: Any) -> None:
     sharded: list[Any] = list(filter(is_sharded, parameters_of(optimizer)))
     if not sharded or type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD):
         return
-    mesh, problem = (
-        sharded[0].device_mesh,
-        f"params.yaml: train.shard cannot work with {type(optimizer).__name__}",
-    )
+    mesh = sharded[0].device_mesh
+    problem = f"params.yaml: train.shard cannot work with {type(optimizer).__name__}"
     uneven = 2 * mesh.size() + 1
-    for rows in sorted(
-        {uneven, *(len(own) for own in sharded if own.dim() > 1 and len(own) < uneven)}, reverse=True
-    ):
+    smaller = {len(own) for own in sharded if own.dim() > 1 and len(own) < uneven}
+    for rows in sorted({uneven, *smaller}, reverse=True):
         try:
             is_same = _steps_alike(optimizer, rows, mesh)
         except Exception as error:
@@ -154,16 +150,12 @@ def _steps_alike(optimizer: Any, rows: int, mesh: Any) -> bool:
     """Take three steps with the optimizer's class and settings, on a whole and on a sharded matrix."""
     from torch.distributed.tensor import Shard, distribute_tensor
 
-    kind, defaults = type(optimizer), getattr(optimizer, "defaults", {})
-    first, *gradients = torch.randn(4, rows, 3, generator=torch.Generator().manual_seed(0)).to(
-        mesh.device_type
-    )
+    generator = torch.Generator().manual_seed(0)
+    first, *gradients = torch.randn(4, rows, 3, generator=generator).to(mesh.device_type)
     changes = []
     for convert in (torch.clone, lambda tensor: distribute_tensor(tensor.clone(), mesh, [Shard(0)])):
         parameter = nn.Parameter(convert(first))
-        trial = kind([parameter], **{key: value for key, value in defaults.items() if declares(kind, key)})
-        for modal in with_modes([trial]):
-            modal.train()
+        trial = trial_optimizer(optimizer, parameter)
         for gradient in gradients:
             parameter.grad = convert(gradient)
             trial.step()

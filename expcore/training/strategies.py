@@ -113,7 +113,7 @@ class DataParallel(Distributed):
 
     def forward(self, loss: Callable[[Any], Loss], batch: Any) -> Metrics:
         if self._ddp is None:
-            return as_metrics(loss(batch))
+            return super().forward(loss, batch)
         metrics = {"loss": self._ddp(loss, batch), **self._ddp.module.metrics}
         if "weight" in metrics:
             raise UserError(

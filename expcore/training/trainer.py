@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
-from expcore.checkpoint.states import parameters_of
 from expcore.checkpoint.weights import require_no_half_parameters
 from expcore.config.schema import TRAIN_LOSS, TrainParams
 from expcore.data.batches import BatchSource
@@ -23,7 +22,7 @@ from expcore.runs.run import run_handle
 from expcore.task import Task, can_validate, defines
 from expcore.training.backward import DivergenceCheck, Gradients
 from expcore.training.objectives import Metrics, OptimizedLoss, parameter_names
-from expcore.training.optimizers import in_eval_mode, step_with
+from expcore.training.optimizers import has_gradient, in_eval_mode, step_with
 from expcore.training.schedulers import Scheduler
 from expcore.training.settings import SettingsCheck
 from expcore.training.strategies import Strategy
@@ -69,7 +68,7 @@ class Trainer:
             self.own_loop(self.task.run, self.task, self.task.data)
             loop.save_after_break(resumable=False)  # A resume from there would miss the `break`.
             return
-        last = self.batches.last_step(self.settings.epochs, self.settings.steps)
+        last = self.total_steps
         with self._running(last, self.batches), closing(self.batches.batches(loop.step + 1, last)) as batches:
             while loop.step < last and not self.should_stop:
                 micro_batches = next(batches)
@@ -116,7 +115,7 @@ class Trainer:
                     step_with(optimizer, partial(self._closure, objective, micro_batches))
                 elif self.scaler is None:
                     optimizer.step()
-                elif any(parameter.grad is not None for parameter in parameters_of(optimizer)):
+                elif has_gradient(optimizer):
                     self.scaler.step(optimizer)
         if several:
             row[TRAIN_LOSS] = sum(losses)
@@ -173,7 +172,7 @@ class Trainer:
 
     def validate(self) -> dict[str, float] | None:
         """Validate, if the task can, and keep the weights if they are the best so far."""
-        if not (can_validate(self.task) or defines(self.task, "on_validation")):
+        if not self._validates:
             return None
         self.divergence.flush()
         with self.averaged_weights():
@@ -204,7 +203,7 @@ class Trainer:
             context.checkpointer.store.release()
         context.checkpointer.write_last(step, context.loop.position)
         row = context.checkpointer.notes.get(_LAST_ROW, {})
-        if step == row.get("step") == self.batches.last_step(self.settings.epochs, self.settings.steps):
+        if step == row.get("step") == self.total_steps:
             context.recorder.set_scalars(row, step, context.loop.epoch)
         if not is_validated:
             self._validate_out_of_turn()
@@ -238,6 +237,14 @@ class Trainer:
         return {name: each for objective in self.objectives for name, each in objective.schedulers.items()}
 
     @property
+    def total_steps(self) -> int:
+        return self.batches.last_step(self.settings.epochs, self.settings.steps)
+
+    @property
+    def _validates(self) -> bool:
+        return can_validate(self.task) or defines(self.task, "on_validation")
+
+    @property
     def ema_updated(self) -> bool:
         """Tell whether the EMA has been updated. Until then it equals the untrained weights."""
         loop, ema = self.context.loop, self.settings.ema
@@ -253,10 +260,7 @@ class Trainer:
             yield
 
     def _running(self, last: int, source: BatchSource | None) -> AbstractContextManager[None]:
-        total = self.batches.last_step(self.settings.epochs, self.settings.steps)
-        self.in_use.loop_starts(
-            last, source, total, has_val=can_validate(self.task) or defines(self.task, "on_validation")
-        )
+        self.in_use.loop_starts(last, source, self.total_steps, has_val=self._validates)
         return self.context.loop.running(last, source)
 
     def _log_between_rows(self, metrics: Metrics, last: int) -> None:
@@ -272,9 +276,8 @@ class Trainer:
         """Validate the last step, and keep any weights that it displaces as the best."""
         selection = self.validator.selection
         before = selection["step"]
-        best = (
-            self.validator.best_weights() if self.context.checkpointer.saves and before is not None else None
-        )
+        has_best = self.context.checkpointer.saves and before is not None
+        best = self.validator.best_weights() if has_best else None
         self.validate()
         if best and selection["step"] != before:
             self.context.checkpointer.write_weights(EARLIER_BEST, best)
@@ -297,11 +300,8 @@ class Trainer:
             kept = f"step {best.step} ({self.settings.monitor} {selection['value']:.4g})"
         if context.provenance:
             record = context.provenance.record
-            record.best, record.steps, record.weights = (
-                best,
-                context.loop.step,
-                weights_digest(context.folder),
-            )
+            record.best, record.steps = best, context.loop.step
+            record.weights = weights_digest(context.folder)
             context.log.info("Trained %d steps, and kept the weights of %s.", record.steps, kept)
 
     def _require_usable_result(self) -> None:
