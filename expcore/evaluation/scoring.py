@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from expcore.config.values import diff
 from expcore.data.datasets import Split
 from expcore.data.loader import BatchReader, LoaderOptions, MicroBatch, load_batches
 from expcore.data.shards import using_workers
@@ -177,7 +178,7 @@ class Scorer:
             """Give `progress` the new batches. If they have changed the task, name the change instead."""
             nonlocal handed
             now = self.memory(self.task) if self.memory and before is not None else None
-            change = _first_change(before or {}, now or {})
+            change = next(iter(diff(before or {}, now or {})), None)
             if progress and change:
                 progress.end(f"Task.evaluate changes {change}")
             elif progress and progress.is_on:
@@ -220,10 +221,6 @@ class Scorer:
         rows = {name: _rows(name, value, batch.examples) for name, value in result.items()}
         others = [name for name in rows if not _has_one_each(rows[name], batch.examples)]
         return ScoredBatch(start, batch.examples, rows, others)
-
-
-def _first_change(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
-    return next((name for name in [*before, *now] if before.get(name) != now.get(name)), None)
 
 
 def _empty_stream(split: str) -> UserError:

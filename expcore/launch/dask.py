@@ -21,7 +21,7 @@ from expcore.launch.slurm_queue import tidy
 from expcore.launch.submissions import ClusterTask, Request, Submission, TaskOutcome, run_process, submitting
 from expcore.plan.inputs import all_inputs
 from expcore.plan.packages import used_packages
-from expcore.runs.modules import installed_packages
+from expcore.runs.modules import installed_versions
 from expcore.util.atomic import write_text
 
 log = logging.getLogger("expcore")
@@ -178,9 +178,8 @@ def _covers(declared: Mapping[str, float], wanted: Mapping[str, float]) -> bool:
 
 
 def versions_of(names: Iterable[str]) -> dict[str, str | None]:
-    installed = {canonicalize_name(name): version for name, version in installed_packages().items()}
     # A worker may have torch's build for GPUs, and the login node that for CPUs.
-    releases = {name: version.partition("+")[0] for name, version in installed.items()}
+    releases = {name: version.partition("+")[0] for name, version in installed_versions().items()}
     python = ".".join(platform.python_version_tuple()[:2])
     return {name: releases.get(canonicalize_name(name)) for name in sorted(names)} | {"python": python}
 

@@ -22,7 +22,7 @@ from packaging.utils import canonicalize_name
 import expcore
 from expcore.config.targets import named_targets
 from expcore.plan.source import Source
-from expcore.runs.modules import installed_packages, package_providers
+from expcore.runs.modules import installed_versions, package_providers
 from expcore.util.installed import files_outside_sites, is_installed
 
 _RECORDED_APART = ("expcore", "numpy", "torch")  # What these require does not compute a result.
@@ -43,7 +43,7 @@ def used_packages(sources: Mapping[str, Source], params: Mapping[str, Any]) -> d
     code = [source for path, source in sources.items() if not path.startswith("stages/")]
     imported = [name for source in code for name in source.modules]
     modules = {name.partition(".")[0] for name in [*targets, *imported]}
-    installed = {canonicalize_name(name): version for name, version in installed_packages().items()}
+    installed = installed_versions()
     found = {name for target in targets for name in _READERS.get(target, ())}
     pending = [name for module in modules - sys.stdlib_module_names for name in _providers(module, installed)]
     while pending:

@@ -39,7 +39,7 @@ from expcore.results.revisions import (
     written_params,
 )
 from expcore.results.summary import ResultRecord, Summary, folded
-from expcore.runs.modules import installed_packages, package_providers
+from expcore.runs.modules import installed_versions, package_providers
 from expcore.util.paths import overlaps
 from expcore.util.records import plain
 from expcore.util.secrets import HIDDEN, redact_settings
@@ -292,7 +292,7 @@ def recorded_packages(root: Path, result: Result) -> tuple[dict[str, str], bool]
 
 def package_changes(root: Path, result: Result) -> dict[str, tuple[str, str | None]]:
     """Map each recorded package that is now absent, or of another version, to the two versions."""
-    now = {canonicalize_name(name): version for name, version in installed_packages().items()}
+    now = installed_versions()
     recorded, _ = recorded_packages(root, result)
     changed = diff(recorded, now, by=lambda version: _release(version or ""))
     return {name: (then, current) for name, (then, current) in changed.items() if name in recorded}
@@ -324,6 +324,6 @@ def _release(version: str) -> str:
 
 
 def _distribution(module: str) -> str:
-    if canonicalize_name(module) in map(canonicalize_name, installed_packages()):
+    if canonicalize_name(module) in installed_versions():
         return canonicalize_name(module)
     return canonicalize_name(next(iter(package_providers().get(module, ())), module))

@@ -17,8 +17,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import scipy  # It imports scipy.special on first use, which one seed never needs.
 from numpy.typing import NDArray
-from scipy.special import stdtr, stdtrit
 
 ALPHA = 0.05
 POWER = 0.8
@@ -76,7 +76,7 @@ class Difference:
             return None
         # It lies between the p-values that the whole error would give with each term's degrees of freedom.
         ratio = abs(self.value) / math.hypot(*(error for error, _ in self.terms))
-        bounds = [2 * float(stdtr(freedom, -ratio)) for _, freedom in self.terms]
+        bounds = [2 * float(scipy.special.stdtr(freedom, -ratio)) for _, freedom in self.terms]
         low, high = min(bounds), max(bounds)
         while high > low * (1 + 1e-9) and high > _SMALLEST_P:
             middle = math.sqrt(max(low, _SMALLEST_P / 2) * high)
@@ -143,7 +143,9 @@ def noise_margin(first: Sequence[float], second: Sequence[float], alpha: float) 
     """Return the gap between their means that two samples of one population pass with a chance of `alpha`."""
     freedom = len(first) + len(second) - 2
     pooled = sum(_std(side) ** 2 * (len(side) - 1) for side in (first, second)) / freedom
-    return float(stdtrit(freedom, 1 - alpha / 2)) * math.sqrt(pooled * (1 / len(first) + 1 / len(second)))
+    return float(scipy.special.stdtrit(freedom, 1 - alpha / 2)) * math.sqrt(
+        pooled * (1 / len(first) + 1 / len(second))
+    )
 
 
 def holm(p_values: Sequence[float | None], count: int = 0) -> list[float | None]:
@@ -191,7 +193,7 @@ def _is_rounding(spread: float, values: Sequence[float]) -> bool:
 
 
 def _half_width(terms: Iterable[tuple[float, float]], alpha: float) -> float:
-    return math.hypot(*(float(stdtrit(freedom, alpha / 2)) * error for error, freedom in terms))
+    return math.hypot(*(float(scipy.special.stdtrit(freedom, alpha / 2)) * error for error, freedom in terms))
 
 
 def natural_limits(metric: str, values: Sequence[float]) -> tuple[float, float]:

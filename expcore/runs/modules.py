@@ -14,6 +14,8 @@ from functools import cache
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from expcore.util.installed import is_installed
 
 MAIN = ("__main__", "__mp_main__")
@@ -70,6 +72,11 @@ def installed_packages() -> dict[str, str]:
     """
     found = (path.stem for entry in reversed(sys.path) for path in Path(entry).glob("*-*.dist-info"))
     return dict(sorted(dict(stem.lower().split("-")[:2] for stem in found).items()))
+
+
+def installed_versions() -> dict[str, str]:
+    """Map each installed package's canonical name to its version."""
+    return {canonicalize_name(name): version for name, version in installed_packages().items()}
 
 
 package_providers = cache(packages_distributions)
