@@ -45,7 +45,7 @@ def fix_problems() -> list[str]:
     """Repair DVC's lock files, and add what dvc.yaml lacks. Return a sentence for each change."""
     done = repair_damage(Path.cwd())
     with suppress(UserError):  # `find_problems` reports it.
-        done += declare_inputs(Project.here())
+        done += declare_inputs(Project.here())[1]
     return done
 
 

@@ -24,10 +24,11 @@ _ABSENT = object()
 
 
 class Pipeline:
-    """dvc.yaml, which DVC fills in from the base's params."""
+    """dvc.yaml, or a `draft` of it, which DVC fills in from the base's params."""
 
-    def __init__(self, root: Path, params: Params) -> None:
-        self.root, self.content = root, read_yaml(root / "dvc.yaml")
+    def __init__(self, root: Path, params: Params, draft: bytes | None = None) -> None:
+        self.root, self._draft = root, draft
+        self.content = parse_yaml(draft, PIPELINE) if draft else read_yaml(root / PIPELINE)
         self.values = params.model_dump()
         self.claimed: set[str] | None = None
         """The cached result of `claimed_paths`, which all configurations share."""
@@ -38,9 +39,12 @@ class Pipeline:
             self._stages[name] = StageDefinition(self, name)
         return self._stages[name]
 
+    def source(self) -> bytes:
+        return self._draft or (self.root / PIPELINE).read_bytes()
+
     def users(self) -> dict[str, list[str]]:
         """Map each dependency that has a `# used by` comment to the names in it."""
-        text = (self.root / PIPELINE).read_text("utf-8", "replace")
+        text = self.source().decode(errors="replace")
         lines = re.findall(rf"""(?m)^ *- +('.*?'|".*?"|[^'"\s].*?) +(?:#.*)?{USED_BY} (.*)$""", text)
         return {
             str(parse_yaml(path.encode(), PIPELINE)): [name.strip() for name in users.split(",")]

@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -77,8 +77,8 @@ class Line:
         return advice + f" If your own code writes {self.path}, list it in .dvcignore instead." * is_data
 
 
-def write_line(project: Project, line: Line) -> None:
-    """Add a line, or add its user to the path's line."""
+def _add_line(project: Project, line: Line) -> Project:
+    """Add a line, or add its user to the path's line. Return the project as it then is."""
     text, deps = _read_deps(project)
     if deps.flow_style:
         raise UserError(f"dvc.yaml: give each dep of prepare-run a line of its own, and add `{line}`.")
@@ -88,32 +88,35 @@ def write_line(project: Project, line: Line) -> None:
     if own is None:
         added = ("\r\n" if "\r\n" in text else "\n") + " " * deps.start_mark.column + str(line)
     elif line.user in (None, *project.users.get(line.path, ())):
-        return
+        return project
     else:
         added = f", {line.user}" if line.path in project.users else f"  {USED_BY} {line.user}"
-    _write_pipeline(project, text[:end] + added + text[end:])
+    return _write_pipeline(project, text[:end] + added + text[end:])
 
 
-def remove_line(project: Project, path: str) -> None:
+def _remove_line(project: Project, path: str) -> Project:
     text, deps = _read_deps(project)
     own = next(dep for dep in deps.value if project.relative(dep.value) == path)
     lines = text.splitlines(keepends=True)
-    _write_pipeline(project, "".join(lines[: own.start_mark.line] + lines[own.end_mark.line + 1 :]))
+    return _write_pipeline(project, "".join(lines[: own.start_mark.line] + lines[own.end_mark.line + 1 :]))
 
 
 def _read_deps(project: Project) -> tuple[str, Any]:
     """Return the text of dvc.yaml, and the YAML node of the deps of prepare-run."""
-    text = (project.root / PIPELINE).read_bytes().decode()
+    text = project.pipeline.source().decode()
     deps: Any = yaml_reader().compose(text)
     for key in ("stages", PREPARE, "deps"):
         deps = next(value for name, value in deps.value if name.value == key)
     return text, deps
 
 
-def _write_pipeline(project: Project, text: str) -> None:
+def _write_pipeline(project: Project, text: str) -> Project:
     parse_yaml(text.encode(), PIPELINE)
+    if project.draft:
+        return replace(project, draft=text.encode())
     write_bytes((project.root / PIPELINE).resolve(), text.encode())
     (project.root / PLAN).unlink(missing_ok=True)  # DVC does not see a comment, so this reruns prepare-run.
+    return Project(project.root, project.params)
 
 
 def require_declared(project: Project, inputs: Sequence[Inputs] = ()) -> None:
@@ -131,13 +134,17 @@ def require_no_left_over(project: Project) -> None:
         )
 
 
-def declare_inputs(project: Project) -> list[str]:
-    """Give dvc.yaml each line that it lacks, and return a sentence for each change."""
-    if done := _remove_data_line(project):
-        project = Project(project.root, project.params)
-    done += _remove_dead_lines(project)
+def declare_inputs(project: Project) -> tuple[Project, list[str]]:
+    """Give dvc.yaml each line that it lacks. Return the project with them, and a sentence for each change."""
+    project, done = replace(project), []  # The copy reads dvc.yaml anew.
+    # DVC cannot fill in data.path if there is no data.
+    if not project.params.data and any(dep.value == DATA_LINE for dep in _read_deps(project)[1].value):
+        project = _remove_line(project, DATA_LINE)
+        done.append(f"dvc.yaml: data is null, so the deps of prepare-run no longer have `- {DATA_LINE}`.")
+    for path in _dead_lines(project):
+        project = _remove_line(project, path)
+        done.append(f"dvc.yaml: {path} is gone, and so is its line in the deps of prepare-run.")
     while True:
-        project = Project(project.root, project.params)
         lines = [line for line, _ in _missing_lines(project, ())] + _left_over(project)
         if PARAMS not in project.stage(PREPARE).dependencies():  # Only then does DVC see a new order of keys.
             lines.append(Line(PARAMS))
@@ -147,9 +154,9 @@ def declare_inputs(project: Project) -> list[str]:
                 lines = [line for line, _ in _missing_lines(project, inputs)]
         said = {line.news: line for line in lines}
         if not (new := [sentence for sentence in said if sentence not in done]):
-            return done
+            return project, done
         for sentence in new:
-            write_line(Project(project.root, project.params), said[sentence])
+            project = _add_line(project, said[sentence])
         done += new
 
 
@@ -157,7 +164,7 @@ def declare_named(project: Project) -> list[str]:
     """Add only the lines for the paths in these params, which need not be those of params.yaml."""
     lines = [line for line, _ in undeclared_lines(project) if line.user]
     for line in lines:
-        write_line(Project(project.root, project.params), line)
+        _add_line(Project(project.root, project.params), line)
     return [line.news for line in lines]
 
 
@@ -318,27 +325,16 @@ def _noted_lines(inputs: Inputs) -> list[Line]:
     return [Line(**fields) for fields in read_json(_notes(inputs))] if _notes(inputs).exists() else []
 
 
-def _remove_data_line(project: Project) -> list[str]:
-    """Remove the line of data.path if there is no data, since DVC cannot fill it in."""
-    if project.base.params.data or not any(dep.value == DATA_LINE for dep in _read_deps(project)[1].value):
-        return []
-    remove_line(project, DATA_LINE)
-    return [f"dvc.yaml: data is null, so the deps of prepare-run no longer have `- {DATA_LINE}`."]
-
-
-def _remove_dead_lines(project: Project) -> list[str]:
-    """Remove each line with a user whose file is gone, unless the params name it or DVC can bring it back."""
+def _dead_lines(project: Project) -> list[str]:
+    """List each line with a user whose file is gone, unless the params name it or DVC can bring it back."""
     named = [path for own in project.configurations for path in training_paths(own) | evaluation_paths(own)]
     kept = [*named, *locked_outputs(read_lock(project.root))]
-    dead = [
+    return [
         path
         for path in project.users
         if not (os.path.lexists(project.root / path) or overlaps(path, kept) or path.startswith(("/", "../")))
         and not any((project.root / f"{place}.dvc").exists() for place in (path, *Path(path).parents))
     ]
-    for path in dead:
-        remove_line(project, path)
-    return [f"dvc.yaml: {path} is gone, and so is its line in the deps of prepare-run." for path in dead]
 
 
 def _output_advice(path: str, key: str = "") -> str:

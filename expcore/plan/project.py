@@ -36,6 +36,8 @@ class Project:
     variant: str = BASE
     variant_of: "Project | None" = None
     """The base, if this is a variant."""
+    draft: bytes | None = None
+    """What to take for the base's dvc.yaml. Edits then go there, and leave the file alone."""
 
     @staticmethod
     def here(variant: str = BASE) -> "Project":
@@ -129,7 +131,7 @@ class Project:
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        return self.variant_of.pipeline if self.variant_of else Pipeline(self.root, self.params)
+        return self.variant_of.pipeline if self.variant_of else Pipeline(self.root, self.params, self.draft)
 
     def stage(self, name: str) -> StageDefinition:
         return self.pipeline.stage(name)

@@ -180,6 +180,15 @@ def dry(space):
     return {run: rest for run, *rest in (re.split(" {2,}", line) for line in lines[: lines.index("")])}
 
 
+def test_dry_foretells_a_variant_whose_data_dvc_yaml_still_lacks(tiny):
+    tiny.run(*REPRO)
+    tiny.write("other/rows.csv", "a\n1\n")
+    tiny.set({"variants": {"other": {"data": {"path": "other/rows.csv"}}}})
+    before = [(tiny / name).read_bytes() for name in ("dvc.yaml", "runs/plan.json")]
+    assert {run: action for run, (action, *_) in dry(tiny).items()} == {"0": "nothing", "other-0": "train"}
+    assert [(tiny / name).read_bytes() for name in ("dvc.yaml", "runs/plan.json")] == before
+
+
 def test_dry_foretells_training_evaluating_and_restoring_and_changes_nothing(tiny):
     tiny.set({"variants": {"wide": {"model": {"params": {"width": 16}}}}})
     assert dry(tiny)["0"] == ["train", "runs/train/0 does not exist", "-"]

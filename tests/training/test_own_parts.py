@@ -185,7 +185,7 @@ def test_a_task_with_no_data_is_monitored_stopped_early_and_swept(tiny):
     assert "dvc exp run -S optimizer.params.lr=0.2" in tiny.expcore("sweep", "lr.yaml").output
     tiny.set(zoo.PROJECT)
     with tiny.entered():
-        assert declare_inputs(Project.here()) == [
+        assert declare_inputs(Project.here())[1] == [
             "dvc.yaml: the deps of prepare-run now have `- ${data.path}`."
         ]
 

@@ -242,7 +242,7 @@ def _require_same_plans(unrecorded: Sequence[Step]) -> None:
 def _declare_inputs(project: Project) -> bool:
     """Add the lines that dvc.yaml lacks, and return whether there were any."""
     with suppress(UserError):  # prepare-run reports it.
-        if added := declare_inputs(project):
+        if added := declare_inputs(project)[1]:
             log.info("%s", "\n".join(added))
             return True
     return False

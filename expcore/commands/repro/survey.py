@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from expcore.dvc.stages import Stages, Status, open_stages
 from expcore.errors import UserError, listing
@@ -12,6 +12,7 @@ from expcore.pipeline.prepare import plan_files, stale_cause
 from expcore.pipeline.scripts import is_shipped, only_dvc_runs
 from expcore.pipeline.sharing import equal_run, equal_trainings
 from expcore.plan.attempts import Attempt
+from expcore.plan.declaring import declare_inputs
 from expcore.plan.graph import parent_runs
 from expcore.plan.inputs import Inputs, all_inputs, read_plan
 from expcore.plan.parents import is_trained, outdated_stages
@@ -83,10 +84,13 @@ def dry_run(project: Project) -> list[Block]:
     with open_stages(project.root) as stages:
         earlier = stages_before_runs(project, stages) - {PREPARE}
         stale = [name for name in stages if name in earlier and stages.status(name) != Status.CURRENT]
-        notes: list[Block] = [f"DVC first updates {listing(stale)}, which may make more runs stale."] * bool(
-            stale
-        )
+        notes: list[Block] = []
+        if stale:
+            notes.append(f"DVC first updates {listing(stale)}, which may make more runs stale.")
         try:
+            project, edits = declare_inputs(replace(project, draft=project.pipeline.source()))
+            if edits:
+                notes.append("`expcore repro` first updates the deps of prepare-run in dvc.yaml.")
             check_project(project)
             inputs = all_inputs(project)
         except UserError as error:
